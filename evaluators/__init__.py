@@ -1,0 +1,1 @@
+"""Evaluator plug-ins: weights and audio become text."""

@@ -1,0 +1,1 @@
+"""Search for the best weight merge of fine-tuned speech recognisers."""

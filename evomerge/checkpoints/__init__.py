@@ -1,0 +1,1 @@
+"""Many weight formats, one lazy Checkpoint."""

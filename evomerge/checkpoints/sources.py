@@ -1,0 +1,95 @@
+"""Where a model's files are: on this machine, or on the Hugging Face Hub."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from glob import escape
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from evomerge.errors import InputError
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_SMALL_FILES = ["*.json", "merges.txt"]
+_WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt")
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    path: Path
+    """A folder, or a bare file of weights."""
+
+    repository: str | None = None
+    """Set if `path` is a snapshot of this hub repository, whose large files may not be there yet."""
+
+    def fetch(self, name: str) -> Path | None:
+        """A file of the folder, downloaded if need be. None if there is no such file."""
+        if self.repository and not (self.path / name).exists():
+            _download(self.label, self.repository, revision=self.path.name, patterns=[escape(name)])
+        return self.path / name if (self.path / name).is_file() else None
+
+
+def locate(reference: str, folders: Sequence[Path]) -> str:
+    """A reference that means the same in any directory: an absolute path found from one of `folders`, or a hub id.
+
+    `BASE+ADAPTER` has both its parts located.
+    """
+    for spelling in dict.fromkeys([reference, reference.replace("\\", "/")]):
+        for folder in folders:
+            if (path := folder / os.path.expanduser(spelling)).exists():  # noqa: PTH111 (Path's raises on "~typo")
+                return str(path.resolve())
+    if parts := split_adapter(reference):
+        return "+".join(locate(part, folders) for part in parts)
+    # A mistyped path is not sent to the hub.
+    looks_local = any((folder / reference.partition("/")[0]).is_dir() for folder in folders)
+    if _HUB_ID.fullmatch(reference) and not looks_local and not any(fnmatch(reference, p) for p in _WEIGHT_FILES):
+        return reference
+    places = " or ".join(dict.fromkeys(str(folder.resolve()) for folder in folders))
+    raise InputError(
+        f"there is no file or folder '{reference}' (looked from {places}). "
+        "Correct the path, or give a hub id such as openai/whisper-tiny."
+    )
+
+
+def split_adapter(reference: str) -> tuple[str, str] | None:
+    """The parts of `BASE+ADAPTER`. A plus sign in the name of an existing path does not split it."""
+    if "+" not in reference or Path(reference).exists():
+        return None
+    cuts = [(reference[:at], reference[at + 1 :]) for at, sign in enumerate(reference) if sign == "+"]
+    cuts = [cut for cut in cuts if all(cut)]
+    return max(cuts, key=lambda cut: sum(Path(part).exists() for part in cut), default=None)
+
+
+def open_source(reference: str) -> Source:
+    """Find a model. Of a hub repository, only the configuration and tokenizer are downloaded."""
+    reference = locate(reference, [Path.cwd()])
+    if Path(reference).is_absolute():
+        return Source(reference, Path(reference))
+    repository, _, revision = reference.partition("@")
+    return Source(reference, _download(reference, repository, revision or None, _SMALL_FILES), repository)
+
+
+def source_at_hand(reference: str) -> Source | None:
+    """The model if this machine already has it. The hub is not asked."""
+    if Path(reference).is_dir():
+        return Source(reference, Path(reference))
+    try:
+        return Source(reference, Path(snapshot_download(reference, local_files_only=True, allow_patterns="config.json")))
+    except (OSError, HFValidationError):
+        return None
+
+
+def _download(label: str, repository: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    except (OSError, HFValidationError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"'{label}' is no file or folder here, and the Hugging Face Hub did not supply it ({cause}). "
+            "Check the name, the connection and, for a private model, `hf auth login`."
+        ) from None

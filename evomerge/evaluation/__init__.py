@@ -1,0 +1,1 @@
+"""The evaluator protocol, text normalisers and error counts."""

@@ -1,0 +1,1 @@
+"""Recipes, and the engine that builds them."""

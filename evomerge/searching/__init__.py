@@ -1,0 +1,1 @@
+"""Studies, the search driver, its sampler and its Ray actors."""

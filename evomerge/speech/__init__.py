@@ -1,0 +1,1 @@
+"""Speech data sets and their audio."""

@@ -1,0 +1,1 @@
+"""Merge methods, one file for each family."""

@@ -1,0 +1,1 @@
+"""Search space plug-ins: a point becomes a recipe."""
