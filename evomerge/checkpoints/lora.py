@@ -25,7 +25,8 @@ from evomerge.tensors.engine import fixed_order
 _CONFIG_NAME = "adapter_config.json"
 _WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _KEY_PREFIX = "base_model.model."
-_WRAPPER = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module|modules_to_save)(?=\.)")
+_WRAPPER = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
+"""What PEFT puts between a module's name and its own tensors. Some tensors are saved under several such names."""
 _SAVE_AGAIN = "Save the adapter again with PEFT's `save_pretrained`."
 _OTHER_BASE = "Apply the adapter to the model that it was trained on."
 
@@ -219,18 +220,29 @@ class _Planner:
         steps = self._steps[self._shared.get(name, name)]
         follows_embedding = name in self._shared and self._options.ties_factors
         if self._options.targets(module) or follows_embedding:
+            if name in self._copies:
+                raise self._refusal(f"{name} is in both `target_modules` and `modules_to_save`. {MERGE_IN_PEFT}")
             steps.append(self._claim_factors(name, module))
             if follows_embedding:
                 self._check_tied_factors(steps)
             if self._options.lora_bias:
                 self._claim_bias(module)
         key = f"{_KEY_PREFIX}{module}.token_adapter.trainable_tokens_delta"
-        # A tied output layer follows the embedding's rows, and has none of its own in the file.
-        if (rows := self._options.tokens(module)) and (name not in self._shared or key in self._unclaimed):
+        # A tied output layer follows the embedding's rows, and is in the file only if the embedding layers were saved.
+        followed = next((step.rows for step in steps if isinstance(step, _ReplaceRows)), ())
+        rows = self._options.tokens(module) or followed
+        if rows != followed or (rows and key in self._unclaimed):
             steps.append(self._claim_rows(key, name, rows))
+        self._check_one_method(name, steps)
+
+    def _check_one_method(self, name: str, steps: list[_Step]) -> None:
+        """PEFT nests its wrappers when trained tokens meet another method, and its merge then leaves some in place."""
         kinds = {type(step) for step in steps}
-        if {_AddProduct, _ReplaceRows} <= kinds or (name in self._copies and self._options.targets(module)):
-            raise self._refusal(f"{name} has both LoRA factors and weights trained directly. {MERGE_IN_PEFT}")
+        if _ReplaceRows in kinds and (_AddProduct in kinds or {name, self._shared.get(name)} & self._copies.keys()):
+            raise self._refusal(
+                f"`trainable_token_indices` and `target_modules` or `modules_to_save` both change {name}. "
+                "Train the adapter with only one of them on the embedding and the output layer."
+            )
 
     def _claim_factors(self, name: str, module: str) -> _AddProduct:
         stem, rank = _KEY_PREFIX + module, self._options.rank(module)
@@ -248,9 +260,15 @@ class _Planner:
         self._claim(b, name, (outputs, rank, *(1 for _ in kernel)))
         magnitude = None
         if self._options.use_dora:
-            shape = (1, outputs, 1) if kernel else (outputs,)
-            magnitude = self._claim(f"{stem}.lora_magnitude_vector", name, shape, "use_dora")
+            magnitude = self._claim_magnitude(name, stem, (1, outputs, 1) if kernel else (outputs,))
         return _AddProduct(a, b, self._options.scale(module), magnitude, is_embedding)
+
+    def _claim_magnitude(self, name: str, stem: str, shape: tuple[int, ...]) -> str:
+        key = self._claim(f"{stem}.lora_magnitude_vector", name, shape, "use_dora")
+        # Saving the embedding layers writes their magnitudes a second time.
+        if f"{key}.weight" in self._unclaimed and self._equal(key, f"{key}.weight"):
+            self._unclaimed.remove(f"{key}.weight")
+        return key
 
     def _claim_bias(self, module: str) -> None:
         name = f"{self._root}{module}.bias"
@@ -296,7 +314,7 @@ class _Planner:
             return
         if second in self._copies and self._equal(self._copies[second].key, self._copies[first].key):
             self._copies[second] = self._copies[first]
-        elif second in self._shared and self._options.ties_copies:
+        elif second in self._shared and second.startswith(self._root) and self._options.ties_copies:
             raise self._refusal(f"`ensure_weight_tying` is set, but {second} is not saved as {first}. {MERGE_IN_PEFT}")
 
     def _is_copied(self, name: str) -> bool:

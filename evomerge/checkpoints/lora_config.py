@@ -101,14 +101,13 @@ class LoraConfig(BaseModel):
 
     def copies(self, module: str) -> bool:
         """Whether PEFT trains a copy of this module, or of one around it. A copy shares no weight with another."""
-        parts = module.split(".")
-        return any(".".join(parts[: end + 1]).endswith(self.modules_to_save) for end in range(len(parts)))
+        return any(f".{saved}." in f".{module}." for saved in self.modules_to_save)
 
     def tokens(self, module: str) -> tuple[int, ...]:
         """The rows of this module's weight that are trained on their own."""
         indices = self.trainable_token_indices
         by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
-        return next((rows for suffix, rows in by_module.items() if module.endswith(suffix)), ())
+        return next((rows for suffix, rows in by_module.items() if _selects((suffix,), module)), ())
 
     @property
     def ties_copies(self) -> bool:

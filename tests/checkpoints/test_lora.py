@@ -16,7 +16,7 @@ from evomerge.checkpoints.stored import StoredCheckpoint
 from evomerge.errors import InputError
 from evomerge.tensors.engine import fixed_order
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern keys")
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, OUTPUT = "model.decoder.embed_tokens.weight", "proj_out.weight"
@@ -116,7 +116,7 @@ REPRODUCED = {
     "tied factors": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     "nothing to tie": {"modules_to_save": ["proj_out"], "ensure_weight_tying": True},
     "saved modules": {"modules_to_save": ["layer_norm", "conv1", "decoder.layers.1"]},
-    "saved modules and biases": {"modules_to_save": ["fc2"], "bias": "all"},
+    "saved modules and biases": {"modules_to_save": ["fc2", "encoder_attn"], "bias": "all"},
     "saved output": {"modules_to_save": ["proj_out"]},
     "saved embedding": {"modules_to_save": ["embed_tokens"]},
     "saved embedding and output": {"modules_to_save": ["embed_tokens", "proj_out"]},
@@ -125,6 +125,7 @@ REPRODUCED = {
     "saved embedding, adapted output": {"modules_to_save": ["embed_tokens"], "target_modules": ["proj_out"]},
     "embedding layers": {"save_embedding_layers": True},
     "embedding layers, adapted": {"save_embedding_layers": True, "target_modules": ["embed_tokens"]},
+    "embedding layers with dora": {"save_embedding_layers": True, "target_modules": ["proj_out"], "use_dora": True},
     "embedding layers, saved output": {"save_embedding_layers": True, "modules_to_save": ["proj_out"]},
     "tokens": {"trainable_token_indices": [7, 3]},
     "tokens by module": {"trainable_token_indices": {"embed_tokens": [7, 3], "proj_out": [7, 3]}},
@@ -279,6 +280,13 @@ def test_a_config_that_disagrees_with_the_weights_is_refused(base, adapter, chan
 def test_a_lora_bias_on_a_layer_without_one_is_refused(base, tmp_path):
     ours = open_adapter(base, save_adapter(base, tmp_path, lora_bias=True, target_modules=["k_proj"]))
     with pytest.raises(InputError, match="k_proj has no bias"):
+        _ = ours.tensors
+
+
+@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
+def test_trained_tokens_with_another_method_on_the_same_weight_are_refused(base, tmp_path, option):
+    ours = open_adapter(base, save_adapter(base, tmp_path, trainable_token_indices=[1], **{option: ["proj_out"]}))
+    with pytest.raises(InputError, match="trainable_token_indices"):
         _ = ours.tensors
 
 
