@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object. Restore the file.")
     return content
+
+
+def find_path(written: str, folders: Sequence[Path]) -> Path | None:
+    """The existing path that a user's file names, from the first of `folders` that has it."""
+    for spelling in (written, written.replace("\\", "/")):
+        for folder in folders:
+            path = folder / os.path.expanduser(spelling)
+            if os.path.exists(path):  # Unlike Path's own methods, these two raise on no name, however odd.
+                return path
+    return None
 
 
 def make_folder(path: Path) -> None:

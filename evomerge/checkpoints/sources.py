@@ -1,6 +1,5 @@
 """Where a model's files are: on this machine, or on the Hugging Face Hub."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from evomerge.errors import InputError
+from evomerge.files import find_path
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _SMALL_FILES = ["*.json", "merges.txt"]
@@ -39,10 +39,9 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
 
     `BASE+ADAPTER` has both its parts located.
     """
-    for spelling in dict.fromkeys([reference, reference.replace("\\", "/")]):
-        for folder in folders:
-            if (path := folder / os.path.expanduser(spelling)).exists():  # noqa: PTH111 (Path's raises on "~typo")
-                return str(path.resolve())
+    if path := find_path(reference, folders):
+        # A link to a file keeps its name: in the hub's cache, the target has no suffix and no config beside it.
+        return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if parts := split_adapter(reference):
         return "+".join(locate(part, folders) for part in parts)
     # A mistyped path is not sent to the hub.
@@ -78,10 +77,14 @@ def source_at_hand(reference: str) -> Source | None:
     """The model if this machine already has it. The hub is not asked."""
     if Path(reference).is_dir():
         return Source(reference, Path(reference))
+    repository, _, revision = reference.partition("@")
     try:
-        return Source(reference, Path(snapshot_download(reference, local_files_only=True, allow_patterns="config.json")))
+        path = snapshot_download(
+            repository, revision=revision or None, local_files_only=True, allow_patterns="config.json"
+        )
     except (OSError, HFValidationError):
         return None
+    return Source(reference, Path(path))
 
 
 def _download(label: str, repository: str, revision: str | None, patterns: list[str]) -> Path:

@@ -1,0 +1,105 @@
+"""One method applied to one list of models, with the recipe's levels of parameters put in order of precedence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evomerge.documents import Keys, Mistake
+from evomerge.errors import InputError, suggest
+from evomerge.merging.rules import Rule, parse_rules, value_for
+from evomerge.strategies.parameters import Parameter, Value
+from evomerge.strategies.strategy import MergeStrategy, Settings
+
+Rules = Mapping[str, Sequence[Rule]]
+
+
+@dataclass(frozen=True)
+class Level:
+    """A `parameters` mapping, and the keys of the entry that holds it."""
+
+    keys: Keys
+    parameters: Mapping[str, Any]
+
+    def check_names(self, strategies: Sequence[MergeStrategy], of_model: bool = False) -> None:
+        known = {parameter.name: parameter for strategy in strategies for parameter in strategy.parameters}
+        for name in self.parameters:
+            keys = (*self.keys, "parameters", name)
+            if name not in known:
+                methods = " or ".join(dict.fromkeys(strategy.name for strategy in strategies))
+                raise Mistake(f"not a parameter of {methods}. {suggest(name, known)}", *keys)
+            if of_model and not known[name].per_model:
+                raise Mistake("all models share this parameter. Move it to the `parameters` beside `models`.", *keys)
+
+
+@dataclass(frozen=True)
+class Block:
+    strategy: MergeStrategy
+    base: str | None
+    """Set only for methods that work on task vectors."""
+
+    models: tuple[str, ...]
+    model_rules: tuple[Rules, ...]
+    shared_rules: Rules
+
+    def settings(self, tensor: str, position: float, seed: int) -> Settings:
+        def resolve(rules: Rules) -> dict[str, Value]:
+            values = {}
+            for name, candidates in rules.items():
+                if (value := value_for(candidates, tensor, position)) is None:
+                    raise InputError(f"no filter of `{name}` matches it. Add a last entry without a filter.")
+                values[name] = value
+            return values
+
+        try:
+            settings = Settings(resolve(self.shared_rules), [resolve(rules) for rules in self.model_rules], seed)
+            self.strategy.check(settings)
+        except InputError as error:
+            raise InputError(f"{self.strategy.name} of {tensor}: {error}") from None
+        return settings
+
+
+def make_block(
+    strategy: MergeStrategy, base: str | None, entries: Sequence[tuple[str, Level]], module: Level, top: Level
+) -> Block:
+    module.check_names([strategy])
+    models: dict[str, Level] = {}
+    for reference, level in entries:
+        level.check_names([strategy], of_model=True)
+        if models.setdefault(reference, level) is not level:
+            raise Mistake(f"{reference} is listed twice. Remove one entry.", *level.keys)
+
+    if strategy.base_role == "origin":
+        if base is None:
+            raise Mistake(
+                f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *module.keys
+            )
+        models.pop(base, None)
+    elif strategy.base_role == "first" and base is not None:
+        models = {base: Level(module.keys, {}), **models}
+    if strategy.model_count not in (None, len(models)):
+        raise Mistake(
+            f"{strategy.name} merges exactly {strategy.model_count} models, `base_model` included, not {len(models)}.",
+            *module.keys,
+            "models",
+        )
+
+    per_model = [parameter for parameter in strategy.parameters if parameter.per_model]
+    return Block(
+        strategy,
+        base if strategy.base_role == "origin" else None,
+        tuple(models),
+        tuple({p.name: _rules(p, [level, module, top]) for p in per_model} for level in models.values()),
+        {p.name: _rules(p, [module, top]) for p in strategy.parameters if not p.per_model},
+    )
+
+
+def _rules(parameter: Parameter, levels: Sequence[Level]) -> list[Rule]:
+    name, rules = parameter.name, []
+    for level in levels:
+        if name in level.parameters:
+            rules += parse_rules(level.parameters[name], parameter, (*level.keys, "parameters", name))
+    if parameter.default is not None:
+        rules.append(Rule("", (parameter.default,)))
+    if not rules:
+        raise Mistake(f"`{name}` is missing. Add it under `parameters`.", *levels[0].keys)
+    return rules

@@ -1,0 +1,85 @@
+"""Recipes become checkpoints. The search and `evomerge merge` both build through here."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+
+import torch
+
+from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.layout import is_statistic, place_of
+from evomerge.errors import InputError
+from evomerge.merging.blocks import Block
+from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
+from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
+from evomerge.merging.recipe import Recipe
+from evomerge.tensors.engine import TensorEngine
+
+Resolver = Callable[[str], Checkpoint]
+
+
+class MergeEngine:
+    def __init__(self, resolver: Resolver) -> None:
+        self._resolve = resolver
+        self._tensors = TensorEngine()
+        self._analyzer = ModelCompatibilityAnalyzer()
+        self._statistics: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+
+    def build(self, recipe: Recipe) -> MergedCheckpoint:
+        """Check and plan the whole merge. Each tensor is computed when it is read."""
+        blocks = recipe.blocks()
+        named = [name for block in blocks.values() for name in (block.base, *block.models) if name]
+        reference = self._resolve(recipe.reference or recipe.base_model or named[0])
+        inputs = list(dict.fromkeys([reference, *map(self._resolve, named)]))
+        self._analyzer.check(reference, inputs)
+
+        # A tie that every input has is merged once; one that some input has broken is merged as two tensors.
+        ties = {second: first for second, first in reference.ties.items() if all(second in m.ties for m in inputs)}
+        names = sorted((reference.tensors.keys() | reference.ties.keys()) - ties.keys())
+        _check_modules_exist(blocks, names, reference)
+        positions = _layer_positions(names)
+        plans = {name: self._plan(name, positions[name], recipe, blocks, inputs) for name in names}
+        return MergedCheckpoint(reference, inputs, plans, ties, self._tensors, self._statistics)
+
+    def _plan(
+        self, name: str, position: float, recipe: Recipe, blocks: Mapping[str | None, Block], inputs: list[Checkpoint]
+    ) -> TensorPlan:
+        reference = inputs[0]
+        info = reference.info(name)
+        if not info.dtype.is_floating_point:
+            return TensorPlan(name, info, (reference,), None, None)
+        info = TensorInfo(info.shape, _dtype(recipe.out_dtype or recipe.dtype) or _widest(inputs, name))
+        block = next((blocks[module] for module in (*place_of(name).modules, None) if module in blocks), None)
+        if block is None or is_statistic(name):
+            return TensorPlan(name, info, (reference,), _dtype(recipe.dtype), None)
+        sources = tuple(self._resolve(model) for model in (block.base, *block.models) if model)
+        step = Step(block.strategy, block.settings(name, position, recipe.seed), has_base=block.base is not None)
+        return TensorPlan(name, info, sources, _dtype(recipe.dtype), step if block.models else None)
+
+
+def _dtype(name: str | None) -> torch.dtype | None:
+    return getattr(torch, name) if name else None
+
+
+def _widest(inputs: Iterable[Checkpoint], name: str) -> torch.dtype:
+    return reduce(torch.promote_types, (model.info(name).dtype for model in inputs))
+
+
+def _check_modules_exist(blocks: Mapping[str | None, Block], names: Sequence[str], reference: Checkpoint) -> None:
+    present = {module for name in names for module in place_of(name).modules}
+    for module in blocks:
+        if module and module not in present:
+            choice = f"Its modules are: {', '.join(sorted(present))}." if present else "Merge it whole, with `models`."
+            raise InputError(f"{reference.label} has no tensor in the module '{module}'. {choice}")
+
+
+def _layer_positions(names: Sequence[str]) -> dict[str, float]:
+    """As in mergekit: 0 to 1 through each stack of layers, 1 for a lone layer, and 0 outside the stacks."""
+    places = {name: place_of(name) for name in names}
+    last: dict[str | None, int] = defaultdict(int)
+    for place in places.values():
+        last[place.stack] = max(last[place.stack], place.layer)
+    return {
+        name: place.layer / last[place.stack] if last[place.stack] else float(place.stack is not None)
+        for name, place in places.items()
+    }

@@ -1,0 +1,125 @@
+"""A planned merge, whose tensors are computed as they are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.layout import TIED_NAMES
+from evomerge.errors import InputError
+from evomerge.files import hash_values
+from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
+from evomerge.tensors.engine import TensorEngine
+
+
+@dataclass(frozen=True)
+class Step:
+    strategy: MergeStrategy
+    settings: Settings
+    has_base: bool
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    name: str
+    info: TensorInfo
+    sources: tuple[Checkpoint, ...]
+    """The base comes first, if the step has one."""
+
+    rounding: torch.dtype | None
+    """What the inputs are rounded to."""
+
+    step: Step | None
+    """None to copy the first source."""
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(f"{source.identity(self.name)}:{self.rounding}" for source in self.sources)
+
+    @property
+    def is_copy(self) -> bool:
+        """A tensor that no model has changed is kept as it is, whatever the method."""
+        return self.step is None or (len(self.inputs) > 1 and len(set(self.inputs)) == 1)
+
+    @cached_property
+    def identity(self) -> str:
+        if self.step is None or self.is_copy:
+            return hash_values(self.inputs[0], str(self.info.dtype))
+        return hash_values(
+            self.name, self.inputs, str(self.info.dtype), self.step.strategy.name, vars(self.step.settings)
+        )
+
+
+class MergedCheckpoint(Checkpoint):
+    def __init__(
+        self,
+        reference: Checkpoint,
+        inputs: Sequence[Checkpoint],
+        plans: Mapping[str, TensorPlan],
+        ties: Mapping[str, str],
+        engine: TensorEngine,
+        statistics: Mapping[tuple[str, ...], dict[str, float]],
+    ) -> None:
+        self.label = "the merge"
+        self.folder = reference.folder
+        self.inputs = inputs
+        self._reference, self._plans, self._ties = reference, plans, ties
+        self._engine, self._statistics = engine, statistics
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        config = dict(self._reference.config)
+        if not config:
+            return config
+        dtypes = [info.dtype for info in self.tensors.values() if info.dtype.is_floating_point]
+        for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]:
+            config[key] = str(reduce(torch.promote_types, dtypes)).removeprefix("torch.")
+        if any(second in self._plans and first in self._plans for second, first in TIED_NAMES.items()):
+            config["tie_word_embeddings"] = False
+        return config
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        names = self._plans.keys() | self._reference.tensors.keys()
+        return {name: self._plan(name).info for name in sorted(names)}
+
+    @property
+    def ties(self) -> Mapping[str, str]:
+        return self._ties
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(dict.fromkeys(file for model in self.inputs for file in model.files))
+
+    def identity(self, name: str) -> str:
+        return self._plan(name).identity
+
+    def read(self, name: str) -> torch.Tensor:
+        plan = self._plan(name)
+        tensors = [self._input(source, plan) for source in plan.sources[: 1 if plan.is_copy else None]]
+        result = tensors[0]
+        frozen = len(tensors) > 1 and all(torch.equal(result, other) for other in tensors[1:])
+        if plan.step and not (plan.is_copy or frozen):
+            wide = [self._engine.widen(tensor) for tensor in tensors]
+            base = wide.pop(0) if plan.step.has_base else None
+            parents = Parents(plan.name, wide, base, self._statistics[plan.inputs])
+            result = plan.step.strategy.merge(parents, plan.step.settings, self._engine)
+        result = result.to(plan.info.dtype)
+        if not self._engine.is_finite(result):
+            raise InputError(
+                f"the merged {name} overflows {plan.info.dtype}. Use smaller weights or a wider `out_dtype`."
+            )
+        return result
+
+    def _plan(self, name: str) -> TensorPlan:
+        return self._plans[self._ties.get(name, name)]
+
+    def _input(self, source: Checkpoint, plan: TensorPlan) -> torch.Tensor:
+        tensor = source.read(plan.name)
+        if not self._engine.is_finite(tensor):
+            raise InputError(f"{source.label}: {plan.name} holds NaN or infinity. Use a checkpoint that is not broken.")
+        return tensor.to(plan.rounding or tensor.dtype)

@@ -1,0 +1,138 @@
+"""The recipe: which models to merge, by which method, in which sub-module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from evomerge.checkpoints.layout import MODULE_NAMES
+from evomerge.checkpoints.sources import locate
+from evomerge.documents import Keys, Mistake, Section, blame, format_yaml, read_yaml
+from evomerge.errors import suggest
+from evomerge.files import write_text
+from evomerge.merging.blocks import Block, Level, make_block
+from evomerge.strategies.registry import find_strategy
+
+DtypeName = Annotated[
+    Literal["float16", "bfloat16", "float32", "float64"],
+    BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
+]
+
+_NO_SLICES = "List whole models under `models`."
+_NO_ALIGNMENT = "Remove it: the models must share a vocabulary, and the tokenizer comes from the reference model."
+
+
+def check_module_name(name: str, *keys: str | int) -> None:
+    if name not in MODULE_NAMES:
+        raise Mistake(f"unknown module '{name}'. {suggest(name, MODULE_NAMES)}", *keys)
+
+
+class ModelEntry(Section):
+    model: str
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+Models = Annotated[
+    list[Annotated[ModelEntry, BeforeValidator(lambda entry: {"model": entry} if isinstance(entry, str) else entry)]],
+    Field(min_length=1),
+]
+
+
+class ModuleEntry(Section):
+    unsupported: ClassVar[Mapping[str, str]] = {"slices": _NO_SLICES}
+
+    merge_method: str | None = None
+    base_model: str | None = None
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    models: Models
+
+
+class Recipe(Section):
+    """A merge, as `docs/recipe.md` describes it. Make one with `Recipe.load(path)` or `Recipe.parse(mapping)`."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "slices": _NO_SLICES,
+        "tokenizer": _NO_ALIGNMENT,
+        "tokenizer_source": _NO_ALIGNMENT,
+        "chat_template": "Remove it.",
+    }
+
+    format: Literal[1] = 1
+    merge_method: str | None = None
+    base_model: str | None = None
+    reference: str | None = None
+    dtype: DtypeName | None = None
+    out_dtype: DtypeName | None = None
+    seed: int = 0
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    models: Models | None = None
+    modules: Annotated[dict[str, ModuleEntry], Field(min_length=1)] | None = None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a file. Its relative paths are looked for in the working directory, then beside it."""
+        path = Path(path)
+        return cls.parse(read_yaml(path), path).located([Path.cwd(), path.parent], path)
+
+    def save(self, path: str | Path) -> None:
+        write_text(Path(path), format_yaml(self.content()))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.models is None) == (self.modules is None):
+            raise Mistake("a recipe needs either `models` or `modules`, and not both.")
+        if self.merge_method:
+            find_strategy(self.merge_method, ("merge_method",))
+        self.blocks()
+        return self
+
+    def content(self) -> dict[str, Any]:
+        return {"format": self.format, **self.model_dump(exclude_defaults=True)}
+
+    def blocks(self) -> dict[str | None, Block]:
+        """What to do in each module. The key None stands for the whole model."""
+        parts: dict[str | None, tuple[Keys, ModuleEntry]] = {}
+        if self.models:
+            parts[None] = (), ModuleEntry(models=self.models)
+        for name, module in (self.modules or {}).items():
+            check_module_name(name, "modules", name)
+            parts[name] = ("modules", name), module
+
+        strategies = {}
+        for part, (keys, module) in parts.items():
+            if not (method := module.merge_method or self.merge_method):
+                raise Mistake("`merge_method` is missing. `evomerge methods` lists them.", *keys)
+            strategies[part] = find_strategy(method, (*keys, "merge_method"))
+        top = Level((), self.parameters)
+        top.check_names(list(strategies.values()))
+        return {
+            part: make_block(
+                strategies[part],
+                module.base_model or self.base_model,
+                [(m.model, Level((*keys, "models", index), m.parameters)) for index, m in enumerate(module.models)],
+                Level(keys, module.parameters),
+                top,
+            )
+            for part, (keys, module) in parts.items()
+        }
+
+    def renamed(self, rename: Callable[[str, Keys], str]) -> Self:
+        """With each model reference replaced. `rename` also gets the keys under which the reference stands."""
+        content = self.content()
+        sections: dict[Keys, Any] = {("modules", name): module for name, module in content.get("modules", {}).items()}
+        sections[()] = content
+        for keys, section in sections.items():
+            for key in ("base_model", "reference"):
+                if key in section:
+                    section[key] = rename(section[key], (*keys, key))
+            for index, entry in enumerate(section.get("models", ())):
+                entry["model"] = rename(entry["model"], (*keys, "models", index))
+        return self.parse(content)
+
+    def located(self, folders: Sequence[Path], file: Path | None = None) -> Self:
+        def find(reference: str, keys: Keys) -> str:
+            with blame(file, *keys):
+                return locate(reference, folders)
+
+        return self.renamed(find)

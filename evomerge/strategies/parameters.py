@@ -1,0 +1,36 @@
+"""How a merge method declares its parameters. Recipe checks, `evomerge methods` and search spaces all read this."""
+
+import math
+from dataclasses import dataclass
+
+Value = float | bool
+
+
+@dataclass(frozen=True)
+class SearchRange:
+    low: float
+    centre: float
+    high: float
+    shrinks: bool = False
+    """Divide by √N for N models, which keeps the norm of a sum of unrelated task vectors."""
+
+    def at(self, coordinate: float, models: int) -> float:
+        """The value for a coordinate in [0, 1]. One half gives the centre."""
+        reach = self.high - self.centre if coordinate > 0.5 else self.centre - self.low
+        return (self.centre + (2 * coordinate - 1) * reach) / (math.sqrt(models) if self.shrinks else 1)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    meaning: str
+    default: Value | None = None
+    """None if a recipe must give it. A boolean default makes the parameter a switch."""
+
+    per_model: bool = False
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    search: SearchRange | None = None
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.default, bool)
