@@ -1,0 +1,88 @@
+"""The plug-in point at which weights and audio become text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from pydantic import PositiveInt, field_validator
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.documents import Mistake, Section
+from evomerge.errors import InputError, suggest
+from evomerge.evaluation.normalizers import NORMALIZERS
+from evomerge.plugins import EVALUATORS, load_plugin, plugin_names
+from evomerge.speech.audio import Waveform
+
+_BATCH_SIZE = 8
+_Item = TypeVar("_Item")
+
+
+def in_batches(items: Sequence[_Item]) -> list[Sequence[_Item]]:
+    """Of a fixed size, so that which utterances are decoded together does not depend on the machine."""
+    return [items[start : start + _BATCH_SIZE] for start in range(0, len(items), _BATCH_SIZE)]
+
+
+class EvaluatorOptions(Section):
+    kind: str | None = None
+    normalizer: str = "plain"
+    max_new_tokens: PositiveInt | None = None
+
+    @field_validator("normalizer")
+    @classmethod
+    def _check_normalizer(cls, name: str) -> str:
+        if name.lower() not in NORMALIZERS:
+            raise Mistake(f"unknown normalizer '{name}'. {suggest(name, NORMALIZERS)}")
+        return name.lower()
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    tokens: tuple[int, ...]
+    """Handed back later as a draft."""
+
+
+class Evaluator(Protocol):
+    """It is made once, to check and prepare data, and a pickled copy goes to each worker to load and transcribe."""
+
+    sample_rate: int
+    longest_clip: float
+    """In seconds."""
+
+    fingerprint: str
+    """A hash of whatever, apart from weights, audio and options, decides its transcripts."""
+
+    def __init__(self, reference: Checkpoint, options: EvaluatorOptions) -> None:
+        """Raise InputError if the reference lacks something that decoding needs. Load no weights."""
+
+    @staticmethod
+    def accepts(reference: Checkpoint) -> bool: ...
+
+    def check_language(self, language: str | None) -> None:
+        """Raise InputError if the model cannot be asked for it."""
+
+    def prepare(self, audio: Waveform, language: str | None) -> Any:
+        """Whatever `transcribe` needs of one utterance that does not depend on the weights."""
+
+    def load(self, candidate: Checkpoint) -> None:
+        """Take on these weights. Tensors whose identity is that of the last load need not be read."""
+
+    def transcribe(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
+        """A draft is another model's tokens for the utterance, or empty. It may save time, but not change the text."""
+
+
+def open_evaluator(reference: Checkpoint, options: EvaluatorOptions) -> Evaluator:
+    if options.kind:
+        return load_plugin(EVALUATORS, options.kind)(reference, options)
+    for kind in plugin_names(EVALUATORS):
+        if (plugin := load_plugin(EVALUATORS, kind)).accepts(reference):
+            return plugin(reference, options)
+    if not reference.config:
+        raise InputError(
+            f"{reference.label} has no config.json or tokenizer to decode with. Use a model folder; "
+            "a study or recipe of bare weight files takes one as `reference`."
+        )
+    raise InputError(
+        f"{reference.label} is a {reference.config.get('model_type')} model, which cannot be scored. "
+        f"Use a model of one of these kinds: {', '.join(plugin_names(EVALUATORS))}."
+    )

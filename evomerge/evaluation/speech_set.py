@@ -1,0 +1,46 @@
+"""A data set that has been checked against an evaluator, and is ready to be scored."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from evomerge.errors import InputError
+from evomerge.evaluation.counts import Scored, score
+from evomerge.evaluation.evaluator import Evaluator, Transcript
+from evomerge.evaluation.normalizers import Normalizer
+from evomerge.files import hash_values
+from evomerge.speech.audio import Waveform, read_audio
+from evomerge.speech.nemo import read_manifest
+from evomerge.speech.utterance import Utterance
+
+
+class SpeechSet:
+    def __init__(self, path: Path, language: str | None, evaluator: Evaluator, normalize: Normalizer) -> None:
+        """Every clip is read once here, so that a bad one is found before any decoding."""
+        self.utterances = read_manifest(path, language)
+        self._evaluator, self._normalize = evaluator, normalize
+        self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
+        if not any(self.lengths):
+            raise InputError(f"{path}: every transcript is empty, so it has no error rate. Fill in `text`.")
+        self.digest = hash_values([self._check(utterance) for utterance in self.utterances])
+
+    def __len__(self) -> int:
+        return len(self.utterances)
+
+    def prepare(self, index: int) -> Any:
+        utterance = self.utterances[index]
+        return self._evaluator.prepare(self._audio(utterance), utterance.language)
+
+    def score(self, index: int, transcript: Transcript) -> Scored:
+        return score(self.utterances[index].text, transcript.text, transcript.tokens, self._normalize)
+
+    def _check(self, utterance: Utterance) -> object:
+        """What identifies the utterance, wherever its file lies."""
+        try:
+            self._evaluator.check_language(utterance.language)
+        except InputError as error:
+            raise InputError(f"{utterance.place}: {error}") from None
+        return hashlib.sha256(self._audio(utterance).tobytes()).hexdigest(), utterance.text, utterance.language
+
+    def _audio(self, utterance: Utterance) -> Waveform:
+        return read_audio(utterance, self._evaluator.sample_rate, self._evaluator.longest_clip)

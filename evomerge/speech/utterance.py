@@ -1,0 +1,22 @@
+"""The one form that speech data takes inside the package."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Utterance:
+    id: str
+    """Unique within its data set."""
+
+    text: str
+    audio: Path
+    place: str
+    """The file and line that describe it, for messages."""
+
+    offset: float = 0.0
+    duration: float | None = None
+    """In seconds. None reads to the end of the file."""
+
+    language: str | None = None
+    speaker: str | None = None
