@@ -11,7 +11,7 @@ import soundfile
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers import WhisperConfig, WhisperForConditionalGeneration
+from transformers import WhisperConfig, WhisperForConditionalGeneration, WhisperProcessor
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -39,7 +39,7 @@ def save_whisper(folder, seed=0, **changes):
     return folder
 
 
-def save_fine_tune(base, folder, seed, scale=0.05):
+def save_fine_tune(base, folder, seed, scale=0.15):
     """A copy of a model folder with noise on every weight."""
     shutil.copytree(base, folder)
     generator = torch.Generator().manual_seed(seed)
@@ -67,3 +67,34 @@ def save_clips(manifest, texts, seed=0, **fields):
         rows.append({"audio_filepath": name, "duration": 0.5, "text": text, **fields})
     manifest.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return manifest
+
+
+def stock_transcripts(model, manifest, language, max_new_tokens):
+    """What Transformers alone makes of a manifest's clips, which must be at 16 kHz."""
+    processor = WhisperProcessor.from_pretrained(model)
+    rows = [json.loads(line) for line in manifest.read_text().splitlines()]
+    audio = [soundfile.read(manifest.parent / row["audio_filepath"], dtype="float32")[0] for row in rows]
+    features = processor.feature_extractor(audio, sampling_rate=16000, return_tensors="pt").input_features
+    whisper = WhisperForConditionalGeneration.from_pretrained(model, dtype="float32")
+    task = {"language": language, "task": "transcribe"} if whisper.generation_config.is_multilingual else {}
+    tokens = whisper.generate(features, max_new_tokens=max_new_tokens, **task)
+    return processor.batch_decode(tokens, skip_special_tokens=True)
+
+
+def save_study(family, folder):
+    """Each domain's references are one fine-tune's own transcripts, so that fine-tune is its perfect expert."""
+    for seed, (domain, expert, split) in enumerate((d, e, s) for d, e in ["fa", "ib"] for s in ("dev", "test")):
+        manifest = save_clips(folder / f"{domain}-{split}.jsonl", [""] * 5, seed)
+        save_clips(manifest, stock_transcripts(family / expert, manifest, {"f": "fr", "i": "it"}[domain], 5), seed)
+    (folder / "study.yaml").write_text(f"""\
+base_model: {family}/base
+models:
+  a: {family}/a
+  b: {family}/b
+domains:
+  fr: {{dev: {folder}/f-dev.jsonl, test: {folder}/f-test.jsonl, language: fr}}
+  it: {{dev: {folder}/i-dev.jsonl, test: {folder}/i-test.jsonl, language: it, weight: 2}}
+evaluator: {{max_new_tokens: 5}}
+search: {{sample: 4, seed: 0}}
+""")
+    return folder / "study.yaml"

@@ -1,0 +1,3 @@
+from evomerge.cli.commands import main
+
+main()

@@ -1,0 +1,157 @@
+"""The commands. They reach the API through the package, which imports it on first use."""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import evomerge
+from evomerge.cli.display import describe, print_table, status_line
+from evomerge.errors import InputError, RunError
+from evomerge.places import DEMO_FOLDER, default_run_folder
+from evomerge.reporting.tables import TextTable, percent, result_tables
+from evomerge.reporting.verdict import verdict
+from evomerge.searching.interrupts import SearchInterrupted
+from evomerge.searching.progress import Progress
+from evomerge.store.summary import Summary
+
+app = typer.Typer(
+    help="Find the best weight merge of fine-tuned speech recognisers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")]
+
+
+@app.command()
+def demo(out: Annotated[Path, Option(help="Folder for the demo's study, data and results.")] = DEMO_FOLDER) -> None:
+    """Run a small search on bundled synthetic speech."""
+    _search(partial(evomerge.demo, out), out)
+    typer.echo(f"The demo's speech is synthetic. Use {out / 'study.yaml'} as a template for your own study.")
+
+
+@app.command()
+def search(
+    study: Annotated[Path, Argument(help="The study file.")],
+    out: Annotated[Path | None, Option(help="The run folder. [default: runs/STUDY_NAME]")] = None,
+    trials: Annotated[int | None, Option(min=1, help="Stop after this many trials in all.")] = None,
+    minutes: Annotated[float | None, Option(help="Fix the winner after this many minutes in all.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")] = None,
+    seed: Annotated[int | None, Option(min=0, help="For the sampler, the screening sample and random masks.")] = None,
+) -> None:
+    """Find the best merge. The same command resumes a run; a higher limit extends it."""
+    folder = out or default_run_folder(study)
+    _search(partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed), folder)
+
+
+@app.command()
+def merge(
+    recipe: Annotated[Path, Argument(help="The recipe file.")],
+    out: Annotated[Path, Argument(help="Folder for the merged model.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Build one recipe."""
+    typer.echo(evomerge.merge(recipe, out, overwrite=overwrite))
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, Argument(help="A hub id, model folder or LoRA adapter.")],
+    data: Annotated[list[str], Argument(help="JSON Lines manifests.")],
+    language: Annotated[str | None, Option(help="[default: each line's `lang`, else detected]")] = None,
+    normalizer: Annotated[str, Option(help="plain or none.")] = "plain",
+    max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the model's limit]")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
+) -> None:
+    """Score one model."""
+    with status_line("checking the model and the data") as show:
+        result = evomerge.evaluate(
+            model,
+            data,
+            language=language,
+            normalizer=normalizer,
+            max_new_tokens=max_new_tokens,
+            on_progress=lambda done, total: show(f"{done} of {total} utterances", None),
+        )
+    if as_json:
+        typer.echo(json.dumps(asdict(result), ensure_ascii=False))
+        return
+    rows = [
+        [name, percent(score.wer), percent(score.cer), str(score.errors), str(score.words), str(score.utterances)]
+        for name, score in result.domains.items()
+    ]
+    header = ["data", "WER %", "CER %", "errors", "words", "utterances"]
+    print_table(TextTable(model, header, [*rows, ["mean", percent(result.mean)]]))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    out: Annotated[Path, Argument(help="Folder for trial-N/ and trial-N.yaml.")],
+    trial: Annotated[int | None, Option(help="Any one trial.")] = None,
+    top: Annotated[int | None, Option(help="The best fully scored trials that hold the guards. [default: 1]")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the recipes and models of a run's trials."""
+    models = evomerge.export(run, out, trial=trial, top=top, overwrite=overwrite)
+    typer.echo("\n".join(map(str, models)))
+    if top and len(models) < top:
+        typer.echo(f"Only {len(models)} fully scored trials hold the guards. --trial exports any other.", err=True)
+
+
+@app.command()
+def methods() -> None:
+    """List the merge methods and their parameters."""
+    for method in evomerge.methods():
+        rows = [
+            [
+                p.name,
+                "model" if p.per_model else "all",
+                "required" if p.default is None else str(p.default).lower(),
+                p.meaning + ("" if math.isinf(p.limits[0]) else f" ({p.limits[0]} to {p.limits[1]})"),
+            ]
+            for p in method.parameters
+        ]
+        title = f"{' or '.join([method.name, *method.aliases])}: {method.summary}"
+        note = "Needs base_model." if method.needs_base else None
+        print_table(TextTable(title, ["parameter", "set for", "default", "meaning"], rows, note), numeric=False)
+
+
+def _search(call: Callable[..., Summary], folder: Path) -> None:
+    def update(show: Callable[[str, object], None], progress: Progress) -> None:
+        show(describe(progress), (progress.activity, progress.trials))
+
+    try:
+        with status_line("checking the models and the data") as show:
+            summary = call(on_progress=partial(update, show))
+    except SearchInterrupted as interruption:
+        if interruption.summary:
+            _print_results(interruption.summary, folder)
+        saved = "The best so far is exported" if interruption.summary else "Nothing was fully scored yet"
+        typer.echo(f"Interrupted. {saved}; the same command resumes.", err=True)
+        raise typer.Exit(130) from None
+    _print_results(summary, folder)
+
+
+def _print_results(summary: Summary, folder: Path) -> None:
+    for table in result_tables(summary):
+        print_table(table)
+    typer.echo("\n".join([*verdict(summary), f"Model: {folder / 'best'}", f"Recipe: {folder / 'best.yaml'}"]))
+
+
+def main() -> None:
+    try:
+        app(prog_name="evomerge")
+    except (InputError, RunError, OSError) as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,9 @@
+"""Where output goes when the user does not say."""
+
+from pathlib import Path
+
+DEMO_FOLDER = Path("evomerge-demo")
+
+
+def default_run_folder(study: str | Path) -> Path:
+    return Path("runs") / Path(study).stem

@@ -1,0 +1,62 @@
+"""Starting Ray so that it talks to nothing but this machine.
+
+A plain `ray.init()` listens on the machine's outward address, and asks cloud metadata addresses which provider it is
+on, even with usage statistics off, unless the home folder has a `ray_bootstrap_config.yaml`.
+"""
+
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # One for the process: Ray keeps the first that it reads.
+}
+_OBJECT_STORE_BYTES = 256 * 2**20
+
+
+@contextmanager
+def private_ray() -> Iterator[ModuleType]:
+    """Ray, running. It must not be imported elsewhere in the package, since it reads these settings on import."""
+    with _environment(_SETTINGS), tempfile.TemporaryDirectory(prefix="evomerge-ray-") as home:
+        import ray
+        from ray._private import ray_constants
+
+        if ray.is_initialized():  # By the calling program, which then decides where it runs.
+            yield ray
+            return
+        ray_constants.ENABLE_RAY_CLUSTER = False  # The calling program may have imported Ray before us.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        real_home = str(Path.home())
+        try:
+            with _environment({"HOME": home}):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

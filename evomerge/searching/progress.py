@@ -1,0 +1,27 @@
+"""What a running search tells its caller."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    activity: str
+    trials: int
+    trial_limit: int | None
+    base: float | None
+    """The base's mean error rate on all of dev, once known."""
+
+    best: float | None
+    """The same for the best finalist that holds the guards."""
+
+    seconds: float
+    seconds_left: float | None
+    """Until the winner is fixed, as far as that can be told yet."""
+
+    winner_fixed: bool
+
+    final_seconds: float | None
+    """What scoring the baselines and the test sets will add."""
+
+    overtime: bool
+    """The time limit has passed, but the base and the first two trials are still being scored."""

@@ -1,0 +1,66 @@
+"""The trials of a run, kept as an Optuna study on SQLite."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import URL
+
+from evomerge.merging.recipe import Recipe
+from evomerge.searching.problem import Candidate
+from evomerge.searching.space import Continuous, Dimension, Point
+
+_STUDY_NAME = "evomerge"
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    point: Point
+    candidate: Candidate
+    value: float | None
+    """The objective on the screening sample, with its penalty for broken guards. None if the trial failed."""
+
+    failure: str | None = None
+
+
+class TrialLog:
+    """A trial is stored once it has ended, whole and in order, so a crash leaves none half done."""
+
+    def __init__(self, database: Path, dimensions: Sequence[Dimension] = ()) -> None:
+        self._distributions: dict[str, BaseDistribution] = {
+            d.name: FloatDistribution(0, 1) if isinstance(d, Continuous) else CategoricalDistribution(d.choices)
+            for d in dimensions
+        }
+        url = URL.create("sqlite", database=str(database)).render_as_string()
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(
+            storage=url, study_name=_STUDY_NAME, direction="minimize", load_if_exists=True
+        )
+        optuna.logging.set_verbosity(verbosity)
+        self.trials = [_from_optuna(trial) for trial in self._study.get_trials(deepcopy=False)]
+
+    def append(self, trial: Trial) -> None:
+        assert trial.number == len(self.trials)
+        candidate = trial.candidate
+        notes = {"label": candidate.label, "recipe": candidate.recipe.content(), "fingerprint": candidate.fingerprint}
+        self._study.add_trial(
+            optuna.create_trial(
+                state=TrialState.FAIL if trial.value is None else TrialState.COMPLETE,
+                value=trial.value,
+                params=dict(trial.point),
+                distributions=self._distributions,
+                user_attrs={**notes, "failure": trial.failure},
+            )
+        )
+        self.trials.append(trial)
+
+
+def _from_optuna(trial: FrozenTrial) -> Trial:
+    notes = trial.user_attrs
+    candidate = Candidate(notes["label"], Recipe.parse(notes["recipe"]), notes["fingerprint"])
+    return Trial(trial.number, trial.params, candidate, trial.value, notes["failure"])

@@ -1,0 +1,96 @@
+"""The folder in which a search keeps everything."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from evomerge.errors import InputError
+from evomerge.files import make_folder, read_json, read_text, write_json, write_text
+
+_LIBRARIES = ("evomerge", "torch", "numpy", "transformers", "optuna", "cmaes", "jiwer")
+
+
+class RunRecord(BaseModel):
+    """`run.json`."""
+
+    format: Literal[1] = 1
+    inputs: dict[str, Any]
+    """All that the scores and the order of trials depend on, by its place in the study. Files appear as hashes."""
+
+    models: dict[str, str]
+    """Where each model was last found. Trials name models, so that they survive a move."""
+
+    versions: dict[str, str]
+    seconds: float = 0.0
+    seconds_per_utterance: float | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "study.db"
+        self.best_recipe = path / "best.yaml"
+        self.best_model = path / "best"
+        self.summary = path / "summary.json"
+        self._record = path / "run.json"
+
+    @contextmanager
+    def claimed(self, inputs: Mapping[str, Any], models: Mapping[str, str]) -> Iterator[RunRecord]:
+        """Start a run here, or resume the one that has the same inputs. No other search may enter meanwhile."""
+        make_folder(self.path)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"{self.path}: another search is running here. Wait for it, or use another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot write here ({error.strerror}). Use another --out.") from None
+        with lock:
+            record = self._resume(inputs) if self._record.exists() else self._begin(inputs)
+            record.models = dict(models)
+            self.save_record(record)
+            yield record
+
+    def record(self) -> RunRecord:
+        if not self._record.is_file():
+            raise InputError(f"{self.path} is not a run folder (no run.json). Name the --out folder of a search.")
+        try:
+            return RunRecord.model_validate(read_json(self._record))
+        except ValidationError:
+            raise InputError(f"{self._record} is damaged, or from a newer evomerge. Restore it, or upgrade.") from None
+
+    def save_record(self, record: RunRecord) -> None:
+        write_json(self._record, record.model_dump())
+
+    def results_name(self, fingerprint: str, split: str) -> str:
+        return f"utterances/{fingerprint[:16]}.{split}.jsonl"
+
+    def read_results(self, fingerprint: str, split: str) -> list[dict[str, Any]]:
+        path = self.path / self.results_name(fingerprint, split)
+        return [json.loads(line) for line in read_text(path).split("\n") if line] if path.exists() else []
+
+    def write_results(self, fingerprint: str, split: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        write_text(self.path / self.results_name(fingerprint, split), text)
+
+    def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
+        for path in (self.database, self.best_recipe, self.best_model, self.summary, self.path / "utterances"):
+            if path.exists():
+                raise InputError(f"{path} exists, and is not part of a run. Move it, or use another --out.")
+        return RunRecord(inputs=dict(inputs), models={}, versions={name: version(name) for name in _LIBRARIES})
+
+    def _resume(self, inputs: Mapping[str, Any]) -> RunRecord:
+        record = self.record()
+        if changed := [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]:
+            raise InputError(
+                f"{self.path} holds a search with other settings or files: {', '.join(changed[:6])}. "
+                "Restore them to resume it, or use another --out."
+            )
+        return record

@@ -1,0 +1,60 @@
+"""`summary.json`. Rates are fractions."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Split = Literal["dev", "test"]
+SPLITS: tuple[Split, ...] = ("dev", "test")
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class SplitRates(_Frozen):
+    mean: float | None
+    """Weighted as in the study. None if none of these domains has any weight."""
+
+    domains: dict[str, float]
+
+
+class SplitResult(SplitRates):
+    broken_guards: list[str]
+    utterances: str
+    """The file, within the run folder, that has each utterance's hypothesis and error counts."""
+
+
+class ModelResult(_Frozen):
+    trial: int | None = None
+    dev: SplitResult | None = None
+    test: SplitResult | None = None
+
+
+class FailedTrial(_Frozen):
+    trial: int
+    reason: str
+
+
+class Summary(_Frozen):
+    format: Literal[1] = 1
+    complete: bool
+    """False if the search was interrupted, and some models therefore lack scores."""
+
+    trials: int
+    seconds: float
+    """Until the winner was fixed."""
+
+    metrics: dict[str, str]
+    parents: list[str]
+    best: ModelResult
+    """Its `trial` is None if the base won."""
+
+    baselines: dict[str, ModelResult]
+    best_parents: dict[Split, SplitRates]
+    """In each domain, the parent or base that is best on dev: what keeping all the checkpoints would give."""
+
+    finalists: list[ModelResult]
+    """The trials that were scored on all of dev, best first."""
+
+    failures: list[FailedTrial]

@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import settings
+
+from tiny import save_fine_tune, save_study, save_whisper
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A folder with a small Whisper, `base`, and its fine-tunes `a`, `b` and `c`. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("family")
+    save_whisper(folder / "base")
+    for seed, name in enumerate("abc", 1):
+        save_fine_tune(folder / "base", folder / name, seed)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def study(family, tmp_path_factory):
+    """A study file on `family`, whose two domains are spoken as `a` and `b` hear them."""
+    return save_study(family, tmp_path_factory.mktemp("study"))
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process, and returns its exit status, standard output and standard error."""
+    from evomerge.cli.commands import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["evomerge", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
