@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import WhisperConfig, WhisperForConditionalGeneration, WhisperProcessor
+
+import evomerge
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -98,3 +101,23 @@ evaluator: {{max_new_tokens: 5}}
 search: {{sample: 4, seed: 0}}
 """)
     return folder / "study.yaml"
+
+
+def merge_tensors(folder, method, models, base=None, per_model=None, **recipe):
+    """Merge dictionaries of tensors, through real files. `per_model` gives each parameter one value for each model."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    entries = []
+    for index, tensors in enumerate(models):
+        save_file(tensors, folder / f"{index}.safetensors")
+        parameters = {name: values[index] for name, values in (per_model or {}).items()}
+        entries.append({"model": str(folder / f"{index}.safetensors"), "parameters": parameters})
+    if base is not None:
+        save_file(base, folder / "base.safetensors")
+        recipe["base_model"] = str(folder / "base.safetensors")
+    return weights(evomerge.merge({"merge_method": method, "models": entries, **recipe}, folder / "out"))
+
+
+def same_files(a, b):
+    return {file.name: file.read_bytes() for file in a.iterdir()} == {
+        file.name: file.read_bytes() for file in b.iterdir()
+    }

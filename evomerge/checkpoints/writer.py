@@ -6,10 +6,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.errors import InputError
+from evomerge.errors import InputError, RunError
 from evomerge.files import staged, write_json
 
 # Copied as they are, since converters such as whisper.cpp's read files that Transformers no longer writes.
@@ -53,7 +54,10 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         tensors = {
             name: checkpoint.read(name).clone(memory_format=torch.contiguous_format) for name in checkpoint.tensors
         }
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        try:
+            save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise RunError(f"{out} could not be written ({error}). Free some disk space, and try again.") from None
         (folder / "model.safetensors").chmod(folder.stat().st_mode & 0o666)  # It is created for its owner only.
         if checkpoint.folder:
             write_json(folder / "config.json", checkpoint.config)

@@ -45,6 +45,7 @@ class Budget:
         return self.seconds_left is None or needed * _CAUTION < self.seconds_left
 
     def book(self) -> None:
+        """Save the run's record, with the time spent so far."""
         self._record.seconds, self._record.seconds_per_utterance = self.elapsed, self._pace
         self._folder.save_record(self._record)
 

@@ -18,6 +18,7 @@ from evomerge.searching.sampler import POPULATION, Sampler
 from evomerge.searching.scorer import Scorer
 from evomerge.searching.space import BASE, Point
 from evomerge.searching.trials import Trial, TrialLog
+from evomerge.store.run_folder import RunRecord
 
 _CERTAIN_FINALISTS = 2
 """The first starts, soup and TIES, are finalists whatever the time limit: the results need their scores anyway."""
@@ -43,16 +44,21 @@ class _OutOfTime(Exception):
 
 class Driver:
     def __init__(
-        self, problem: Problem, scorer: Scorer, log: TrialLog, budget: Budget, tick: Callable[[], None]
+        self,
+        problem: Problem,
+        scorer: Scorer,
+        log: TrialLog,
+        budget: Budget,
+        record: RunRecord,
+        tick: Callable[[], None],
     ) -> None:
+        self._record = record
         self._problem, self._scorer, self._log, self._budget, self._tick = problem, scorer, log, budget, tick
         self._base = problem.baselines[BASE]
         self._finalists: dict[int | None, Finalist] = {}
         self.activity = "starting"
-        for number, candidate in [
-            (None, self._base),
-            *((t.number, t.candidate) for t in log.trials if t.value is not None),
-        ]:
+        # Earlier finalists count from the outset, in case this command is stopped before the schedule reaches them.
+        for number, candidate in [(None, self._base), *((n, log.trials[n].candidate) for n in record.finalists)]:
             if not scorer.missing(candidate, scorer.dev):
                 self._admit(number, candidate)
 
@@ -139,10 +145,7 @@ class Driver:
             value = None if error else self._problem.objective.penalised(scorer.rates(candidate, scorer.sample), base)
             ended[number] = Trial(number, proposals[number - first][1], candidate, value, str(error) if error else None)
             while len(log.trials) in ended:
-                trial = ended.pop(len(log.trials))
-                log.append(trial)
-                if trial.value is not None and not scorer.missing(trial.candidate, scorer.dev):
-                    self._admit(trial.number, trial.candidate)
+                log.append(ended.pop(len(log.trials)))
             self._budget.book()
 
     def _score_fully(
@@ -152,9 +155,10 @@ class Driver:
             return None
         self.activity = f"scoring {'the base' if number is None else f'trial {number}'} on all of dev"
         [(_, error)] = self._scorer.score([candidate], self._scorer.dev, self._neighbour(), tick)
-        self._budget.book()
         if not error:
             self._admit(number, candidate)
+            self._record.finalists = [number for number in self._finalists if number is not None]
+        self._budget.book()
         return error
 
     def _admit(self, number: int | None, candidate: Candidate) -> None:

@@ -18,7 +18,7 @@ from evomerge.searching.progress import Progress
 from evomerge.searching.scorer import Scorer, Selection
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import TrialLog
-from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.store.summary import FailedTrial, ModelResult, Split, SplitRates, SplitResult, Summary
 
 Listener = Callable[[Progress], None]
@@ -38,8 +38,7 @@ def run_search(problem: Problem, out: Path, started: float, listener: Listener |
         deferred_interrupt() as stop,
         closing(WorkerPool(problem.checkpoints, problem.evaluator, problem.options.workers)) as workers,
     ):
-        budget = Budget(problem.options, folder, record, workers, started)
-        return _Run(problem, folder, workers, budget, stop, listener).complete()
+        return _Run(problem, folder, record, workers, started, stop, listener).complete()
 
 
 class _Run:
@@ -47,16 +46,18 @@ class _Run:
         self,
         problem: Problem,
         folder: RunFolder,
+        record: RunRecord,
         workers: WorkerPool,
-        budget: Budget,
+        started: float,
         stop: threading.Event,
         listener: Listener | None,
     ) -> None:
-        self._problem, self._folder, self._workers, self._budget = problem, folder, workers, budget
+        self._problem, self._folder, self._workers = problem, folder, workers
+        self._budget = Budget(problem.options, folder, record, workers, started)
         self._stop, self._listener = stop, listener
         self._log = TrialLog(folder.database, problem.space.dimensions)
         self._scorer = Scorer(problem, folder, workers)
-        self._driver = Driver(problem, self._scorer, self._log, budget, self._tick)
+        self._driver = Driver(problem, self._scorer, self._log, self._budget, record, self._tick)
         self._final_activity: str | None = None
         self._final_work = self._count_final_work(None)
         self._counted_at = workers.utterances_done

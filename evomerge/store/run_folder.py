@@ -27,6 +27,7 @@ class RunRecord(BaseModel):
     """Where each model was last found. Trials name models, so that they survive a move."""
 
     versions: dict[str, str]
+    finalists: list[int] = []
     seconds: float = 0.0
     seconds_per_utterance: float | None = None
 

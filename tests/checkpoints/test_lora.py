@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import edit_json, save_whisper
 from transformers import WhisperForConditionalGeneration
 
 from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
@@ -15,6 +14,7 @@ from evomerge.checkpoints.sources import open_source
 from evomerge.checkpoints.stored import StoredCheckpoint
 from evomerge.errors import InputError
 from evomerge.tensors.engine import fixed_order
+from tiny import edit_json, save_whisper
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern keys")
 

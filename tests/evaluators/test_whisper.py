@@ -1,0 +1,176 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from transformers import WhisperFeatureExtractor
+
+import evomerge
+from evomerge import InputError
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
+from evomerge.evaluation.normalizers import plain
+from evomerge.evaluation.speech_set import SpeechSet
+from evomerge_evaluators.drafts import guess
+from tiny import DEMO, WHISPER, edit_json, save_clips, stock_transcripts, weights, whisper_files
+
+
+class Listener:
+    def __init__(self, model, manifest, language, max_new_tokens):
+        checkpoint = ModelLoader()(str(model))
+        self.evaluator = open_evaluator(checkpoint, EvaluatorOptions(max_new_tokens=max_new_tokens))
+        self.evaluator.load(checkpoint)
+        data = SpeechSet(manifest, language, self.evaluator, plain)
+        self.prepared = [data.prepare(index) for index in range(len(data))]
+
+    def hear(self, drafts=None):
+        return self.evaluator.transcribe(self.prepared, drafts or [()] * len(self.prepared))
+
+    def texts(self):
+        return [transcript.text for transcript in self.hear()]
+
+
+@pytest.fixture(scope="module")
+def noises(tmp_path_factory):
+    return save_clips(tmp_path_factory.mktemp("noises") / "set.jsonl", ["a", "b"])
+
+
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    """Three of the demo's clips."""
+    folder = shutil.copytree(DEMO / "pharmacy", tmp_path_factory.mktemp("speech") / "pharmacy")
+    (folder / "dev.jsonl").write_text("\n".join((folder / "dev.jsonl").read_text().splitlines()[:3]))
+    return folder / "dev.jsonl"
+
+
+@pytest.mark.parametrize(("language", "limit"), [("en", 64), ("fr", 12), (None, 12)])
+def test_whisper_tiny_gives_the_transcripts_of_generate(language, limit, speech):
+    assert Listener(WHISPER, speech, language, limit).texts() == stock_transcripts(WHISPER, speech, language, limit)
+
+
+def test_a_neighbours_draft_saves_passes_and_changes_nothing(speech):
+    listener = Listener(WHISPER, speech, "en", 64)
+    passes = []
+    listener.evaluator._model.proj_out.register_forward_hook(lambda *_: passes.append(1))
+
+    def hear(drafts):
+        passes.clear()
+        return listener.hear([draft.tokens for draft in drafts]), len(passes)
+
+    base, _ = hear([])
+    listener.evaluator.load(ModelLoader()(str(DEMO / "experts" / "pharmacy")))
+    expert, unaided = hear([])
+    assert expert != base
+    assert hear(expert) == (expert, 1)
+    drafted, aided = hear(base)
+    assert drafted == expert
+    assert aided < unaided
+
+
+@pytest.fixture(scope="module")
+def small(family, noises):
+    listener = Listener(family / "a", noises, "fr", 10)
+    return listener, listener.hear()
+
+
+@given(data=st.data())
+def test_no_draft_changes_a_transcript(small, data):
+    listener, truth = small
+    drafts = []
+    for transcript in truth:
+        start, stop = sorted(data.draw(st.integers(0, 10)) for _ in range(2))
+        wrong = data.draw(st.lists(st.sampled_from([*transcript.tokens, 220, 50257, 1]), max_size=12))
+        drafts.append([*transcript.tokens[:start], *wrong, *transcript.tokens[stop:]])
+    assert listener.hear(drafts) == truth
+
+
+@pytest.mark.parametrize(
+    ("done", "expected"),
+    [
+        ([], [1, 2, 3, 4, 5]),
+        ([1, 9], [3, 4, 5]),
+        ([1, 3], [4, 5]),
+        ([1, 9, 9, 2], [3, 4, 5]),
+        ([7, 8, 7, 8, 7], [8, 7] * 6),
+    ],
+)
+def test_guesses_realign_after_a_substitution_deletion_insertion_or_loop(done, expected):
+    assert guess(done, [1, 2, 3, 4, 5]) == expected
+
+
+def test_swapping_weights_in_place_leaves_nothing_behind(family, noises):
+    listener = Listener(family / "a", noises, "fr", 10)
+    heard = []
+    for name in ("b", "a", "b"):
+        listener.evaluator.load(ModelLoader()(str(family / name)))
+        heard.append(listener.texts())
+        assert heard[-1] == stock_transcripts(family / name, noises, "fr", 10)
+    assert heard[0] != heard[1]
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [
+        {"no_repeat_ngram_size": 2},
+        {"repetition_penalty": 3.0},
+        {"suppress_tokens": list(range(40000))},
+        {"suppress_tokens": list(range(50300))},  # This leaves little but timestamps.
+        {"begin_suppress_tokens": list(range(50000))},
+    ],
+    ids=lambda generation: next(iter(generation)),
+)
+def test_the_generation_config_is_obeyed(generation, family, noises, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    edit_json(model / "generation_config.json", **generation)
+    texts = Listener(model, noises, "fr", 10).texts()
+    assert texts == stock_transcripts(model, noises, "fr", 10)
+    assert texts != stock_transcripts(family / "a", noises, "fr", 10)
+
+
+def test_an_untied_head_is_used(family, noises, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    head = weights(family / "b")["model.decoder.embed_tokens.weight"].flip(0)
+    save_file({**weights(model), "proj_out.weight": head}, model / "model.safetensors", metadata={"format": "pt"})
+    edit_json(model / "config.json", tie_word_embeddings=False)
+    assert Listener(model, noises, "fr", 10).texts() == stock_transcripts(model, noises, "fr", 10)
+
+
+@pytest.mark.parametrize(("language", "token"), [("fr", 50265), ("Italian", 50274), ("fr-CA", 50265), ("no", 50288)])
+def test_the_prompt_has_the_language_asked_for(language, token, family, noises):
+    listener = Listener(family / "a", noises, language, 1)
+    fed = []
+    listener.evaluator._model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0]))
+    listener.hear()
+    assert fed[0].tolist() == [50258, token, 50359, 50363] * 2
+
+
+def test_an_english_only_model_takes_english_and_refuses_the_rest(family, noises, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    (model / "generation_config.json").write_text(
+        '{"is_multilingual": false, "decoder_start_token_id": 50258, "eos_token_id": 50257, "pad_token_id": 50257,'
+        '"no_timestamps_token_id": 50363, "forced_decoder_ids": [[1, 50363]]}'
+    )
+    assert Listener(model, noises, "en", 10).texts() == stock_transcripts(model, noises, None, 10)
+    with pytest.raises(InputError, match="English only"):
+        evomerge.evaluate(model, noises, language="fr")
+
+
+@pytest.mark.parametrize("seconds", [0.01, 3, 30])
+def test_features_are_stored_short_and_restored_exactly(seconds, small):
+    evaluator = small[0].evaluator
+    audio = np.random.default_rng(0).normal(0, 0.1, int(16000 * seconds)).astype(np.float32)
+    clip = evaluator.prepare(audio, "en")
+    stock = WhisperFeatureExtractor.from_pretrained(whisper_files())(audio, sampling_rate=16000, return_tensors="pt")
+    assert torch.equal(evaluator._window(clip), stock.input_features)
+    assert clip.features.shape[1] <= 100 * seconds + 4
+
+
+@pytest.mark.parametrize("missing", ["generation_config.json", "preprocessor_config.json"])
+def test_a_folder_without_its_decoding_files_is_refused(missing, family, noises, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    (model / missing).unlink()
+    with pytest.raises(InputError, match=missing):
+        evomerge.evaluate(model, noises)

@@ -1,0 +1,105 @@
+import contextlib
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evomerge import InputError, Recipe
+from tiny import merge_tensors
+
+GOOD = """\
+merge_method: ties
+base_model: base.pt
+models:
+  - model: a.pt
+    parameters: {weight: 1, density: 5e-1}
+"""
+
+
+@pytest.fixture
+def recipe_file(tmp_path):
+    for name in ("base.pt", "a.pt"):
+        (tmp_path / name).touch()
+    return tmp_path / "recipe.yaml"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("ties", "dare-ties", "line 1, merge_method: unknown merge method 'dare-ties'. Did you mean 'dare_ties'"),
+        ("density", "densty", "line 5, models.0.parameters.densty: not a parameter of ties. Did you mean 'density'"),
+        ("base_model", "base_modle", "line 2, base_modle: unknown key. Did you mean 'base_model'"),
+        ("5e-1", "50", "line 5, .*density: it must lie between 0 and 1"),
+        ("5e-1", ".nan", "expected a number"),
+        ("5e-1", "'0,5'", "expected a number"),
+        ("weight: 1, ", "", "line 4, models.0: `weight` is missing"),
+        ("weight: 1", "weight: 1, lambda: 2", "all models share this parameter"),
+        ("weight: 1", "weight: 1, weight: 2", "line 5: not valid YAML .*duplicate key"),
+        ("base_model: base.pt\n", "", "ties needs `base_model`"),
+        ("a.pt", "b.pt", "line 4, models.0: there is no file or folder 'b.pt'"),
+        ("models:", "slices:", "slices: this key is not supported"),
+        ("models:", "models:\n  - a.pt", "listed twice"),
+        ("  - model", "\t- model", "line 4: not valid YAML"),
+        ("merge_method", "format: 2\nmerge_method", "line 1, format"),
+        (GOOD, "", "expected `key: value` entries"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(old, new, message, recipe_file):
+    recipe_file.write_text(GOOD.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        Recipe.load(recipe_file)
+
+
+def test_a_file_saved_on_windows_reads_the_same_and_survives_a_round_trip(recipe_file):
+    recipe_file.write_text(GOOD)
+    clean = Recipe.load(recipe_file)
+    recipe_file.write_text(GOOD.replace("a.pt", ".\\a.pt"), encoding="utf-8-sig", newline="\r\n")
+    assert Recipe.load(recipe_file) == clean
+    clean.save(recipe_file)
+    assert Recipe.load(recipe_file) == clean
+
+
+def test_paths_are_sought_in_the_working_directory_then_beside_the_recipe(recipe_file, tmp_path_factory, monkeypatch):
+    recipe_file.write_text(GOOD)
+    here = tmp_path_factory.mktemp("here")
+    (here / "a.pt").touch()
+    monkeypatch.chdir(here)
+    recipe = Recipe.load(recipe_file)
+    assert (recipe.base_model, recipe.models[0].model) == (str(recipe_file.parent / "base.pt"), str(here / "a.pt"))
+
+
+NAMES = [f"encoder.layers.{layer}.fc1.weight" for layer in range(5)] + ["encoder.layer_norm.weight"]
+
+
+def applied_weights(folder, own=None, **recipe):
+    ones, zeros = ({name: torch.full((1,), value) for name in NAMES} for value in (1.0, 0.0))
+    merged = merge_tensors(folder, "task_arithmetic", [ones], zeros, own and {"weight": [own]}, **recipe)
+    return [merged[name].item() for name in NAMES]
+
+
+def test_a_gradient_runs_over_the_layers_and_gives_its_first_value_elsewhere(tmp_path):
+    assert applied_weights(tmp_path, [1, 3, 2]) == [1, 2, 3, 2.5, 2, 1]
+
+
+def test_the_first_matching_filter_wins_and_no_match_falls_to_the_next_level(tmp_path):
+    own = [{"filter": "layers.1.", "value": 5}, {"filter": "fc1", "value": 2}]
+    assert applied_weights(tmp_path, own, parameters={"weight": 7}) == [2, 5, 2, 2, 2, 7]
+    with pytest.raises(InputError, match=r"layer_norm\.weight: no filter of `weight` matches"):
+        applied_weights(tmp_path, own)
+
+
+KEYS = st.sampled_from(["models", "model", "modules", "encoder", "parameters", "weight", "filter", "value", "dtype", 1])
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.sampled_from(["", "a", "linear"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@given(key=KEYS, value=ANYTHING, weight=ANYTHING)
+def test_any_content_gives_a_recipe_or_an_input_error(key, value, weight):
+    good = {"merge_method": "linear", "models": ["a"], "parameters": {"weight": 1}}
+    for content in ({**good, key: value}, {**good, "parameters": {"weight": weight}}):
+        with contextlib.suppress(InputError):
+            recipe = Recipe.parse(content)
+            assert Recipe.parse(recipe.content()) == recipe

@@ -1,0 +1,225 @@
+"""Whole searches, on real Ray actors."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+
+import jiwer
+import optuna
+import psutil
+import pytest
+from filelock import FileLock
+
+import evomerge
+from evomerge import InputError
+from evomerge.evaluation.normalizers import plain
+from tiny import same_files, stock_transcripts
+
+TRIALS = 17  # Five starts, one generation, and part of a second.
+
+
+def stored_trials(run):
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{run / 'study.db'}")
+    return [(trial.number, trial.state, trial.params, trial.value) for trial in study.trials]
+
+
+def edited(study, folder, old, new):
+    assert old in study.read_text()
+    (folder / "study.yaml").write_text(study.read_text().replace(old, new))
+    return folder / "study.yaml"
+
+
+@pytest.fixture(scope="module")
+def finished(study, tmp_path_factory):
+    """The run folder of an unbroken search, its summary, and what was seen while it ran."""
+    run, seen = tmp_path_factory.mktemp("finished") / "run", defaultdict(list)
+
+    def watch(progress):
+        if not seen["progress"] or progress.trials != seen["progress"][-1].trials or progress.winner_fixed:
+            seen["progress"].append(progress)
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            if progress.trials and not seen["sockets"]:
+                seen["sockets"] = [socket for process in processes for socket in process.net_connections()]
+                seen["homes"] = [p.environ().get("HOME") for p in processes if "Worker" in p.name()]
+        if not progress.winner_fixed:
+            seen["files"] += [file.name for file in run.rglob("*")]
+
+    return run, evomerge.search(study, run, trials=TRIALS, workers=2, on_progress=watch), seen
+
+
+def test_the_summary_has_the_winner_and_every_baseline(finished):
+    run, summary, _ = finished
+    stored = json.loads((run / "summary.json").read_text())
+    assert stored == summary.model_dump()
+    assert (stored["format"], stored["trials"], stored["complete"]) == (1, TRIALS, True)
+    assert list(stored["baselines"]) == ["base", "a", "b", "soup", "ties"]
+    for result in (summary.best, *summary.baselines.values()):
+        for split in (result.dev, result.test):
+            assert split.mean == pytest.approx((split.domains["fr"] + 2 * split.domains["it"]) / 3)
+    assert summary.best.dev.mean < summary.baselines["base"].dev.mean
+    assert summary.best.dev.mean <= min(summary.baselines[name].dev.mean for name in ("soup", "ties"))
+    assert summary.best_parents["dev"].domains == {"fr": 0, "it": 0}
+
+
+def test_the_first_trials_are_the_simple_merges(finished):
+    _, summary, _ = finished
+    finalists = {finalist.trial: finalist.dev for finalist in summary.finalists}
+    assert (finalists[0], finalists[1]) == (summary.baselines["soup"].dev, summary.baselines["ties"].dev)
+
+
+def test_stock_transformers_reproduces_the_figures_from_the_export(finished, study):
+    run, summary, _ = finished
+    rows = [json.loads(line) for line in (run / summary.best.test.utterances).read_text().splitlines()]
+    for domain in ("fr", "it"):
+        heard = stock_transcripts(run / "best", study.parent / f"{domain[0]}-test.jsonl", domain, 5)
+        own = [row for row in rows if row["domain"] == domain]
+        assert [row["hypothesis"] for row in own] == heard
+        references = [plain(row["reference"]) for row in own]
+        assert summary.best.test.domains[domain] == pytest.approx(jiwer.wer(references, list(map(plain, heard))))
+
+
+def test_the_recipe_rebuilds_the_winner_bit_for_bit_from_anywhere(finished, tmp_path, monkeypatch, cli):
+    run, _, _ = finished
+    monkeypatch.chdir(tmp_path)
+    assert cli("merge", shutil.copy(run / "best.yaml", "."), "out")[0] == 0
+    assert same_files(tmp_path / "out", run / "best")
+
+
+def test_no_candidate_is_written_and_no_test_set_decoded_before_the_winner_is_fixed(finished):
+    files = finished[2]["files"]
+    assert any(name.endswith(".dev.jsonl") for name in files)
+    assert not [name for name in files if name.endswith((".test.jsonl", ".safetensors"))]
+
+
+def test_ray_stays_on_loopback_and_its_actors_have_the_real_home(finished):
+    seen = finished[2]
+    peers = {
+        socket.raddr.ip for socket in seen["sockets"] if socket.raddr and socket.raddr.port != 443
+    }  # 443: the hub.
+    assert peers
+    assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert seen["homes"] == [os.environ["HOME"]] * 2
+
+
+def test_progress_counts_trials_and_foresees_the_final_scoring(finished):
+    _, summary, seen = finished
+    midway, last = next(p for p in seen["progress"] if p.trials >= 6), seen["progress"][-1]
+    assert midway.seconds_left > 0
+    assert midway.final_seconds > 0
+    assert (last.trials, last.base, last.best) == (TRIALS, summary.baselines["base"].dev.mean, summary.best.dev.mean)
+
+
+def test_a_finished_run_prints_its_results_again_after_a_move(finished, study, tmp_path, cli):
+    run = shutil.copytree(finished[0], tmp_path / "a ?run%20")
+    status, out, _ = cli("search", study, "--out", run, "--trials", TRIALS)
+    assert status == 0
+    assert (run / "summary.json").read_text() == (finished[0] / "summary.json").read_text()
+    first_words = [line.split()[0] for line in out.splitlines() if line]
+    assert [first_words.count(name) for name in ("base", "a", "b", "soup", "ties", "winner")] == [2] * 6
+
+
+def test_export_writes_any_trial_or_the_top_finalists(finished, tmp_path):
+    run, summary, _ = finished
+    top = evomerge.export(run, tmp_path, top=2)
+    assert [model.name for model in top] == [f"trial-{finalist.trial}" for finalist in summary.finalists[:2]]
+    assert same_files(top[0], run / "best")
+    [other] = evomerge.export(run, tmp_path / "other", trial=TRIALS - 1)
+    assert same_files(other, evomerge.merge(other.with_suffix(".yaml"), tmp_path / "rebuilt"))
+    with pytest.raises(InputError, match="no trial 99"):
+        evomerge.export(run, tmp_path, trial=99)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("/b\n", "/c\n", "models.b"),
+        ("weight: 2", "weight: 3", "domains.it.weight"),
+        ("seed: 0", "seed: 1", "search.seed"),
+    ],
+)
+def test_another_study_in_the_same_folder_is_refused(old, new, named, finished, study, tmp_path):
+    with pytest.raises(InputError, match=f"other settings or files: {named}"):
+        evomerge.search(edited(study, tmp_path, old, new), finished[0])
+
+
+def test_a_second_search_in_the_same_folder_is_refused(finished, study):
+    with FileLock(finished[0] / ".lock"), pytest.raises(InputError, match="another search is running"):
+        evomerge.search(study, finished[0])
+
+
+def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path):
+    run = tmp_path / "run"
+
+    def stop_at(trials, how):
+        command = [sys.executable, "-m", "evomerge", "search", study, "--out", run, "--trials", "900", "--workers", "1"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+            next(line for line in process.stderr if f"] {trials} of 900" in line)
+            children = psutil.Process(process.pid).children(recursive=True)
+            os.killpg(process.pid, how) if how == signal.SIGINT else process.kill()
+            status = process.wait(60)
+            _, alive = psutil.wait_procs(children, timeout=15)
+            assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+            return status, process.stdout.read(), process.stderr.read()
+
+    status, out, err = stop_at(3, signal.SIGINT)
+    assert status == 130
+    assert "winner" in out
+    assert "the same command resumes" in err
+    assert "Traceback" not in err
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["complete"], summary["best"]["test"]) == (False, None)
+    assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "rebuilt"), run / "best")
+
+    assert stop_at(8, signal.SIGKILL)[0] == -signal.SIGKILL
+    evomerge.search(study, run, trials=TRIALS, workers=1)
+    assert stored_trials(run) == stored_trials(finished[0])
+    assert same_files(run / "best", finished[0] / "best")
+
+
+def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(family, study, tmp_path, cli):
+    # The base is the guard's perfect expert, and the only parent is the other domain's.
+    text = study.read_text().replace("/base\n", "/b\n").replace(f"  b: {family}/b\n", "")
+    space = "space: {methods: [linear]}\n"
+    (tmp_path / "study.yaml").write_text(text.replace("weight: 2", "weight: 0, max_regression: 0") + space)
+    status, out, _ = cli("search", tmp_path / "study.yaml", "--out", tmp_path / "run", "--minutes", 0.001)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    [finalist] = summary["finalists"]
+    assert (status, summary["trials"], summary["best"]["trial"]) == (0, 1, None)
+    assert finalist["dev"]["mean"] < summary["best"]["dev"]["mean"]
+    assert finalist["dev"]["broken_guards"] == ["it"]
+    assert "No merge was better than the base" in out
+    assert (tmp_path / "run/best/model.safetensors").read_bytes() == (family / "b/model.safetensors").read_bytes()
+
+
+def test_a_failing_candidate_and_a_dying_actor_do_not_end_the_search(study, tmp_path, monkeypatch):
+    (tmp_path / "flaky.py").write_text(f"""
+import os, pathlib
+from evomerge_evaluators.whisper import WhisperEvaluator
+
+class Flaky(WhisperEvaluator):
+    def load(self, candidate):
+        seen = pathlib.Path({str(tmp_path / "seen")!r})
+        order = seen.read_text().split() if seen.exists() else []
+        if candidate.fingerprint not in order:
+            order.append(candidate.fingerprint)
+            seen.write_text(" ".join(order))
+            if len(order) == 2:
+                os._exit(1)
+        if order.index(candidate.fingerprint) == 3:
+            raise MemoryError("no room")
+        super().load(candidate)
+""")
+    (tmp_path / "flaky-1.dist-info").mkdir()
+    (tmp_path / "flaky-1.dist-info" / "METADATA").write_text("Name: flaky\nVersion: 1\n")
+    (tmp_path / "flaky-1.dist-info" / "entry_points.txt").write_text("[evomerge.evaluators]\nflaky = flaky:Flaky\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    flaky = edited(study, tmp_path, "evaluator: {", "evaluator: {kind: flaky, ")
+    summary = evomerge.search(flaky, tmp_path / "run", trials=7, workers=1)
+    assert summary.trials == 6
+    assert [(failure.trial, failure.reason) for failure in summary.failures] == [(2, "MemoryError: no room")]
