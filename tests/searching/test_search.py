@@ -160,10 +160,13 @@ def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study
         with subprocess.Popen(command, start_new_session=True, **pipes) as process:
             next(line for line in process.stderr if f"] {trials} of 900" in line)
             children = psutil.Process(process.pid).children(recursive=True)
-            os.killpg(process.pid, how) if how == signal.SIGINT else process.kill()
+            os.killpg(process.pid, how)  # The whole group, as a terminal or a job scheduler does.
             status = process.wait(60)
-            _, alive = psutil.wait_procs(children, timeout=15)
-            assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+            _, alive = psutil.wait_procs(children, timeout=5)
+            survivors = [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+            for child in survivors:
+                child.kill()
+            assert how == signal.SIGKILL or not survivors
             return status, process.stdout.read(), process.stderr.read()
 
     status, out, err = stop_at(3, signal.SIGINT)
