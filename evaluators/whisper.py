@@ -39,9 +39,13 @@ class WhisperEvaluator:
         folder, label = reference.folder, reference.label
         if folder is None or not self.accepts(reference):
             raise InputError(f"{label} is not a Hugging Face Whisper folder. Name one.")
-        remedy = "Copy in those files of the model that it was tuned from, or name that model as `reference`."
+        remedy = "Copy in those files of the model that it was tuned from, or name that model as the reference."
         if not (vocabulary := read_vocabulary(folder)):
             raise InputError(f"{label} has no tokenizer (tokenizer.json, or vocab.json and merges.txt). {remedy}")
+        try:
+            self._tokenizer = transformers.WhisperTokenizer.from_pretrained(folder)
+        except (OSError, ValueError):
+            raise InputError(f"{label} has an incomplete or damaged tokenizer. {remedy}") from None
         try:
             self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
             self._generation = transformers.GenerationConfig.from_pretrained(folder)
@@ -110,10 +114,6 @@ class WhisperEvaluator:
         model.proj_out.weight = model.get_input_embeddings().weight
         model.generation_config = self._generation
         return model
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return transformers.WhisperTokenizer.from_pretrained(self._folder)
 
     def _window(self, clip: Prepared) -> torch.Tensor:
         missing = self._extractor.nb_max_frames - clip.features.shape[1]

@@ -51,7 +51,7 @@ class Prompts:
 
     def language_token(self, language: str | None) -> str | None:
         """Such as `<|fr|>` for `fr`, `French` or `fr-CA`. None if it is left to the model."""
-        language = language or getattr(self._generation, "language", None)
+        language = language or self._default_language()
         if language is None:
             return None
         name = language.strip("<|> ").lower()
@@ -63,10 +63,18 @@ class Prompts:
         if f"<|{code}|>" not in self._generation.lang_to_id:
             codes = [token.strip("<|>") for token in self._generation.lang_to_id]
             names = [name for name, known in TO_LANGUAGE_CODE.items() if known in codes]
-            raise InputError(f"{self._label} has no language '{language}'. {suggest(name, codes + names)}")
+            remedy = "Leave it out to have it detected." if name == "auto" else suggest(name, codes + names)
+            raise InputError(f"{self._label} has no language '{language}'. {remedy}")
         return f"<|{code}|>"
 
     def prompt(self, language_id: int | None) -> list[int]:
         generation = self._generation
         task = [] if language_id is None else [language_id, generation.task_to_id["transcribe"]]
         return [generation.decoder_start_token_id, *task, generation.no_timestamps_token_id]
+
+    def _default_language(self) -> str | None:
+        """Fine-tunes from Transformers 4 keep it as the forced token at position 1."""
+        generation = self._generation
+        forced = dict(getattr(generation, "forced_decoder_ids", None) or ()).get(1)
+        tokens = {row: token for token, row in (getattr(generation, "lang_to_id", None) or {}).items()}
+        return getattr(generation, "language", None) or tokens.get(forced)

@@ -15,6 +15,7 @@ from evomerge.evaluation.normalizers import NORMALIZERS
 from evomerge.evaluation.single_model import Evaluation, evaluate_model
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import staged
+from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge.places import DEMO_FOLDER, default_run_folder
@@ -92,17 +93,24 @@ def evaluate(
     language: str | None = None,
     normalizer: str = "plain",
     max_new_tokens: int | None = None,
+    reference: str | Path | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
-    """Score a model or adapter on one or more manifests. `on_progress` gets the utterances done, and their total."""
+    """Score a model or adapter on one or more manifests.
+
+    `reference` supplies the configuration and tokenizer that a bare file or a trainer's checkpoint lacks, and is an
+    adapter's base. `on_progress` gets the utterances done, and their total.
+    """
     options = EvaluatorOptions.parse({"normalizer": normalizer, "max_new_tokens": max_new_tokens})
     paths = [data] if isinstance(data, str | Path) else data
     if not paths:
         raise InputError("there is nothing to score. Name at least one manifest.")
-    checkpoint = ModelLoader()(str(model))
-    evaluator = open_evaluator(checkpoint, options)
+    load = ModelLoader(str(reference) if reference else None)
+    checkpoint, supplier = load(str(model)), load(str(reference or model))
+    evaluator = open_evaluator(supplier, options)
     evaluator.check_language(language)
     sets = {str(path): SpeechSet(Path(path), language, evaluator, NORMALIZERS[options.normalizer]) for path in paths}
+    ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
     return evaluate_model(checkpoint, evaluator, sets, on_progress)
 
 

@@ -35,12 +35,15 @@ class Mistake(ValueError):
 
 
 class Section(BaseModel):
-    """A mapping in a user's file. An unknown key is an error, and a key left blank counts as absent."""
+    """A mapping in a user's file. An unknown key is an error. A key left blank counts as absent."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, str_min_length=1)
 
     unsupported: ClassVar[Mapping[str, str]] = {}
     """Keys that other tools know, each with the remedy."""
+
+    never_blank: ClassVar[tuple[str, ...]] = ()
+    """Optional keys whose absence changes so much that a blank is more likely a slip."""
 
     @model_validator(mode="before")
     @classmethod
@@ -52,6 +55,8 @@ class Section(BaseModel):
                 raise Mistake(f"this key is not supported. {cls.unsupported[key]}", key)
             if key not in cls.model_fields:
                 raise Mistake(f"unknown key. {suggest(str(key), cls.model_fields)}", key)
+            if key in cls.never_blank and content[key] is None:
+                raise Mistake("it has no value. Give it one, or remove the key.", key)
         return {key: value for key, value in content.items() if value is not None}
 
     @classmethod

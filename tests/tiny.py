@@ -121,3 +121,10 @@ def same_files(a, b):
     return {file.name: file.read_bytes() for file in a.iterdir()} == {
         file.name: file.read_bytes() for file in b.iterdir()
     }
+
+
+def edited(study, folder, old, new):
+    """A copy of a study file with one change."""
+    assert old in study.read_text()
+    (folder / "study.yaml").write_text(study.read_text().replace(old, new))
+    return folder / "study.yaml"

@@ -44,15 +44,15 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
         return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if parts := split_adapter(reference):
         return "+".join(locate(part, folders) for part in parts)
-    # A mistyped path is not sent to the hub.
-    looks_local = any((folder / reference.partition("/")[0]).is_dir() for folder in folders)
-    if _HUB_ID.fullmatch(reference) and not looks_local and not any(fnmatch(reference, p) for p in _WEIGHT_FILES):
-        return reference
+    remedy = "Correct the path, or give a hub id such as openai/whisper-tiny."
+    if _HUB_ID.fullmatch(reference) and not any(fnmatch(reference, pattern) for pattern in _WEIGHT_FILES):
+        # Beside a folder of its owner's name, it is more likely a mistyped path, which is not sent to the hub.
+        looks_local = any((folder / reference.partition("/")[0]).is_dir() for folder in folders)
+        if not looks_local or "@" in reference or source_at_hand(reference):
+            return reference
+        remedy = f"Correct the path, or if it is a hub id, write {reference}@main."
     places = " or ".join(dict.fromkeys(str(folder.resolve()) for folder in folders))
-    raise InputError(
-        f"there is no file or folder '{reference}' (looked from {places}). "
-        "Correct the path, or give a hub id such as openai/whisper-tiny."
-    )
+    raise InputError(f"there is no file or folder '{reference}' (looked from {places}). {remedy}")
 
 
 def split_adapter(reference: str) -> tuple[str, str] | None:

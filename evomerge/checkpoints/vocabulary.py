@@ -8,6 +8,10 @@ from evomerge.files import read_json
 _SPELLINGS = {"<|nocaptions|>": "<|nospeech|>"}
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+
+
 def read_vocabulary(folder: Path) -> dict[int, str]:
     """Empty if the folder has no tokenizer. Like Transformers, this prefers `tokenizer.json`."""
     if (folder / "tokenizer.json").is_file():

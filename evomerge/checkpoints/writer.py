@@ -30,6 +30,16 @@ _COMPANIONS = (
 _MODEL_FILES = (*_COMPANIONS, "config.json", "model*.safetensors", "pytorch_model*.bin", "*.index.json")
 
 
+def foreign_entries(folder: Path) -> list[Path]:
+    """What a folder holds beside a model's files."""
+    entries = sorted(folder.glob("*"))
+    return [e for e in entries if e.is_dir() or not any(fnmatch(e.name, pattern) for pattern in _MODEL_FILES)]
+
+
+def holds_weights(folder: Path) -> bool:
+    return (folder / "model.safetensors").is_file()
+
+
 def check_destination(out: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     """Refuse a destination at which writing would destroy something."""
     if not out.exists():
@@ -39,11 +49,10 @@ def check_destination(out: Path, inputs: Iterable[Path], overwrite: bool) -> Non
     # A hub snapshot's files are links, so both a file and the folder that names it count.
     if any(place.resolve().is_relative_to(out.resolve()) for file in inputs for place in (file, file.parent)):
         raise InputError(f"{out} holds one of the models being merged. Choose another folder.")
-    for entry in sorted(out.iterdir()):
-        if entry.is_dir() or not any(fnmatch(entry.name, pattern) for pattern in _MODEL_FILES):
-            raise InputError(f"{out} holds other things than a model, such as {entry.name}. Choose a new folder.")
-        if not overwrite:
-            raise InputError(f"{out} already holds a model. Choose a new folder, or replace it with --overwrite.")
+    if foreign := foreign_entries(out):
+        raise InputError(f"{out} holds other things than a model, such as {foreign[0].name}. Choose a new folder.")
+    if any(out.iterdir()) and not overwrite:
+        raise InputError(f"{out} already holds a model. Choose a new folder, or replace it with --overwrite.")
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:

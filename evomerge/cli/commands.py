@@ -71,6 +71,7 @@ def evaluate(
     language: Annotated[str | None, Option(help="[default: each line's `lang`, else detected]")] = None,
     normalizer: Annotated[str, Option(help="plain or none.")] = "plain",
     max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the model's limit]")] = None,
+    reference: Annotated[str | None, Option(help="A model that has the tokenizer, if MODEL lacks it.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
 ) -> None:
     """Score one model."""
@@ -81,6 +82,7 @@ def evaluate(
             language=language,
             normalizer=normalizer,
             max_new_tokens=max_new_tokens,
+            reference=reference,
             on_progress=lambda done, total: show(f"{done} of {total} utterances", None),
         )
     if as_json:

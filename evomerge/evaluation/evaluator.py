@@ -79,8 +79,8 @@ def open_evaluator(reference: Checkpoint, options: EvaluatorOptions) -> Evaluato
             return plugin(reference, options)
     if not reference.config:
         raise InputError(
-            f"{reference.label} has no config.json or tokenizer to decode with. Use a model folder; "
-            "a study or recipe of bare weight files takes one as `reference`."
+            f"{reference.label} has no config.json or tokenizer to decode with. "
+            "Name a model folder that has them as the reference (`reference:` in a study, --reference for evaluate)."
         )
     raise InputError(
         f"{reference.label} is a {reference.config.get('model_type')} model, which cannot be scored. "

@@ -22,7 +22,10 @@ class SpeechSet:
         self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
         if not any(self.lengths):
             raise InputError(f"{path}: every transcript is empty, so it has no error rate. Fill in `text`.")
-        self.digest = hash_values([self._check(utterance) for utterance in self.utterances])
+        self.clips = [self._check(utterance) for utterance in self.utterances]
+        """A hash of each one's samples, wherever its file lies."""
+
+        self.digest = hash_values(self.clips, [(utterance.text, utterance.language) for utterance in self.utterances])
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -34,13 +37,12 @@ class SpeechSet:
     def score(self, index: int, transcript: Transcript) -> Scored:
         return score(self.utterances[index].text, transcript.text, transcript.tokens, self._normalize)
 
-    def _check(self, utterance: Utterance) -> object:
-        """What identifies the utterance, wherever its file lies."""
+    def _check(self, utterance: Utterance) -> str:
         try:
             self._evaluator.check_language(utterance.language)
         except InputError as error:
             raise InputError(f"{utterance.place}: {error}") from None
-        return hashlib.sha256(self._audio(utterance).tobytes()).hexdigest(), utterance.text, utterance.language
+        return hashlib.sha256(self._audio(utterance).tobytes()).hexdigest()
 
     def _audio(self, utterance: Utterance) -> Waveform:
         return read_audio(utterance, self._evaluator.sample_rate, self._evaluator.longest_clip)

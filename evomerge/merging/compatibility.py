@@ -73,7 +73,9 @@ def _check_tensors(reference: Checkpoint, model: Checkpoint) -> None:
     for holder, other in ((reference, model), (model, reference)):
         for name in holder.tensors:
             if name not in other.tensors and name not in other.ties:
-                raise InputError(f"{holder.label} has the tensor {name}, but {other.label} does not. {_REMEDY}")
+                twin = next((n for n in other.tensors if n.endswith(f".{name}") or name.endswith(f".{n}")), None)
+                remedy = f"It calls that tensor {twin}: save both with the same names." if twin else _REMEDY
+                raise InputError(f"{holder.label} has the tensor {name}, but {other.label} does not. {remedy}")
             shape, expected = model.info(name).shape, reference.info(name).shape
             if shape != expected:
                 raise InputError(f"{name} is {shape} in {model.label}, but {expected} in {reference.label}. {_REMEDY}")

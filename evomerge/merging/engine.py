@@ -8,6 +8,7 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.layout import is_statistic, place_of
+from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.errors import InputError
 from evomerge.merging.blocks import Block
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
@@ -31,6 +32,8 @@ class MergeEngine:
         named = [name for block in blocks.values() for name in (block.base, *block.models) if name]
         reference = self._resolve(recipe.reference or recipe.base_model or named[0])
         inputs = list(dict.fromkeys([reference, *map(self._resolve, named)]))
+        if not recipe.reference:
+            _check_tokenizer_is_kept(reference, inputs)
         self._analyzer.check(reference, inputs)
 
         # A tie that every input has is merged once; one that some input has broken is merged as two tensors.
@@ -63,6 +66,16 @@ def _dtype(name: str | None) -> torch.dtype | None:
 
 def _widest(inputs: Iterable[Checkpoint], name: str) -> torch.dtype:
     return reduce(torch.promote_types, (model.info(name).dtype for model in inputs))
+
+
+def _check_tokenizer_is_kept(reference: Checkpoint, inputs: Sequence[Checkpoint]) -> None:
+    """A trainer's checkpoint often has no tokenizer, and a folder made from it would load with an empty one."""
+    if reference.folder and not has_tokenizer(reference.folder):
+        for model in inputs:
+            if model.folder and has_tokenizer(model.folder):
+                raise InputError(
+                    f"{reference.label} has no tokenizer, so the merge would have none. Add `reference: {model.label}`."
+                )
 
 
 def _check_modules_exist(blocks: Mapping[str | None, Block], names: Sequence[str], reference: Checkpoint) -> None:

@@ -7,7 +7,9 @@ from evomerge.store.summary import SPLITS, Split, Summary
 
 
 def verdict(summary: Summary) -> list[str]:
-    if summary.best.trial is None:
+    if not summary.finalists:
+        sentences = ["No merge has been scored on all of dev yet: best/ is the base."]
+    elif summary.best.trial is None:
         sentences = ["No merge was better than the base model on dev while holding the guards: best/ is the base."]
     else:
         sentences = [f"The winner is trial {summary.best.trial}, of {summary.trials} scored."]

@@ -56,6 +56,8 @@ class Driver:
         self._problem, self._scorer, self._log, self._budget, self._tick = problem, scorer, log, budget, tick
         self._base = problem.baselines[BASE]
         self._finalists: dict[int | None, Finalist] = {}
+        self._inherited = len(log.trials)
+        self._finalist_failures: dict[int, str] = {}
         self.activity = "starting"
         # Earlier finalists count from the outset, in case this command is stopped before the schedule reaches them.
         for number, candidate in [(None, self._base), *((n, log.trials[n].candidate) for n in record.finalists)]:
@@ -72,6 +74,11 @@ class Driver:
         return sorted(
             self._finalists.values(), key=lambda f: (not f.holds_guards, f.mean, f.trial is not None, f.trial)
         )
+
+    @property
+    def failures(self) -> dict[int, str]:
+        """Why trials could not be screened, or scored as finalists."""
+        return {trial.number: trial.failure for trial in self._log.trials if trial.failure} | self._finalist_failures
 
     def utterances_left(self) -> float | None:
         """Roughly, until the trial limit."""
@@ -101,9 +108,13 @@ class Driver:
         sampler = Sampler(self._problem.space.dimensions, origin, self._problem.options.seed)
         first = len(starts)
         while trials := self._round(first, [("CMA-ES", point) for point in sampler.ask()]):
-            if all(trial.value is None for trial in trials):
-                raise RunError(f"{len(trials)} trials in a row failed. The last: {trials[-1].failure}")
-            sampler.tell([trial.value for trial in trials])
+            if any(trial.value is not None for trial in trials):
+                sampler.tell([trial.value for trial in trials])
+            elif trials[-1].number >= self._inherited:
+                raise RunError(
+                    f"{len(trials)} trials in a row failed, the last with {trials[-1].failure}. "
+                    "Mend that (if memory ran out, lower --workers); the same command then goes on."
+                )
             first += len(trials)
 
     def _round(self, first: int, proposals: Sequence[tuple[str, Point]], certain: bool = False) -> list[Trial] | None:
@@ -113,8 +124,11 @@ class Driver:
         end = first + len(proposals)
         trials, leaders = self._log.trials[first:end], _best_first(self._log.trials[:end])[:_FINALIST_RANK]
         best = next((trial for trial in leaders if trial.number >= first), None)
-        if best and (certain or self._budget.affords(len(self._scorer.missing(best.candidate, self._scorer.dev)))):
-            self._score_fully(best.number, best.candidate, tick)
+        in_time = best and (
+            certain or self._budget.affords(len(self._scorer.missing(best.candidate, self._scorer.dev)))
+        )
+        if best and in_time and (error := self._score_fully(best.number, best.candidate, tick)):
+            self._finalist_failures[best.number] = f"as a finalist, {error}"
         return trials if len(trials) == len(proposals) else None
 
     def _screen(

@@ -25,7 +25,7 @@ def standalone(recipe: Recipe, references: Mapping[str, str]) -> Recipe:
 def export_trials(folder: RunFolder, out: Path, trial: int | None, top: int | None, overwrite: bool) -> list[Path]:
     references = folder.record().models
     trials = TrialLog(folder.database).trials
-    numbers = [trial] if trial is not None else _ranking(folder)[: top or 1]
+    numbers = [trial] if trial is not None else _leaders(folder, top)
     load = ModelLoader(references[BASE])
     engine = MergeEngine(lambda name: load(references[name]))
 
@@ -52,15 +52,21 @@ def export_trials(folder: RunFolder, out: Path, trial: int | None, top: int | No
     return [model for _, _, model in planned]
 
 
-def _ranking(folder: RunFolder) -> Sequence[int]:
-    """The finalists that hold the guards, best first."""
+def _leaders(folder: RunFolder, top: int | None) -> Sequence[int]:
+    """The `top` finalists that hold the guards, or else the winner."""
     if not folder.summary.exists():
         raise InputError(f"{folder.path} has no results yet. Let the search end, or choose a trial with --trial.")
     try:
-        finalists = Summary.model_validate(read_json(folder.summary)).finalists
+        summary = Summary.model_validate(read_json(folder.summary))
     except ValidationError:
         raise InputError(f"{folder.summary} is damaged. Run the search command again to rewrite it.") from None
-    numbers = [f.trial for f in finalists if f.trial is not None and f.dev and not f.dev.broken_guards]
+    if not summary.finalists:
+        raise InputError(f"{folder.path}: no merge has been scored on all of dev yet. Resume the search.")
+    numbers = [f.trial for f in summary.finalists if f.trial is not None and f.dev and not f.dev.broken_guards]
     if not numbers:
         raise InputError(f"{folder.path}: no fully scored trial holds the guards. Choose a trial with --trial.")
-    return numbers
+    if top is None and summary.best.trial is None:
+        raise InputError(
+            f"{folder.path}: no trial was better than the base. To export some anyway, use --top or --trial."
+        )
+    return numbers[: top or 1]

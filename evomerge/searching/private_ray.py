@@ -16,23 +16,29 @@ from types import ModuleType
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working directory, models and all.
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # One for the process: Ray keeps the first that it reads.
 }
 _OBJECT_STORE_BYTES = 256 * 2**20
+_LONGEST_TEMP_PATH = 24
+"""Ray puts Unix sockets some 80 characters below the temporary folder, and their paths may have only 107."""
 
 
 @contextmanager
 def private_ray() -> Iterator[ModuleType]:
     """Ray, running. It must not be imported elsewhere in the package, since it reads these settings on import."""
-    with _environment(_SETTINGS), tempfile.TemporaryDirectory(prefix="evomerge-ray-") as home:
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
+    scratch = tempfile.TemporaryDirectory(prefix="evomerge", dir=parent, ignore_cleanup_errors=True)
+    with _environment(_SETTINGS), scratch as home:
         import ray
         from ray._private import ray_constants
 
         if ray.is_initialized():  # By the calling program, which then decides where it runs.
             yield ray
             return
-        ray_constants.ENABLE_RAY_CLUSTER = False  # The calling program may have imported Ray before us.
+        # The calling program may have imported Ray before us.
+        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
@@ -44,6 +50,7 @@ def private_ray() -> Iterator[ModuleType]:
                     runtime_env={"env_vars": {"HOME": real_home}},
                     logging_level=logging.ERROR,
                     log_to_driver=False,
+                    _temp_dir=home,
                 )
             yield ray
         finally:

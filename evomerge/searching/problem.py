@@ -106,10 +106,15 @@ class Problem:
                     with blame(self._file, "domains", name, split):
                         path = find_path(written, [self._file.parent]) or self._file.parent / written
                         data[split][name] = SpeechSet(path, domain.language, self.evaluator, normalize)
+        steering = {clip for dev in data["dev"].values() for clip in dev.clips}
         for name, test in data["test"].items():
-            if any(test.digest == dev.digest for dev in data["dev"].values()):
+            # A stray duplicate is common in real corpora. Most of a set is a mistake.
+            if 2 * (shared := sum(clip in steering for clip in test.clips)) > len(test):
                 with blame(self._file, "domains", name, "test"):
-                    raise InputError("this is also a dev set, so the search would be tuned on it. Use other clips.")
+                    raise InputError(
+                        f"{shared} of its {len(test)} clips are in a dev set too, so the search would be tuned on it. "
+                        "Use other clips."
+                    )
         return data
 
     def _baselines(self) -> dict[str, Candidate]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from evomerge.checkpoints.writer import write_checkpoint
+from evomerge.checkpoints.writer import foreign_entries, holds_weights, write_checkpoint
 from evomerge.errors import InputError
-from evomerge.files import write_json
+from evomerge.files import hash_values, write_json
 from evomerge.searching.budget import Budget
 from evomerge.searching.driver import Driver
 from evomerge.searching.exporting import standalone
@@ -54,7 +54,7 @@ class _Run:
     ) -> None:
         self._problem, self._folder, self._workers = problem, folder, workers
         self._budget = Budget(problem.options, folder, record, workers, started)
-        self._stop, self._listener = stop, listener
+        self._record, self._stop, self._listener = record, stop, listener
         self._log = TrialLog(folder.database, problem.space.dimensions)
         self._scorer = Scorer(problem, folder, workers)
         self._driver = Driver(problem, self._scorer, self._log, self._budget, record, self._tick)
@@ -67,6 +67,8 @@ class _Run:
             try:
                 self._driver.run()
             finally:
+                if self._workers.utterances_done:  # Abandoned work took its time too.
+                    self._budget.book()
                 self._export_winner()
             self._score_results()
         except _Stop:
@@ -78,11 +80,20 @@ class _Run:
             return
         self._final_activity = "exporting the winner"
         self._report()
-        recipe = self._driver.finalists[0].candidate.recipe
-        # While the three files are replaced, no summary may describe an earlier winner.
-        self._folder.summary.unlink(missing_ok=True)
-        write_checkpoint(self._problem.engine.build(recipe), self._folder.best_model)
-        standalone(recipe, self._problem.references).save(self._folder.best_recipe)
+        folder, winner = self._folder, self._driver.finalists[0].candidate
+        recipe = standalone(winner.recipe, self._problem.references)
+        key = hash_values(recipe.content())
+        if self._record.exported != key or not (folder.best_recipe.exists() and holds_weights(folder.best_model)):
+            # While the files are replaced, nothing may claim that they are those of an earlier winner.
+            self._record.exported = None
+            folder.save_record(self._record)
+            folder.summary.unlink(missing_ok=True)
+            if foreign_entries(folder.best_model):
+                folder.set_best_aside()
+            write_checkpoint(self._problem.engine.build(winner.recipe), folder.best_model)
+            recipe.save(folder.best_recipe)
+            self._record.exported = key
+            folder.save_record(self._record)
         self._summarise(complete=False)
 
     def _score_results(self) -> None:
@@ -127,7 +138,7 @@ class _Run:
                 for finalist in finalists
                 if finalist.trial is not None
             ],
-            failures=[FailedTrial(trial=trial.number, reason=trial.failure) for trial in trials if trial.failure],
+            failures=[FailedTrial(trial=trial, reason=reason) for trial, reason in self._driver.failures.items()],
         )
         write_json(self._folder.summary, summary.model_dump())
         return summary

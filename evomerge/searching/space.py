@@ -15,7 +15,9 @@ BASE, REFERENCE = "base", "reference"
 
 Point = Mapping[str, float | str]
 
-_Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)]
+_Names = Annotated[
+    list[str], BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v), Field(min_length=1)
+]
 
 
 class SpaceOptions(Section):

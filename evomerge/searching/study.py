@@ -1,6 +1,6 @@
 """The study file."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,8 @@ _RESERVED = (BASE, REFERENCE, "soup", "ties", "winner")
 
 
 class Domain(Section):
+    never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "max_regression")
+
     dev: str | None = None
     test: str | None = None
     language: str | None = None

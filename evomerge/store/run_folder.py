@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +29,9 @@ class RunRecord(BaseModel):
 
     versions: dict[str, str]
     finalists: list[int] = []
+    exported: str | None = None
+    """A hash of the recipe that `best/` was built from."""
+
     seconds: float = 0.0
     seconds_per_utterance: float | None = None
 
@@ -69,6 +73,10 @@ class RunFolder:
 
     def save_record(self, record: RunRecord) -> None:
         write_json(self._record, record.model_dump())
+
+    def set_best_aside(self) -> None:
+        names = (self.path / f"best.earlier-{number}" for number in count(1))
+        self.best_model.rename(next(name for name in names if not name.exists()))
 
     def results_name(self, fingerprint: str, split: str) -> str:
         return f"utterances/{fingerprint[:16]}.{split}.jsonl"

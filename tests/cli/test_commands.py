@@ -70,7 +70,9 @@ def broken(tmp_path_factory):
         ("{family}/b\n", "{family}/a\n", "the same model as 'a'"),
         ("{family}/b\n", "{broken}/wide\n", "wide has d_model 32"),
         ("i-dev.jsonl", "gone.jsonl", "gone.jsonl: No such file or directory. Check the path."),
-        ("i-dev.jsonl", "i-test.jsonl", "domains.it.test: this is also a dev set"),
+        ("i-dev.jsonl", "i-test.jsonl", "domains.it.test: 5 of its 5 clips are in a dev set too"),
+        ("{data}/i-dev.jsonl", "", "domains.it.dev: it has no value"),
+        ("language: it", "language: auto", "Leave it out to have it detected"),
         ("{data}/i-dev.jsonl", "{broken}/empty.jsonl", "empty.jsonl: it lists no utterances"),
         ("{data}/i-dev.jsonl", "{broken}/silent.jsonl", "every transcript is empty"),
         ("{data}/i-test.jsonl", "{broken}/damaged.jsonl", "damaged.jsonl, line 2: "),
@@ -94,3 +96,17 @@ def test_a_search_does_not_replace_what_it_did_not_write(study, family, tmp_path
     status, _, err = cli("search", study, "--out", tmp_path)
     assert status == 2
     assert "is not part of a run" in err
+
+
+def test_a_checkpoint_without_a_tokenizer_needs_a_reference(family, study, tmp_path, cli):
+    bare = shutil.copytree(
+        family / "a", tmp_path / "checkpoint-500", ignore=shutil.ignore_patterns("*token*", "vocab*")
+    )
+    command = ["evaluate", bare, study.parent / "f-dev.jsonl", "--language", "fr", "--max-new-tokens", 5, "--json"]
+    status, _, err = cli(*command)
+    assert (status, "has no tokenizer" in err) == (2, True)
+    assert json.loads(cli(*command, "--reference", family / "base")[1])["mean"] == 0
+
+    recipe = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [str(bare), str(family / "b")]}
+    with pytest.raises(evomerge.InputError, match=f"Add `reference: {family / 'b'}`"):
+        evomerge.merge(recipe, tmp_path / "out")

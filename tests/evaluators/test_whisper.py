@@ -14,8 +14,9 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.merging.engine import MergeEngine
 from evomerge_evaluators.drafts import guess
-from tiny import DEMO, WHISPER, edit_json, save_clips, stock_transcripts, weights, whisper_files
+from tiny import DEMO, WHISPER, edit_json, save_clips, save_fine_tune, stock_transcripts, weights, whisper_files
 
 
 class Listener:
@@ -147,6 +148,24 @@ def test_the_prompt_has_the_language_asked_for(language, token, family, noises):
     assert fed[0].tolist() == [50258, token, 50359, 50363] * 2
 
 
+def test_a_language_forced_by_an_older_generation_config_is_the_default(family, noises, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    edit_json(model / "generation_config.json", forced_decoder_ids=[[1, 50274], [2, 50359], [3, 50363]])
+    assert {clip.language for clip in Listener(model, noises, None, 1).prepared} == {"<|it|>"}
+
+
+def test_a_gentle_fine_tune_is_scored_with_exactly_the_weights_that_are_exported(family, noises, tmp_path):
+    gentle = save_fine_tune(family / "base", tmp_path / "gentle", 1, scale=1e-4)
+    content = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [str(family / "base"), str(gentle)]}
+    for dtype in ("float32", "bfloat16"):
+        recipe = evomerge.Recipe.parse({**content, "out_dtype": dtype})
+        evaluator = Listener(family / "base", noises, "fr", 1).evaluator
+        evaluator.load(MergeEngine(ModelLoader()).build(recipe))
+        resident = evaluator._model.state_dict()
+        exported = weights(evomerge.merge(recipe, tmp_path / dtype))
+        assert all(torch.equal(resident[name], tensor.float()) for name, tensor in exported.items())
+
+
 def test_an_english_only_model_takes_english_and_refuses_the_rest(family, noises, tmp_path):
     model = shutil.copytree(family / "a", tmp_path / "a")
     (model / "generation_config.json").write_text(
@@ -168,9 +187,15 @@ def test_features_are_stored_short_and_restored_exactly(seconds, small):
     assert clip.features.shape[1] <= 100 * seconds + 4
 
 
-@pytest.mark.parametrize("missing", ["generation_config.json", "preprocessor_config.json"])
-def test_a_folder_without_its_decoding_files_is_refused(missing, family, noises, tmp_path):
-    model = shutil.copytree(family / "a", tmp_path / "a")
-    (model / missing).unlink()
-    with pytest.raises(InputError, match=missing):
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [
+        (["generation_config.json"], "generation_config.json"),
+        (["preprocessor_config.json"], "preprocessor_config.json"),
+        (["tokenizer.json", "merges.txt"], "incomplete or damaged tokenizer"),
+    ],
+)
+def test_a_folder_without_its_decoding_files_is_refused(missing, cause, family, noises, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a", ignore=shutil.ignore_patterns(*missing))
+    with pytest.raises(InputError, match=cause):
         evomerge.evaluate(model, noises)

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evomerge import InputError, Recipe
-from tiny import merge_tensors
+from evomerge.checkpoints.sources import locate
+from tiny import WHISPER, merge_tensors, whisper_files
 
 GOOD = """\
 merge_method: ties
@@ -103,3 +104,12 @@ def test_any_content_gives_a_recipe_or_an_input_error(key, value, weight):
         with contextlib.suppress(InputError):
             recipe = Recipe.parse(content)
             assert Recipe.parse(recipe.content()) == recipe
+
+
+def test_a_folder_named_like_a_hub_owner_does_not_hide_the_hub(tmp_path):
+    whisper_files()
+    (tmp_path / "openai").mkdir()
+    assert locate(WHISPER, [tmp_path]) == WHISPER
+    assert locate("openai/not-yet-here@main", [tmp_path]) == "openai/not-yet-here@main"
+    with pytest.raises(InputError, match="write openai/not-yet-here@main"):
+        locate("openai/not-yet-here", [tmp_path])

@@ -17,7 +17,7 @@ from filelock import FileLock
 import evomerge
 from evomerge import InputError
 from evomerge.evaluation.normalizers import plain
-from tiny import same_files, stock_transcripts
+from tiny import edit_json, edited, same_files, stock_transcripts
 
 TRIALS = 17  # Five starts, one generation, and part of a second.
 
@@ -25,12 +25,6 @@ TRIALS = 17  # Five starts, one generation, and part of a second.
 def stored_trials(run):
     study = optuna.load_study(study_name=None, storage=f"sqlite:///{run / 'study.db'}")
     return [(trial.number, trial.state, trial.params, trial.value) for trial in study.trials]
-
-
-def edited(study, folder, old, new):
-    assert old in study.read_text()
-    (folder / "study.yaml").write_text(study.read_text().replace(old, new))
-    return folder / "study.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -115,11 +109,28 @@ def test_progress_counts_trials_and_foresees_the_final_scoring(finished):
 
 def test_a_finished_run_prints_its_results_again_after_a_move(finished, study, tmp_path, cli):
     run = shutil.copytree(finished[0], tmp_path / "a ?run%20")
+    (run / "best" / "README.md").touch()
     status, out, _ = cli("search", study, "--out", run, "--trials", TRIALS)
     assert status == 0
+    assert (run / "best" / "README.md").exists()
     assert (run / "summary.json").read_text() == (finished[0] / "summary.json").read_text()
     first_words = [line.split()[0] for line in out.splitlines() if line]
     assert [first_words.count(name) for name in ("base", "a", "b", "soup", "ties", "winner")] == [2] * 6
+
+
+def test_files_added_to_an_earlier_winner_are_kept(finished, study, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    (run / "best" / "README.md").touch()
+    edit_json(run / "run.json", exported="another recipe")
+    evomerge.search(study, run, trials=TRIALS)
+    assert (run / "best.earlier-1" / "README.md").exists()
+    assert same_files(run / "best", finished[0] / "best")
+
+
+def test_no_trial_starts_without_the_time_to_make_it_a_finalist(finished, study, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    edit_json(run / "run.json", seconds=0, seconds_per_utterance=60)  # Four minutes to screen, ten for all of dev.
+    assert evomerge.search(study, run, minutes=8).trials == TRIALS
 
 
 def test_export_writes_any_trial_or_the_top_finalists(finished, tmp_path):
@@ -197,32 +208,3 @@ def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(
     assert finalist["dev"]["broken_guards"] == ["it"]
     assert "No merge was better than the base" in out
     assert (tmp_path / "run/best/model.safetensors").read_bytes() == (family / "b/model.safetensors").read_bytes()
-
-
-def test_a_failing_candidate_and_a_dying_actor_do_not_end_the_search(study, tmp_path, monkeypatch):
-    (tmp_path / "flaky.py").write_text(f"""
-import os, pathlib
-from evomerge_evaluators.whisper import WhisperEvaluator
-
-class Flaky(WhisperEvaluator):
-    def load(self, candidate):
-        seen = pathlib.Path({str(tmp_path / "seen")!r})
-        order = seen.read_text().split() if seen.exists() else []
-        if candidate.fingerprint not in order:
-            order.append(candidate.fingerprint)
-            seen.write_text(" ".join(order))
-            if len(order) == 2:
-                os._exit(1)
-        if order.index(candidate.fingerprint) == 3:
-            raise MemoryError("no room")
-        super().load(candidate)
-""")
-    (tmp_path / "flaky-1.dist-info").mkdir()
-    (tmp_path / "flaky-1.dist-info" / "METADATA").write_text("Name: flaky\nVersion: 1\n")
-    (tmp_path / "flaky-1.dist-info" / "entry_points.txt").write_text("[evomerge.evaluators]\nflaky = flaky:Flaky\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    flaky = edited(study, tmp_path, "evaluator: {", "evaluator: {kind: flaky, ")
-    summary = evomerge.search(flaky, tmp_path / "run", trials=7, workers=1)
-    assert summary.trials == 6
-    assert [(failure.trial, failure.reason) for failure in summary.failures] == [(2, "MemoryError: no room")]

@@ -1,0 +1,32 @@
+"""An evaluator plug-in that fails to order. `faults.json` says what befalls the n-th distinct candidate."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from filelock import FileLock
+
+from evomerge_evaluators.whisper import WhisperEvaluator
+
+
+class Faulty(WhisperEvaluator):
+    def __init__(self, reference, options):
+        super().__init__(reference, options)
+        self.orders = Path(os.environ["FAULTS"])
+
+    def load(self, candidate):
+        seen = self.orders / "seen"
+        with FileLock(self.orders / "lock"):
+            order = seen.read_text().split()
+            if new := candidate.fingerprint not in order:
+                order.append(candidate.fingerprint)
+                seen.write_text(" ".join(order))
+        fault = json.loads((self.orders / "faults.json").read_text()).get(str(order.index(candidate.fingerprint)))
+        if fault == "die once" and new:
+            os._exit(1)
+        if fault == "raise":
+            raise MemoryError("no room")
+        if fault == "hang":
+            time.sleep(600)
+        super().load(candidate)

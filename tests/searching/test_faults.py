@@ -1,0 +1,67 @@
+"""Searches whose workers fail. Candidate 0 is the base, so candidate n is trial n - 1."""
+
+import json
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import evomerge
+from tiny import ROOT, edited
+
+
+@pytest.fixture
+def faulty_study(study, tmp_path, monkeypatch):
+    """Installs the plug-in, and returns a function that sets its faults and gives a study that uses it."""
+    package = tmp_path / "faulty-1.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: faulty\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[evomerge.evaluators]\nfaulty = faulty:Faulty\n")
+    (tmp_path / "seen").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("FAULTS", str(tmp_path))
+
+    def with_faults(faults):
+        (tmp_path / "faults.json").write_text(json.dumps(faults))
+        return edited(study, tmp_path, "evaluator: {", "evaluator: {kind: faulty, ")
+
+    return with_faults
+
+
+def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_study, tmp_path):
+    study = faulty_study({1: "die once", 3: "raise", **dict.fromkeys(range(6, 14), "raise")})
+    with pytest.raises(evomerge.RunError, match="8 trials in a row failed, the last with MemoryError: no room"):
+        evomerge.search(study, tmp_path / "run", trials=63, workers=1)
+    assert (tmp_path / "run" / "best.yaml").exists()
+
+    memory = {}
+
+    def watch(progress):
+        if progress.trials >= 20 and progress.trials not in memory:
+            actors = [child for child in psutil.Process().children(recursive=True) if "Worker" in child.name()]
+            memory[progress.trials] = sum(process.memory_info().rss for process in (psutil.Process(), *actors))
+
+    summary = evomerge.search(study, tmp_path / "run", trials=63, workers=1, on_progress=watch)
+    assert (summary.complete, summary.trials) == (True, 54)
+    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(5, 13))]
+    # Keeping each candidate's weights would add 150 MB.
+    assert memory[63] - memory[min(memory)] < 75e6
+
+
+def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(faulty_study, tmp_path, monkeypatch):
+    skipped = 0
+    monkeypatch.setattr("evomerge.searching.budget.time", SimpleNamespace(monotonic=lambda: time.monotonic() + skipped))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # Too long a path for Ray's sockets.
+
+    def watch(progress):
+        nonlocal skipped
+        assert skipped or progress.seconds < 300, "the rest of the generation is waiting for the stuck candidate"
+        if len((tmp_path / "seen").read_text().split()) == 14:  # The base, five starts and a generation.
+            skipped = 3600
+
+    summary = evomerge.search(faulty_study({6: "hang"}), tmp_path / "run", minutes=60, workers=2, on_progress=watch)
+    assert summary.complete
+    assert summary.trials in (5, 6)  # The two workers load trials 5 and 6 at the same moment.
+    assert 3600 < summary.seconds < 3900
