@@ -102,9 +102,8 @@ class WhisperEvaluator:
             ]
         else:
             results = [self._generate(clip) for clip in prepared]
-        return [
-            Transcript(self._tokenizer.decode(tokens, skip_special_tokens=True), tuple(tokens)) for tokens in results
-        ]
+        texts = self._tokenizer.batch_decode(results, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [Transcript(text, tuple(tokens)) for text, tokens in zip(texts, results, strict=True)]
 
     @cached_property
     def _model(self) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import disable_progress_bars
 
 from evomerge.errors import InputError
 from evomerge.files import find_path
@@ -70,7 +71,8 @@ def open_source(reference: str) -> Source:
     if Path(reference).is_absolute():
         return Source(reference, Path(reference))
     repository, _, revision = reference.partition("@")
-    return Source(reference, _download(reference, repository, revision or None, _SMALL_FILES), repository)
+    with disable_progress_bars():
+        return Source(reference, _download(reference, repository, revision or None, _SMALL_FILES), repository)
 
 
 def source_at_hand(reference: str) -> Source | None:
