@@ -14,6 +14,8 @@ MAX_SECONDS = 12
 PAUSE = np.zeros(RATE // 4)
 # Each pass pairs the sentences anew under fresh noise, which costs far less than synthesising more of them.
 TRAIN_PASSES = 4
+# The demo scores seven models on each of these, and should take about five minutes on two cores.
+BUNDLED_CLIPS = 8
 
 
 def write_split(spoken: dict[str, np.ndarray], domain: Domain, split: str, folder: Path) -> None:
@@ -22,7 +24,7 @@ def write_split(spoken: dict[str, np.ndarray], domain: Domain, split: str, folde
     pairs = np.concatenate([rng.permutation(list(spoken)) for _ in range(passes)]).reshape(-1, 2)
     (folder / "audio").mkdir(parents=True, exist_ok=True)
     rows = []
-    for index, (first, second) in enumerate(pairs):
+    for index, (first, second) in enumerate(pairs if split == "train" else pairs[:BUNDLED_CLIPS]):
         audio = domain.channel(np.concatenate([PAUSE, spoken[first], PAUSE, spoken[second], PAUSE]), rng)
         text, duration = f"{first} {second}", round(audio.size / RATE, 2)
         if duration >= MAX_SECONDS:
