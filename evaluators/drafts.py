@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 _LONGEST_ANCHOR = 3
 _LOOKAHEAD = 12
+_RUNAWAY_TOKENS, _RUNAWAY_REPEATS = 24, 4
 
 
 def guess(done: Sequence[int], draft: Sequence[int]) -> list[int]:
@@ -20,6 +21,15 @@ def guess(done: Sequence[int], draft: Sequence[int]) -> list[int]:
             return list(draft[end : end + _LOOKAHEAD])
     # The last token is not in the draft, so it probably stands in for one that is.
     return list(draft[len(done) : len(done) + _LONGEST_ANCHOR])
+
+
+def runaway_period(done: Sequence[int]) -> int | None:
+    """The length of the phrase that the tokens end by repeating, so often that they are unlikely to stop."""
+    for period in range(1, len(done) // _RUNAWAY_REPEATS + 1):
+        span = max(_RUNAWAY_TOKENS, _RUNAWAY_REPEATS * period)
+        if span <= len(done) and done[-span:-period] == done[period - span :]:
+            return period
+    return None
 
 
 def _ends_of(anchor: list[int], tokens: Sequence[int]) -> list[int]:

@@ -1,25 +1,38 @@
 """Hugging Face Whisper, kept resident while candidates' weights are swapped in."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from cachetools import LRUCache
 from numpy.typing import NDArray
-from transformers.modeling_outputs import BaseModelOutput
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.statistics import Grams
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
+from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript, in_batches
 from evomerge.files import hash_values, read_json
 from evomerge.speech.audio import Waveform
+from evomerge.tensors.device import fast_half_precision
 
-from .whisper_decoding import decode
+from .drafts import runaway_period
+from .whisper_attention import Encoded
+from .whisper_calibration import GramRecorder
+from .whisper_decoding import decode, detect_language
 from .whisper_prompts import Prompts
+from .whisper_resident import Resident
+from .whisper_sketch import Sketcher
+
+_BATCH_SIZES = {"cpu": 8, "cuda": 32}
+_KEPT_ENCODINGS_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
+_TEMPLATE_FRAMES = 150
 
 
 @dataclass(frozen=True)
@@ -29,13 +42,31 @@ class Prepared:
 
     language: str | None
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.features.tobytes()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    dtype: torch.dtype
+    template: Prepared | None = None
+    """If set, the encoder is sketched, with the padding that follows this clip."""
+
+    @property
+    def name(self) -> str:
+        return "sketch-" * bool(self.template) + str(self.dtype).removeprefix("torch.")
+
+
+_EXACT = Fidelity(torch.float32)
+
 
 class WhisperEvaluator:
     @staticmethod
     def accepts(reference: Checkpoint) -> bool:
         return reference.config.get("model_type") == "whisper"
 
-    def __init__(self, reference: Checkpoint, options: EvaluatorOptions) -> None:
+    def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         folder, label = reference.folder, reference.label
         if folder is None or not self.accepts(reference):
             raise InputError(f"{label} is not a Hugging Face Whisper folder. Name one.")
@@ -58,9 +89,10 @@ class WhisperEvaluator:
                 f"{self._extractor.feature_size}. {remedy}"
             )
         self._extractor.dither = 0.0
-        self._folder = folder
+        self._folder, self._device = folder, device
+        self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
-        self._loaded: dict[str, str] = {}
+        self._sketcher: tuple[str, Sketcher] | None = None
         self.fingerprint = hash_values(vocabulary, read_json(folder / "generation_config.json"))
         self.sample_rate: int = self._extractor.sampling_rate
         self.longest_clip: float = self._extractor.chunk_length
@@ -73,57 +105,110 @@ class WhisperEvaluator:
         varying = np.flatnonzero((features != features[:, -1:]).any(axis=0))
         return Prepared(features[:, : varying.max(initial=-1) + 2].copy(), self._prompts.language_token(language))
 
-    @torch.no_grad()
     def load(self, candidate: Checkpoint) -> None:
-        model = self._model
-        if "proj_out.weight" not in candidate.ties and model.proj_out.weight is model.get_input_embeddings().weight:
-            model.proj_out.weight = torch.nn.Parameter(torch.empty_like(model.proj_out.weight))
-        for name, parameter in model.named_parameters():
-            known = name in candidate.tensors or name in candidate.ties
-            if not known or candidate.info(name).shape != parameter.shape:
-                raise InputError(
-                    f"the weights do not fit {self._folder / 'config.json'} at {name}. Save the model again."
-                )
-            if self._loaded.get(name) != (identity := candidate.identity(name)):
-                parameter.copy_(candidate.read(name))
-                self._loaded[name] = identity
+        self._resident.load(candidate)
 
     @torch.inference_mode()
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
-        if self._prompts.is_argmax:
-            # One clip at a time: its activations then stay in the processor's cache.
-            encoded = [self._model.get_encoder()(self._window(clip)).last_hidden_state[0] for clip in prepared]
-            prompts = [self._prompt(clip, states) for clip, states in zip(prepared, encoded, strict=True)]
-            decoded = decode(self._model, encoded, prompts, drafts, self._prompts.rules)
-            # Timestamps, which a model can emit unasked, make `generate` cut the clip there and decode the rest anew.
-            results = [
+        if not self._prompts.is_argmax:
+            return self._transcripts([self._generate(clip) for clip in prepared])
+        model, encoded = self._resident.model(), self._encode(prepared, _EXACT)
+        decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, self._prompts.rules)
+        # Timestamps, which a model can emit unasked, make `generate` cut the clip there and decode the rest anew.
+        return self._transcripts(
+            [
                 self._generate(clip) if max(tokens, default=0) > self._generation.no_timestamps_token_id else tokens
                 for clip, tokens in zip(prepared, decoded, strict=True)
             ]
-        else:
-            results = [self._generate(clip) for clip in prepared]
-        texts = self._tokenizer.batch_decode(results, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return [Transcript(text, tuple(tokens)) for text, tokens in zip(texts, results, strict=True)]
+        )
+
+    def shortcuts(self, examples: Sequence[Prepared]) -> list[Fidelity]:
+        if not self._prompts.is_argmax:
+            return []
+        half = fast_half_precision(self._device)
+        if half and self._device == "cuda":  # Sketching goes clip by clip, which would leave a GPU idle.
+            return [Fidelity(half)]
+        shortest = min(examples, key=lambda clip: clip.features.shape[1]).features
+        template = Prepared(np.hstack([shortest[:, :-1][:, :_TEMPLATE_FRAMES], shortest[:, -1:]]), None)
+        return [Fidelity(dtype, template) for dtype in (half, torch.float32) if dtype]
+
+    @torch.inference_mode()
+    def screen(
+        self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], shortcut: Fidelity
+    ) -> list[Transcript]:
+        model, encoded = self._resident.model(shortcut.dtype), self._encode(prepared, shortcut)
+        rules = replace(self._prompts.rules, stops_runaways=True)
+        decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, rules)
+        for tokens in decoded:
+            # A runaway is charged for the words that it would have gone on to repeat.
+            if period := runaway_period(tokens):
+                tokens += islice(cycle(tokens[-period:]), rules.max_new_tokens - len(tokens))
+        return self._transcripts(decoded)
+
+    @torch.inference_mode()
+    def layer_inputs(self, prepared: Sequence[Prepared]) -> Grams:
+        model = self._resident.model()
+        recorder, encoded = GramRecorder(model), []
+        for clip in prepared:
+            with recorder.listening(clip.features.shape[1] // 2):
+                encoded.append(Encoded(model.get_encoder()(self._window(clip)).last_hidden_state[0]))
+        # The study's token limit has no say, so that a recipe alone gives the same statistics.
+        rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
+        for clips, batch in zip(
+            in_batches(prepared, self.batch_size), in_batches(encoded, self.batch_size), strict=True
+        ):
+            prompts = self._prompts_for(model, clips, batch)
+            decoded = decode(model, batch, prompts, [()] * len(batch), rules)
+            for clip, heard, prompt, tokens in zip(clips, batch, prompts, decoded, strict=True):
+                with recorder.listening(clip.features.shape[1] // 2):
+                    fed = torch.tensor([prompt + tokens], device=self._device)
+                    model.get_decoder()(input_ids=fed, encoder_hidden_states=heard.states[None], use_cache=False)
+        return recorder.grams
 
     @cached_property
-    def _model(self) -> Any:
-        with torch.device("meta"):
-            model = transformers.WhisperForConditionalGeneration(self._config)
-        model = model.to_empty(device="cpu").float().eval()
-        model.proj_out.weight = model.get_input_embeddings().weight
-        model.generation_config = self._generation
-        return model
+    def _resident(self) -> Resident:
+        return Resident(self._config, self._generation, self._folder, self._device)
+
+    @cached_property
+    def _encodings(self) -> LRUCache[tuple[str, str], Encoded]:
+        """Candidates that differ only in the decoder share these."""
+        return LRUCache(_KEPT_ENCODINGS_BYTES[self._device], getsizeof=lambda encoded: encoded.states.nbytes)
+
+    def _encode(self, prepared: Sequence[Prepared], fidelity: Fidelity) -> list[Encoded]:
+        encoder = self._resident.model(fidelity.dtype).get_encoder()
+        way = hash_values(
+            self._resident.encoder_identity, fidelity.name, fidelity.template and fidelity.template.digest
+        )
+        keys = [(way, clip.digest) for clip in prepared]
+        found = {key: self._encodings[key] for key in keys if key in self._encodings}
+        for key, clip in zip(keys, prepared, strict=True):
+            # One clip at a time: its activations stay in the processor's cache, and its bits depend on no other clip.
+            if key in found:
+                continue
+            if fidelity.template:
+                if not self._sketcher or self._sketcher[0] != way:
+                    self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
+                found[key] = self._sketcher[1].encode(torch.tensor(clip.features))
+            else:
+                found[key] = Encoded(encoder(self._window(clip).to(fidelity.dtype)).last_hidden_state[0])
+            self._encodings[key] = found[key]
+        return [found[key] for key in keys]
 
     def _window(self, clip: Prepared) -> torch.Tensor:
         missing = self._extractor.nb_max_frames - clip.features.shape[1]
-        return torch.from_numpy(np.pad(clip.features, ((0, 0), (0, missing)), mode="edge"))[None]
+        return torch.from_numpy(np.pad(clip.features, ((0, 0), (0, missing)), mode="edge"))[None].to(self._device)
 
-    def _prompt(self, clip: Prepared, encoded: torch.Tensor) -> list[int]:
-        if clip.language:
-            return self._prompts.prompt(self._generation.lang_to_id[clip.language])
-        if not self._prompts.multilingual:
-            return self._prompts.prompt(None)
-        return self._prompts.prompt(int(self._model.detect_language(encoder_outputs=BaseModelOutput(encoded[None]))))
+    def _prompts_for(self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
+        def language(clip: Prepared, heard: Encoded) -> int | None:
+            if clip.language:
+                return self._generation.lang_to_id[clip.language]
+            return detect_language(model, heard) if self._prompts.multilingual else None
+
+        return [self._prompts.prompt(language(*pair)) for pair in zip(prepared, encoded, strict=True)]
+
+    def _transcripts(self, decoded: Sequence[list[int]]) -> list[Transcript]:
+        texts = self._tokenizer.batch_decode(decoded, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [Transcript(text, tuple(tokens)) for text, tokens in zip(texts, decoded, strict=True)]
 
     def _generate(self, clip: Prepared) -> list[int]:
         asked = {"language": clip.language, "task": "transcribe"} if self._prompts.multilingual else {}
@@ -131,7 +216,7 @@ class WhisperEvaluator:
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:
-            tokens = self._model.generate(self._window(clip), max_new_tokens=limit, num_beams=1, **asked)
+            tokens = self._resident.model().generate(self._window(clip), max_new_tokens=limit, num_beams=1, **asked)
         finally:
             transformers.logging.set_verbosity(verbosity)
         return tokens[0].tolist()

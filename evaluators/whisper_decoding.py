@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .drafts import guess
+from .drafts import guess, runaway_period
+from .whisper_attention import Encoded, by_head, feed_forward, keys_and_values
 
 
 @dataclass(frozen=True)
@@ -22,21 +23,24 @@ class GreedyRules:
     suppressed: list[int]
     suppressed_first: list[int]
     max_new_tokens: int
+    stops_runaways: bool = False
+    """End a transcript that has begun to repeat itself. That departs from greedy decoding."""
 
 
 class _Row:
     """One utterance being decoded."""
 
-    def __init__(self, decoder: Any, encoded: Tensor, prompt: Sequence[int], draft: Sequence[int], limit: int) -> None:
+    def __init__(self, decoder: Any, encoded: Encoded, prompt: Sequence[int], draft: Sequence[int], limit: int) -> None:
         self.prompt, self.draft = list(prompt), draft
         self.done: list[int] = []
         self.finished = False
         self.cached = 0
         """The positions whose keys and values are valid. Those of rejected guesses are simply overwritten."""
 
-        self.audio = [_keys_and_values(layer.encoder_attn, encoded).contiguous() for layer in decoder.layers]
+        self.audio = [keys_and_values(layer.encoder_attn, encoded.states) for layer in decoder.layers]
+        self.bias = encoded.bias
         _, heads, _, width = self.audio[0].shape
-        self.text = encoded.new_empty(len(decoder.layers), 2, heads, len(prompt) + limit, width)
+        self.text = encoded.states.new_empty(len(decoder.layers), 2, heads, len(prompt) + limit, width)
 
     def accept(self, guessed: Sequence[int], chosen: Sequence[int], rules: GreedyRules) -> None:
         """Take the model's choices up to and including the first that departs from the guess."""
@@ -46,17 +50,19 @@ class _Row:
             self.finished = token == rules.end or len(self.done) == rules.max_new_tokens
             if self.finished or token != expected:
                 break
+        if rules.stops_runaways and runaway_period(self.done):
+            self.finished = True
         self.cached = len(self.prompt) + len(self.done) - 1
 
 
 def decode(
     model: Any,
-    encoded: Sequence[Tensor],
+    encoded: Sequence[Encoded],
     prompts: Sequence[Sequence[int]],
     drafts: Sequence[Sequence[int]],
     rules: GreedyRules,
 ) -> list[list[int]]:
-    """The tokens after each prompt, without the end token. Each of `encoded` is (frames, width)."""
+    """The tokens after each prompt, without the end token."""
     decoder = model.get_decoder()
     rows = [_Row(decoder, *given, rules.max_new_tokens) for given in zip(encoded, prompts, drafts, strict=True)]
     while active := [row for row in rows if not row.finished]:
@@ -66,49 +72,56 @@ def decode(
         sizes = [len(guessed) + 1 for guessed in guesses]
         logits = model.proj_out(torch.cat([state[-size:] for state, size in zip(states, sizes, strict=True)]))
         logits[:, rules.suppressed] = -torch.inf
-        for row, guessed, scores in zip(active, guesses, logits.split(sizes), strict=True):
+        for row, scores in zip(active, logits.split(sizes), strict=True):
             if not row.done:
                 scores[0, rules.suppressed_first] = -torch.inf
-            row.accept(guessed, scores.argmax(dim=1).tolist(), rules)
+        for row, guessed, chosen in zip(active, guesses, _argmax(logits).split(sizes), strict=True):
+            row.accept(guessed, chosen.tolist(), rules)
     return [row.done for row in rows]
+
+
+def detect_language(model: Any, encoded: Encoded) -> int:
+    """The language token that is likeliest after the start token."""
+    decoder, generation = model.get_decoder(), model.generation_config
+    start = [generation.decoder_start_token_id]
+    [state] = _forward(decoder, [_Row(decoder, encoded, start, (), 0)], [start])
+    languages = sorted(generation.lang_to_id.values())
+    return languages[int((model.proj_out.weight[languages] @ state[0]).argmax())]
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """On the CPU, NumPy's is several times faster than PyTorch's."""
+    return logits.argmax(dim=1).cpu() if logits.is_cuda else torch.from_numpy(logits.float().numpy().argmax(axis=1))
 
 
 def _forward(decoder: Any, rows: Sequence[_Row], fed: Sequence[list[int]]) -> Sequence[Tensor]:
     """For each row, the final states of the tokens fed to it, as (tokens, width)."""
     sizes = [len(tokens) for tokens in fed]
-    positions = [torch.arange(row.cached, row.cached + size) for row, size in zip(rows, sizes, strict=True)]
-    visible = [torch.arange(int(span[-1]) + 1) <= span[:, None] for span in positions]
-    x = decoder.embed_tokens(torch.tensor([token for tokens in fed for token in tokens]))
+    device = decoder.embed_tokens.weight.device
+    known = [torch.arange(row.cached + size, device=device) for row, size in zip(rows, sizes, strict=True)]
+    positions = [span[row.cached :] for row, span in zip(rows, known, strict=True)]
+    visible = [span <= new[:, None] for span, new in zip(known, positions, strict=True)]
+    x = decoder.embed_tokens(torch.tensor([token for tokens in fed for token in tokens], device=device))
     x = x + decoder.embed_positions.weight[torch.cat(positions)]
 
     for depth, layer in enumerate(decoder.layers):
         normed = layer.self_attn_layer_norm(x)
         memories = []
-        for row, new in zip(rows, _keys_and_values(layer.self_attn, normed).split(sizes, dim=2), strict=True):
+        for row, new in zip(rows, keys_and_values(layer.self_attn, normed).split(sizes, dim=2), strict=True):
             memory = row.text[depth, :, :, : row.cached + new.shape[2]]
             memory[:, :, row.cached :] = new
             memories.append(memory)
         x = x + _attend(layer.self_attn, normed, sizes, memories, visible)
         audio = [row.audio[depth] for row in rows]
-        x = x + _attend(layer.encoder_attn, layer.encoder_attn_layer_norm(x), sizes, audio, [None] * len(rows))
-        x = x + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
+        x = x + _attend(layer.encoder_attn, layer.encoder_attn_layer_norm(x), sizes, audio, [row.bias for row in rows])
+        x = x + feed_forward(layer, x)
     return decoder.layer_norm(x).split(sizes)
-
-
-def _by_head(attention: Any, x: Tensor) -> Tensor:
-    """(tokens, width) to (heads, tokens, head width)."""
-    return x.unflatten(1, (attention.num_heads, -1)).transpose(0, 1)
-
-
-def _keys_and_values(attention: Any, x: Tensor) -> Tensor:
-    """(2, heads, tokens, head width)."""
-    return torch.stack([_by_head(attention, attention.k_proj(x)), _by_head(attention, attention.v_proj(x))])
 
 
 def _attend(
     attention: Any, x: Tensor, sizes: list[int], memories: Sequence[Tensor], masks: Sequence[Tensor | None]
 ) -> Tensor:
-    queries = _by_head(attention, attention.q_proj(x)).split(sizes, dim=1)
+    queries = by_head(attention, attention.q_proj(x)).split(sizes, dim=1)
     heard = [
         scaled_dot_product_attention(query[None], memory[:1], memory[1:], attn_mask=mask)[0]
         for query, memory, mask in zip(queries, memories, masks, strict=True)

@@ -40,6 +40,7 @@ class Prompts:
         room = config.max_target_positions - (4 if self.multilingual else 2)
         if max_new_tokens and max_new_tokens > room:
             raise InputError(f"max_new_tokens is {max_new_tokens}, but {label} has room for {room}. Lower it.")
+        self.room = room
         end = generation.eos_token_id
         self.rules = GreedyRules(
             end=end[0] if isinstance(end, list) else end,

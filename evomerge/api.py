@@ -16,7 +16,7 @@ from evomerge.evaluation.single_model import Evaluation, evaluate_model
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import staged
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
-from evomerge.merging.engine import MergeEngine
+from evomerge.merging.from_files import FileMerge
 from evomerge.merging.recipe import Recipe
 from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.searching.exporting import export_trials
@@ -27,6 +27,7 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.registry import all_strategies
+from evomerge.tensors.device import choose_device
 
 _DEMO_DATA = Path(__file__).parent / "demo_data"
 
@@ -48,6 +49,7 @@ def search(
     minutes: float | None = None,
     workers: int | None = None,
     seed: int | None = None,
+    device: str | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
     """Find the best merge for a study file, and write it to the run folder `out` (by default `runs/STUDY_NAME`).
@@ -56,7 +58,7 @@ def search(
     so far, then raises SearchInterrupted.
     """
     started = time.monotonic()
-    problem = Problem(Path(study), {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed})
+    problem = Problem(Path(study), {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}, device)
     return run_search(problem, Path(out or default_run_folder(study)), started, on_progress)
 
 
@@ -73,16 +75,19 @@ def demo(out: str | Path = DEMO_FOLDER, *, on_progress: Callable[[Progress], Non
     return search(study, out, on_progress=on_progress)
 
 
-def merge(recipe: str | Path | Recipe | Mapping[str, Any], out: str | Path, *, overwrite: bool = False) -> Path:
+def merge(
+    recipe: str | Path | Recipe | Mapping[str, Any], out: str | Path, *, overwrite: bool = False, device: str = "auto"
+) -> Path:
     """Build a recipe (a file, a Recipe, or a mapping shaped like the file) and write the model to the folder `out`."""
     if isinstance(recipe, str | Path):
         recipe = Recipe.load(recipe)
     else:
         recipe = (recipe if isinstance(recipe, Recipe) else Recipe.parse(recipe)).located([Path.cwd()])
     out = Path(out)
-    merged = MergeEngine(ModelLoader(recipe.base_model)).build(recipe)
-    check_destination(out, merged.files, overwrite)
-    write_checkpoint(merged, out)
+    planned = FileMerge(recipe, ModelLoader(recipe.base_model), choose_device(device))
+    check_destination(out, planned.inputs, overwrite)
+    with planned.built() as (merged, _):
+        write_checkpoint(merged, out)
     return out
 
 
@@ -94,6 +99,7 @@ def evaluate(
     normalizer: str = "plain",
     max_new_tokens: int | None = None,
     reference: str | Path | None = None,
+    device: str = "auto",
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
     """Score a model or adapter on one or more manifests.
@@ -107,7 +113,7 @@ def evaluate(
         raise InputError("there is nothing to score. Name at least one manifest.")
     load = ModelLoader(str(reference) if reference else None)
     checkpoint, supplier = load(str(model)), load(str(reference or model))
-    evaluator = open_evaluator(supplier, options)
+    evaluator = open_evaluator(supplier, options, choose_device(device))
     evaluator.check_language(language)
     sets = {str(path): SpeechSet(Path(path), language, evaluator, NORMALIZERS[options.normalizer]) for path in paths}
     ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
@@ -115,17 +121,25 @@ def evaluate(
 
 
 def export(
-    run: str | Path, out: str | Path, *, trial: int | None = None, top: int | None = None, overwrite: bool = False
+    run: str | Path,
+    out: str | Path,
+    *,
+    trial: int | None = None,
+    top: int | None = None,
+    overwrite: bool = False,
+    statistics: bool = False,
+    device: str = "auto",
 ) -> list[Path]:
     """Write `out/trial-N/` and `out/trial-N.yaml` for one trial, or for the `top` finalists (by default the best).
 
-    Returns the model folders, best first. There are fewer than `top` if fewer finalists hold the guards.
+    Returns the model folders, best first. There are fewer than `top` if fewer finalists hold the guards. With
+    `statistics`, the calibration statistics are copied too, so that the recipes need neither the run nor its audio.
     """
     if trial is not None and top is not None:
         raise InputError("give either --trial or --top, not both.")
     if top is not None and top < 1:
         raise InputError(f"--top must be 1 or more, not {top}.")
-    return export_trials(RunFolder(Path(run)), Path(out), trial, top, overwrite)
+    return export_trials(RunFolder(Path(run)), Path(out), trial, top, overwrite, statistics, choose_device(device))
 
 
 def methods() -> list[Method]:

@@ -1,6 +1,6 @@
-"""The default space: in each sub-module, a method and every parameter that the methods offer for search."""
+"""In each sub-module, a method and every parameter that the methods offer for search."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from evomerge.errors import InputError
@@ -9,43 +9,60 @@ from evomerge.searching.space import BASE, Categorical, Continuous, Dimension, P
 from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.strategies.strategy import MergeStrategy
 
-_SIMPLE_MERGES = {"linear": "soup", "ties": "ties", "task_arithmetic": "task arithmetic"}
-_DIGITS = 4
+_SIMPLE_MERGES = {"regmean": "regmean", "linear": "soup", "ties": "ties", "task_arithmetic": "task arithmetic"}
+_SILENCERS = ("weight", "emphasis")
+"""A model for which either is zero is left out."""
+
+_PROBE_STEP = 0.15
 
 
 class PerModuleSpace:
     """Methods share the coordinates of parameters that have one name, so what is learnt under one serves the others."""
 
-    def __init__(self, options: SpaceOptions, parents: Sequence[str]) -> None:
-        self._parents = list(parents)
+    def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str] = ()) -> None:
+        self._parents, self._calibrated = list(parents), calibrated
         self._modules = options.modules or ["encoder", "decoder"]
-        strategies = map(find_strategy, options.methods) if options.methods else filter(self._fits, all_strategies())
-        self._strategies = {strategy.name: strategy for strategy in strategies}
+        usable = (s for s in all_strategies() if self._fits(s) and (calibrated or not s.calibrated))
+        self._strategies = {s.name: s for s in (map(find_strategy, options.methods) if options.methods else usable)}
         for name, strategy in self._strategies.items():
             if not self._fits(strategy):
                 raise InputError(
                     f"{name} merges {strategy.model_count} models, and the study has {len(parents)}. "
                     "Remove it from `methods`."
                 )
-        self.dimensions: Sequence[Dimension] = list(dict.fromkeys(self._dimensions()))
+        self.calibrates = any(strategy.calibrated for strategy in self._strategies.values())
+        # The decoder goes first: its candidates share an encoder, and are the cheaper.
+        stages = {module: "encoder" if module.startswith("encoder") else "decoder" for module in self._modules}
+        in_turn = sorted(stages.items(), key=lambda item: item[1])
+        self.dimensions: Sequence[Dimension] = list(dict.fromkeys(d for m in in_turn for d in self._dimensions_of(*m)))
         self.starts: Sequence[Start] = list(self._starts())
 
     def recipe(self, point: Point) -> Recipe:
         modules = {module: self._module(module, point) for module in self._modules}
         return Recipe.parse({"base_model": BASE, "modules": modules})
 
+    def probes(self, point: Point) -> list[Start]:
+        """Leave out each parent, and scale the whole merge down and up."""
+        changes = {f"without {parent}": self._silenced([parent]) for parent in self._parents if len(self._parents) > 1}
+        scales = [name for module in self._modules if (name := coordinate(module, "lambda")) in point]
+        for label, step in {"weaker": -_PROBE_STEP, "stronger": _PROBE_STEP}.items():
+            changes[label] = {name: min(1.0, max(0.0, float(point[name]) + step)) for name in scales}
+        probes = (Start(label, {**point, **change}) for label, change in changes.items())
+        return [probe for probe in probes if self.recipe(probe.point) != self.recipe(point)]
+
     def _fits(self, strategy: MergeStrategy) -> bool:
         counts = {None, len(self._parents), len(self._parents) + (strategy.base_role == "first")}
         return strategy.model_count in counts
 
-    def _dimensions(self) -> Iterator[Dimension]:
-        for module in self._modules:
-            yield Categorical(_name(module, "method"), tuple(self._strategies))
-            for parameter in (p for strategy in self._strategies.values() for p in strategy.parameters if p.search):
-                for parent in self._parents if parameter.per_model else [None]:
-                    # A model's worth tends to hold across modules, and a good density across models.
-                    group = f"weight of {parent}" if parameter.name == "weight" else _name(module, parameter.name)
-                    yield Continuous(_name(module, parameter.name, parent), group)
+    def _dimensions_of(self, module: str, stage: str) -> Iterator[Dimension]:
+        yield Categorical(coordinate(module, "method"), tuple(self._strategies), stage)
+        for parameter in (p for strategy in self._strategies.values() for p in strategy.parameters if p.search):
+            name = parameter.name
+            owners: Sequence[str | None] = self._parents if parameter.per_model else [None]
+            for owner in [*owners, BASE] if name == "emphasis" and BASE in self._calibrated else owners:
+                # A model's worth tends to hold across modules, and a good density across models.
+                group = f"{name} of {owner}" if name in _SILENCERS else coordinate(module, name)
+                yield Continuous(coordinate(module, name, owner), group, stage)
 
     def _starts(self) -> Iterator[Start]:
         simple = [method for method in _SIMPLE_MERGES if method in self._strategies]
@@ -54,31 +71,48 @@ class PerModuleSpace:
         if "linear" in self._strategies and len(self._parents) > 1:
             for parent in self._parents:
                 others = [other for other in self._parents if other != parent]
-                silenced = {_name(module, "weight", other): 0.0 for module in self._modules for other in others}
-                yield Start(f"{parent} alone", {**self._centre("linear"), **silenced})
+                yield Start(f"{parent} alone", {**self._centre("linear"), **self._silenced(others)})
 
     def _centre(self, method: str) -> Point:
         return {dimension.name: 0.5 if isinstance(dimension, Continuous) else method for dimension in self.dimensions}
 
-    def _module(self, module: str, point: Point) -> dict[str, Any]:
-        strategy = self._strategies[str(point[_name(module, "method")])]
+    def _silenced(self, parents: Sequence[str]) -> Point:
+        names = {coordinate(m, name, parent) for m in self._modules for name in _SILENCERS for parent in parents}
+        return {dimension.name: 0.0 for dimension in self.dimensions if dimension.name in names}
 
-        def values(parent: str | None) -> dict[str, float]:
+    def _module(self, module: str, point: Point) -> dict[str, Any]:
+        strategy = self._strategies[str(point[coordinate(module, "method")])]
+
+        def values(owner: str | None) -> dict[str, float]:
             return {
-                p.name: round(p.search.at(float(point[_name(module, p.name, parent)]), len(self._parents)), _DIGITS)
+                p.name: rounded(p.search.at(float(point[name]), len(self._parents)))
                 for p in strategy.parameters
-                if p.search and p.per_model == (parent is not None)
+                if p.search and (name := coordinate(module, p.name, owner)) in point
             }
 
-        weighted = {parent: values(parent) for parent in self._parents}
-        models = [{"model": name, "parameters": own} for name, own in weighted.items() if own.get("weight") != 0]
-        if not models:
-            return {"merge_method": "linear", "models": [{"model": BASE, "parameters": {"weight": 1}}]}
+        own = {parent: values(parent) for parent in self._parents}
+        own = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in _SILENCERS)}
+        if not own:
+            return {
+                "merge_method": "linear",
+                "parameters": {},
+                "models": [{"model": BASE, "parameters": {"weight": 1}}],
+            }
+        if strategy.calibrated and BASE in self._calibrated:
+            own[BASE] = values(BASE)
+        models: list[dict[str, Any]] = [{"model": name, "parameters": given} for name, given in own.items()]
+        for model in models:
+            if strategy.calibrated and model["model"] in self._calibrated:
+                model["calibration"] = {"statistics": model["model"]}
         entry = {"merge_method": strategy.name, "parameters": values(None), "models": models}
         if strategy.base_role == "first" and len(models) == strategy.model_count:
             entry["base_model"] = self._parents[0]
         return entry
 
 
-def _name(module: str, parameter: str, parent: str | None = None) -> str:
-    return "/".join(filter(None, (module, parameter, parent)))
+def coordinate(module: str, parameter: str, owner: str | None = None) -> str:
+    return "/".join(filter(None, (module, parameter, owner)))
+
+
+def rounded(value: float) -> float:
+    return round(value, 4)

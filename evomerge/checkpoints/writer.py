@@ -61,7 +61,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         folder.mkdir()
         # Safetensors refuses tensors that share memory, as tied ones and those of one mapped file may.
         tensors = {
-            name: checkpoint.read(name).clone(memory_format=torch.contiguous_format) for name in checkpoint.tensors
+            name: checkpoint.read(name).to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name in checkpoint.tensors
         }
         try:
             save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

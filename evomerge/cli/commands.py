@@ -31,6 +31,7 @@ app = typer.Typer(
 )
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 
 
 @app.command()
@@ -47,11 +48,13 @@ def search(
     trials: Annotated[int | None, Option(min=1, help="Stop after this many trials in all.")] = None,
     minutes: Annotated[float | None, Option(help="Fix the winner after this many minutes in all.")] = None,
     workers: Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")] = None,
-    seed: Annotated[int | None, Option(min=0, help="For the sampler, the screening sample and random masks.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")] = None,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
     folder = out or default_run_folder(study)
-    _search(partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed), folder)
+    call = partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed)
+    _search(partial(call, device=device), folder)
 
 
 @app.command()
@@ -59,9 +62,10 @@ def merge(
     recipe: Annotated[Path, Argument(help="The recipe file.")],
     out: Annotated[Path, Argument(help="Folder for the merged model.")],
     overwrite: Overwrite = False,
+    device: Device = "auto",
 ) -> None:
     """Build one recipe."""
-    typer.echo(evomerge.merge(recipe, out, overwrite=overwrite))
+    typer.echo(evomerge.merge(recipe, out, overwrite=overwrite, device=device))
 
 
 @app.command()
@@ -72,6 +76,7 @@ def evaluate(
     normalizer: Annotated[str, Option(help="plain or none.")] = "plain",
     max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the model's limit]")] = None,
     reference: Annotated[str | None, Option(help="A model that has the tokenizer, if MODEL lacks it.")] = None,
+    device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
 ) -> None:
     """Score one model."""
@@ -83,6 +88,7 @@ def evaluate(
             normalizer=normalizer,
             max_new_tokens=max_new_tokens,
             reference=reference,
+            device=device,
             on_progress=lambda done, total: show(f"{done} of {total} utterances", None),
         )
     if as_json:
@@ -103,9 +109,11 @@ def export(
     trial: Annotated[int | None, Option(help="Any one trial.")] = None,
     top: Annotated[int | None, Option(help="The best fully scored trials that hold the guards. [default: 1]")] = None,
     overwrite: Overwrite = False,
+    statistics: Annotated[bool, Option("--statistics", help="Copy the calibration statistics too.")] = False,
+    device: Device = "auto",
 ) -> None:
     """Write the recipes and models of a run's trials."""
-    models = evomerge.export(run, out, trial=trial, top=top, overwrite=overwrite)
+    models = evomerge.export(run, out, trial=trial, top=top, overwrite=overwrite, statistics=statistics, device=device)
     typer.echo("\n".join(map(str, models)))
     if top and len(models) < top:
         typer.echo(f"Only {len(models)} fully scored trials hold the guards. --trial exports any other.", err=True)

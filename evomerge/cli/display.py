@@ -60,11 +60,12 @@ def status_line(first: str) -> Iterator[Callable[[str, object], None]]:
 def describe(progress: Progress) -> str:
     limit = f" of {progress.trial_limit}" if progress.trial_limit else ""
     lines = [f"[{_clock(progress.seconds)}] {progress.trials}{limit} trials done; {progress.activity}"]
-    if progress.base is not None:
-        lines.append(f"best so far {percent(progress.best)}% on dev, base {percent(progress.base)}%")
+    if progress.best is not None:
+        base = "" if progress.base is None else f", base {percent(progress.base)}%"
+        lines.append(f"best so far {percent(progress.best)}% on dev{base}")
     final = "?" if progress.final_seconds is None else _clock(progress.final_seconds)
     if progress.overtime:
-        lines.append(f"past the time limit, finishing the base and the first two trials; final scoring adds {final}")
+        lines.append(f"past the time limit, finishing the first trial and the base; final scoring adds {final}")
     elif progress.winner_fixed:
         lines.append(f"the winner is fixed; {final} of final scoring left")
     else:

@@ -38,6 +38,9 @@ class Scored:
     characters: Edits
     """Code points, spaces included."""
 
+    def edits(self, metric: Metric) -> Edits:
+        return self.words if metric == "wer" else self.characters
+
 
 def score(reference: str, hypothesis: str, tokens: tuple[int, ...], normalize: Normalizer) -> Scored:
     pair = normalize(reference), normalize(hypothesis)
@@ -49,5 +52,5 @@ def score(reference: str, hypothesis: str, tokens: tuple[int, ...], normalize: N
 
 
 def pool(results: Iterable[Scored], metric: Metric) -> Edits:
-    rows = (astuple(result.words if metric == "wer" else result.characters) for result in results)
+    rows = (astuple(result.edits(metric)) for result in results)
     return Edits(*map(sum, zip(*rows, strict=True)))

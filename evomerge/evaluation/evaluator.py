@@ -1,28 +1,29 @@
 """The plug-in point at which weights and audio become text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 from pydantic import PositiveInt, field_validator
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.statistics import Grams
 from evomerge.documents import Mistake, Section
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.normalizers import NORMALIZERS
 from evomerge.plugins import EVALUATORS, load_plugin, plugin_names
 from evomerge.speech.audio import Waveform
 
-_BATCH_SIZE = 8
 _Item = TypeVar("_Item")
 
 
-def in_batches(items: Sequence[_Item]) -> list[Sequence[_Item]]:
-    """Of a fixed size, so that which utterances are decoded together does not depend on the machine."""
-    return [items[start : start + _BATCH_SIZE] for start in range(0, len(items), _BATCH_SIZE)]
+def in_batches(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 class EvaluatorOptions(Section):
+    unsupported: ClassVar[Mapping[str, str]] = {"device": "Move it to the top level of the study."}
+
     kind: str | None = None
     normalizer: str = "plain"
     max_new_tokens: PositiveInt | None = None
@@ -49,10 +50,13 @@ class Evaluator(Protocol):
     longest_clip: float
     """In seconds."""
 
+    batch_size: int
+    """Fixed for a device, so that which utterances are decoded together does not depend on the workers."""
+
     fingerprint: str
     """A hash of whatever, apart from weights, audio and options, decides its transcripts."""
 
-    def __init__(self, reference: Checkpoint, options: EvaluatorOptions) -> None:
+    def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         """Raise InputError if the reference lacks something that decoding needs. Load no weights."""
 
     @staticmethod
@@ -71,12 +75,37 @@ class Evaluator(Protocol):
         """A draft is another model's tokens for the utterance, or empty. It may save time, but not change the text."""
 
 
-def open_evaluator(reference: Checkpoint, options: EvaluatorOptions) -> Evaluator:
+class Shortcut(Protocol):
+    """A way to decode that is faster than `transcribe`, and may give other text. Only its evaluator looks inside."""
+
+    @property
+    def name(self) -> str: ...
+
+
+@runtime_checkable
+class Screens(Protocol):
+    """An evaluator that has shortcuts. The search ranks candidates by one for as long as it proves faithful."""
+
+    def shortcuts(self, examples: Sequence[Any]) -> Sequence[Shortcut]:
+        """The fastest first. `examples` are some prepared utterances, the same throughout a run."""
+
+    def screen(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]], shortcut: Any) -> list[Transcript]: ...
+
+
+@runtime_checkable
+class Calibrates(Protocol):
+    """An evaluator that can serve data-aware merge methods."""
+
+    def layer_inputs(self, prepared: Sequence[Any]) -> Grams:
+        """Of the loaded model's linear layers, while it hears these utterances and reads its own transcripts."""
+
+
+def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str = "cpu") -> Evaluator:
     if options.kind:
-        return load_plugin(EVALUATORS, options.kind)(reference, options)
+        return load_plugin(EVALUATORS, options.kind)(reference, options, device)
     for kind in plugin_names(EVALUATORS):
         if (plugin := load_plugin(EVALUATORS, kind)).accepts(reference):
-            return plugin(reference, options)
+            return plugin(reference, options, device)
     if not reference.config:
         raise InputError(
             f"{reference.label} has no config.json or tokenizer to decode with. "

@@ -34,7 +34,7 @@ def evaluate_model(
     domains, done, total = {}, 0, sum(map(len, sets.values()))
     for name, data in sets.items():
         results: list[Scored] = []
-        for batch in in_batches(range(len(data))):
+        for batch in in_batches(range(len(data)), evaluator.batch_size):
             transcripts = evaluator.transcribe([data.prepare(index) for index in batch], [()] * len(batch))
             results += map(data.score, batch, transcripts)
             done += len(batch)

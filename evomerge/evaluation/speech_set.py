@@ -22,7 +22,7 @@ class SpeechSet:
         self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
         if not any(self.lengths):
             raise InputError(f"{path}: every transcript is empty, so it has no error rate. Fill in `text`.")
-        self.clips = [self._check(utterance) for utterance in self.utterances]
+        self.clips = [hash_audio(checked_audio(utterance, evaluator)) for utterance in self.utterances]
         """A hash of each one's samples, wherever its file lies."""
 
         self.digest = hash_values(self.clips, [(utterance.text, utterance.language) for utterance in self.utterances])
@@ -32,17 +32,19 @@ class SpeechSet:
 
     def prepare(self, index: int) -> Any:
         utterance = self.utterances[index]
-        return self._evaluator.prepare(self._audio(utterance), utterance.language)
+        return self._evaluator.prepare(checked_audio(utterance, self._evaluator), utterance.language)
 
     def score(self, index: int, transcript: Transcript) -> Scored:
         return score(self.utterances[index].text, transcript.text, transcript.tokens, self._normalize)
 
-    def _check(self, utterance: Utterance) -> str:
-        try:
-            self._evaluator.check_language(utterance.language)
-        except InputError as error:
-            raise InputError(f"{utterance.place}: {error}") from None
-        return hashlib.sha256(self._audio(utterance).tobytes()).hexdigest()
 
-    def _audio(self, utterance: Utterance) -> Waveform:
-        return read_audio(utterance, self._evaluator.sample_rate, self._evaluator.longest_clip)
+def checked_audio(utterance: Utterance, evaluator: Evaluator) -> Waveform:
+    try:
+        evaluator.check_language(utterance.language)
+    except InputError as error:
+        raise InputError(f"{utterance.place}: {error}") from None
+    return read_audio(utterance, evaluator.sample_rate, evaluator.longest_clip)
+
+
+def hash_audio(audio: Waveform) -> str:
+    return hashlib.sha256(audio.tobytes()).hexdigest()

@@ -6,6 +6,7 @@ from typing import Any
 
 from evomerge.documents import Keys, Mistake
 from evomerge.errors import InputError, suggest
+from evomerge.evaluation.calibration import Calibration
 from evomerge.merging.rules import Rule, parse_rules, value_for
 from evomerge.strategies.parameters import Parameter, Value
 from evomerge.strategies.strategy import MergeStrategy, Settings
@@ -19,6 +20,7 @@ class Level:
 
     keys: Keys
     parameters: Mapping[str, Any]
+    calibration: Calibration | None = None
 
     def check_names(self, strategies: Sequence[MergeStrategy], of_model: bool = False) -> None:
         known = {parameter.name: parameter for strategy in strategies for parameter in strategy.parameters}
@@ -40,6 +42,7 @@ class Block:
     models: tuple[str, ...]
     model_rules: tuple[Rules, ...]
     shared_rules: Rules
+    calibrations: tuple[Calibration | None, ...]
 
     def settings(self, tensor: str, position: float, seed: int) -> Settings:
         def resolve(rules: Rules) -> dict[str, Value]:
@@ -51,7 +54,8 @@ class Block:
             return values
 
         try:
-            settings = Settings(resolve(self.shared_rules), [resolve(rules) for rules in self.model_rules], seed)
+            models = [resolve(rules) for rules in self.model_rules]
+            settings = Settings(resolve(self.shared_rules), models, seed, anchored=self.base in self.models)
             self.strategy.check(settings)
         except InputError as error:
             raise InputError(f"{self.strategy.name} of {tensor}: {error}") from None
@@ -65,6 +69,10 @@ def make_block(
     models: dict[str, Level] = {}
     for reference, level in entries:
         level.check_names([strategy], of_model=True)
+        if level.calibration and not strategy.calibrated:
+            raise Mistake(
+                f"{strategy.name} uses no calibration. Remove it, or use regmean.", *level.keys, "calibration"
+            )
         if models.setdefault(reference, level) is not level:
             raise Mistake(f"{reference} is listed twice. Remove one entry.", *level.keys)
 
@@ -73,7 +81,9 @@ def make_block(
             raise Mistake(
                 f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *module.keys
             )
-        models.pop(base, None)
+        anchor = models.pop(base, None)
+        if anchor and anchor.calibration and models:
+            models[base] = anchor
     elif strategy.base_role == "first" and base is not None:
         models = {base: Level(module.keys, {}), **models}
     if strategy.model_count not in (None, len(models)):
@@ -90,6 +100,7 @@ def make_block(
         tuple(models),
         tuple({p.name: _rules(p, [level, module, top]) for p in per_model} for level in models.values()),
         {p.name: _rules(p, [module, top]) for p in strategy.parameters if not p.per_model},
+        tuple(level.calibration for level in models.values()),
     )
 
 

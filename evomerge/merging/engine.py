@@ -8,6 +8,7 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.layout import is_statistic, place_of
+from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.errors import InputError
 from evomerge.merging.blocks import Block
@@ -15,22 +16,35 @@ from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
 from evomerge.merging.recipe import Recipe
 from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.memo import Memo
 
 Resolver = Callable[[str], Checkpoint]
 
+_MEMO_BYTES = 512 * 2**20
+
 
 class MergeEngine:
-    def __init__(self, resolver: Resolver) -> None:
-        self._resolve = resolver
-        self._tensors = TensorEngine()
+    def __init__(
+        self, resolver: Resolver, statistics: Callable[[str], Statistics] | None = None, device: str = "cpu"
+    ) -> None:
+        """The resolvers turn a recipe's names for models, and for stored statistics, into the things themselves."""
+        self._resolve, self._resolve_statistics = resolver, statistics
+        self._tensors = TensorEngine(device)
         self._analyzer = ModelCompatibilityAnalyzer()
-        self._statistics: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+        self._statistics: dict[str, Statistics] = {}
+        self._memo = Memo(_MEMO_BYTES)
+
+    def statistics(self, name: str) -> Statistics:
+        assert self._resolve_statistics
+        if name not in self._statistics:
+            self._statistics[name] = self._resolve_statistics(name)
+        return self._statistics[name]
 
     def build(self, recipe: Recipe) -> MergedCheckpoint:
         """Check and plan the whole merge. Each tensor is computed when it is read."""
         blocks = recipe.blocks()
         named = [name for block in blocks.values() for name in (block.base, *block.models) if name]
-        reference = self._resolve(recipe.reference or recipe.base_model or named[0])
+        reference = self._resolve(recipe.reference_model())
         inputs = list(dict.fromkeys([reference, *map(self._resolve, named)]))
         if not recipe.reference:
             _check_tokenizer_is_kept(reference, inputs)
@@ -40,9 +54,13 @@ class MergeEngine:
         ties = {second: first for second, first in reference.ties.items() if all(second in m.ties for m in inputs)}
         names = sorted((reference.tensors.keys() | reference.ties.keys()) - ties.keys())
         _check_modules_exist(blocks, names, reference)
+        shapes = {name: reference.info(name).shape for name in names}
+        for calibration in (calibration for block in blocks.values() for calibration in block.calibrations):
+            if calibration:
+                self.statistics(str(calibration.statistics)).check(shapes)
         positions = _layer_positions(names)
         plans = {name: self._plan(name, positions[name], recipe, blocks, inputs) for name in names}
-        return MergedCheckpoint(reference, inputs, plans, ties, self._tensors, self._statistics)
+        return MergedCheckpoint(reference, inputs, plans, ties, self._tensors, self._memo)
 
     def _plan(
         self, name: str, position: float, recipe: Recipe, blocks: Mapping[str | None, Block], inputs: list[Checkpoint]
@@ -56,8 +74,12 @@ class MergeEngine:
         if block is None or is_statistic(name):
             return TensorPlan(name, info, (reference,), _dtype(recipe.dtype), None)
         sources = tuple(self._resolve(model) for model in (block.base, *block.models) if model)
-        step = Step(block.strategy, block.settings(name, position, recipe.seed), has_base=block.base is not None)
-        return TensorPlan(name, info, sources, _dtype(recipe.dtype), step if block.models else None)
+        if not block.models:
+            return TensorPlan(name, info, sources, _dtype(recipe.dtype), None)
+        files = (self.statistics(str(given.statistics)) if given else None for given in block.calibrations)
+        statistics = tuple(file if file and name in file else None for file in files)
+        step = Step(block.strategy, block.settings(name, position, recipe.seed), block.base is not None, statistics)
+        return TensorPlan(name, info, sources, _dtype(recipe.dtype), step)
 
 
 def _dtype(name: str | None) -> torch.dtype | None:

@@ -10,10 +10,12 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.layout import TIED_NAMES
+from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError
 from evomerge.files import hash_values
 from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
 from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.memo import Memo
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,12 @@ class Step:
     strategy: MergeStrategy
     settings: Settings
     has_base: bool
+    statistics: tuple[Statistics | None, ...]
+    """For each model, those that cover this tensor."""
+
+    @property
+    def digests(self) -> list[str | None]:
+        return [file.digest if file else None for file in self.statistics]
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,9 @@ class TensorPlan:
     def identity(self) -> str:
         if self.step is None or self.is_copy:
             return hash_values(self.inputs[0], str(self.info.dtype))
+        step = self.step
         return hash_values(
-            self.name, self.inputs, str(self.info.dtype), self.step.strategy.name, vars(self.step.settings)
+            self.name, self.inputs, str(self.info.dtype), step.strategy.name, vars(step.settings), step.digests
         )
 
 
@@ -62,13 +71,13 @@ class MergedCheckpoint(Checkpoint):
         plans: Mapping[str, TensorPlan],
         ties: Mapping[str, str],
         engine: TensorEngine,
-        statistics: Mapping[tuple[str, ...], dict[str, float]],
+        memo: Memo,
     ) -> None:
         self.label = "the merge"
         self.folder = reference.folder
         self.inputs = inputs
         self._reference, self._plans, self._ties = reference, plans, ties
-        self._engine, self._statistics = engine, statistics
+        self._engine, self._memo = engine, memo
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -104,10 +113,7 @@ class MergedCheckpoint(Checkpoint):
         result = tensors[0]
         frozen = len(tensors) > 1 and all(torch.equal(result, other) for other in tensors[1:])
         if plan.step and not (plan.is_copy or frozen):
-            wide = [self._engine.widen(tensor) for tensor in tensors]
-            base = wide.pop(0) if plan.step.has_base else None
-            parents = Parents(plan.name, wide, base, self._statistics[plan.inputs])
-            result = plan.step.strategy.merge(parents, plan.step.settings, self._engine)
+            result = plan.step.strategy.merge(self._parents(plan, plan.step, tensors), plan.step.settings, self._engine)
         result = result.to(plan.info.dtype)
         if not self._engine.is_finite(result):
             raise InputError(
@@ -117,6 +123,13 @@ class MergedCheckpoint(Checkpoint):
 
     def _plan(self, name: str) -> TensorPlan:
         return self._plans[self._ties.get(name, name)]
+
+    def _parents(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> Parents:
+        wide, inputs = [self._engine.widen(tensor) for tensor in tensors], list(plan.inputs)
+        base, origin = (wide.pop(0), inputs.pop(0)) if step.has_base else (None, None)
+        grams = [self._engine.widen(file.read(plan.name)) if file else None for file in step.statistics]
+        identities = [f"{origin} {own} {digest}" for own, digest in zip(inputs, step.digests, strict=True)]
+        return Parents(plan.name, wide, base, grams, identities, self._memo)
 
     def _input(self, source: Checkpoint, plan: TensorPlan) -> torch.Tensor:
         tensor = source.read(plan.name)

@@ -10,6 +10,7 @@ from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.checkpoints.sources import locate
 from evomerge.documents import Keys, Mistake, Section, blame, format_yaml, read_yaml
 from evomerge.errors import suggest
+from evomerge.evaluation.calibration import Calibration, CalibrationEntry
 from evomerge.files import write_text
 from evomerge.merging.blocks import Block, Level, make_block
 from evomerge.strategies.registry import find_strategy
@@ -31,6 +32,7 @@ def check_module_name(name: str, *keys: str | int) -> None:
 class ModelEntry(Section):
     model: str
     parameters: dict[str, Any] = Field(default_factory=dict)
+    calibration: CalibrationEntry | None = None
 
 
 Models = Annotated[
@@ -110,19 +112,24 @@ class Recipe(Section):
             part: make_block(
                 strategies[part],
                 module.base_model or self.base_model,
-                [(m.model, Level((*keys, "models", index), m.parameters)) for index, m in enumerate(module.models)],
+                [
+                    (entry.model, Level((*keys, "models", index), entry.parameters, entry.calibration))
+                    for index, entry in enumerate(module.models)
+                ],
                 Level(keys, module.parameters),
                 top,
             )
             for part, (keys, module) in parts.items()
         }
 
+    def reference_model(self) -> str:
+        block = next(iter(self.blocks().values()))
+        return self.reference or self.base_model or block.base or block.models[0]
+
     def renamed(self, rename: Callable[[str, Keys], str]) -> Self:
         """With each model reference replaced. `rename` also gets the keys under which the reference stands."""
         content = self.content()
-        sections: dict[Keys, Any] = {("modules", name): module for name, module in content.get("modules", {}).items()}
-        sections[()] = content
-        for keys, section in sections.items():
+        for keys, section in _sections(content).items():
             for key in ("base_model", "reference"):
                 if key in section:
                     section[key] = rename(section[key], (*keys, key))
@@ -130,9 +137,28 @@ class Recipe(Section):
                 entry["model"] = rename(entry["model"], (*keys, "models", index))
         return self.parse(content)
 
+    def recalibrated(self, replace: Callable[[str, Calibration, Keys], Calibration | None]) -> Self:
+        """With each calibration replaced. `replace` gets its model, itself and its keys."""
+        content = self.content()
+        for keys, section in _sections(content).items():
+            for index, entry in enumerate(section.get("models", ())):
+                if "calibration" in entry:
+                    place = (*keys, "models", index, "calibration")
+                    entry["calibration"] = replace(entry["model"], Calibration.parse(entry["calibration"]), place)
+        return self.parse(content)
+
     def located(self, folders: Sequence[Path], file: Path | None = None) -> Self:
         def find(reference: str, keys: Keys) -> str:
             with blame(file, *keys):
                 return locate(reference, folders)
 
-        return self.renamed(find)
+        def find_calibration(_: str, calibration: Calibration, keys: Keys) -> Calibration:
+            with blame(file, *keys):
+                return calibration.located(folders)
+
+        return self.renamed(find).recalibrated(find_calibration)
+
+
+def _sections(content: dict[str, Any]) -> dict[Keys, Any]:
+    """The mappings that may name models."""
+    return {**{("modules", name): module for name, module in content.get("modules", {}).items()}, (): content}

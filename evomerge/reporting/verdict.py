@@ -10,9 +10,12 @@ def verdict(summary: Summary) -> list[str]:
     if not summary.finalists:
         sentences = ["No merge has been scored on all of dev yet: best/ is the base."]
     elif summary.best.trial is None:
-        sentences = ["No merge was better than the base model on dev while holding the guards: best/ is the base."]
+        sentences = [
+            "No merge was clearly better than the base model on dev while holding the guards: best/ is the base."
+        ]
     else:
         sentences = [f"The winner is trial {summary.best.trial}, of {summary.trials} scored."]
+    sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
     if summary.best.test and summary.best.test.broken_guards:
@@ -22,7 +25,15 @@ def verdict(summary: Summary) -> list[str]:
         sentences.append(f"Failed trials: {len(summary.failures)}. Trial {last.trial}: {last.reason}")
     if summary.complete and summary.best.test is None:
         sentences.append("There is no test set. Dev figures flatter the winner, since it was chosen on them.")
-    return sentences
+    return sentences + summary.notes
+
+
+def _passed_over(summary: Summary) -> Iterator[str]:
+    others = [(f.trial, f.dev.mean, f.dev.winner_gap) for f in summary.finalists if f.dev and not f.dev.broken_guards]
+    for trial, mean, gap in others:
+        if gap and gap.mean > 1e-12:
+            yield f"Trial {trial} is lower on dev ({percent(mean)}%), but by too little to tell from chance."
+            return
 
 
 def _compare(summary: Summary, split: Split) -> Iterator[str]:
@@ -30,8 +41,10 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
     if winner is None or winner.mean is None:
         return
     results = {name: result for name, model in summary.baselines.items() if (result := getattr(model, split))}
-    if summary.best.trial is None:
-        del results["base"]
+    twins = [name for name, result in results.items() if result.utterances == winner.utterances]
+    if twins and split == "dev" and summary.best.trial is not None:
+        yield f"It is the same model as the baseline {twins[0]}: the search found NO BETTER one."
+    results = {name: result for name, result in results.items() if name not in twins}
     if not results:
         return
 
@@ -44,5 +57,11 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
     if unbeaten := [name for name in ranked if results[name].mean <= winner.mean]:
         yield f"{opening} is NO BETTER than {', '.join(map(described, unbeaten))}."
     else:
-        which = "every baseline" if summary.complete else "the baselines scored so far"
-        yield f"{opening} beats {which}; the nearest is {described(ranked[0])}."
+        which = f"every {'other ' * bool(twins)}baseline" if summary.complete else "the baselines scored so far"
+        gap = results[ranked[0]].winner_gap
+        margin = (
+            f", behind by {percent(-gap.mean)} points with a standard error of {percent(gap.standard_error)}"
+            if gap
+            else ""
+        )
+        yield f"{opening} beats {which}; the nearest is {described(ranked[0])}{margin}."

@@ -26,16 +26,11 @@ class Budget:
         return time.monotonic() - self._origin
 
     @property
-    def booked(self) -> float:
-        """The time up to the last `book`. Opening a finished run again adds nothing to it."""
-        return self._record.seconds
-
-    @property
     def seconds_left(self) -> float | None:
         return max(0.0, self.seconds - self.elapsed) if self.seconds else None
 
     def estimate(self, utterances: float) -> float | None:
-        """Seconds to score so many, once the speed is known."""
+        """Seconds to score so many at full fidelity, once the speed is known."""
         pace = self._pace
         return None if pace is None else pace * utterances
 

@@ -1,41 +1,35 @@
 """The schedule of a search.
 
-It goes in rounds: the starting points, then generations of CMA-ES. A round's trials are screened on one fixed sample,
-and its best may become a finalist, which is scored on the whole dev sets. Only finalists can win. What a round
-proposes depends on the seed and on earlier rounds alone, so a resumed search walks the same schedule from the top,
-finds the early answers stored, and goes on where it stopped.
+It goes in rounds. A round's trials race against the incumbent, and its best may become a finalist, which is scored on
+the whole dev sets at full fidelity. Only finalists can win. Everything in a round depends on the seed and on earlier
+rounds alone, so a resumed search walks the same schedule from the top, finds the early answers stored, and goes on
+where it stopped.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import count
 
-from evomerge.errors import InputError, RunError
+from evomerge.errors import RunError
+from evomerge.evaluation.evaluator import Shortcut
 from evomerge.searching.budget import Budget
-from evomerge.searching.objective import Rates
 from evomerge.searching.problem import Candidate, Problem
-from evomerge.searching.sampler import POPULATION, Sampler
-from evomerge.searching.scorer import Scorer
-from evomerge.searching.space import BASE, Point
-from evomerge.searching.trials import Trial, TrialLog
+from evomerge.searching.proposals import propose
+from evomerge.searching.racing import Outcome, Race, is_faithful
+from evomerge.searching.results import Results
+from evomerge.searching.sampler import POPULATION
+from evomerge.searching.samples import Samples, Selection
+from evomerge.searching.scorer import Scorer, Tick
+from evomerge.searching.space import BASE, Start
+from evomerge.searching.standings import Finalist, Standings, best_first
+from evomerge.searching.trials import Trial, TrialLog, best_trial
 from evomerge.store.run_folder import RunRecord
 
-_CERTAIN_FINALISTS = 2
-"""The first starts, soup and TIES, are finalists whatever the time limit: the results need their scores anyway."""
+_SCREENING_SLACK, _FINALIST_SLACK = 0.25, 1.0
+"""In standard errors. A loser still teaches the sampler, so screening is quick to let go."""
 
-_FINALIST_RANK = 3
-"""A round's best becomes a finalist if it is among this many best of all trials so far."""
-
-
-@dataclass(frozen=True)
-class Finalist:
-    trial: int | None
-    """None for the base."""
-
-    candidate: Candidate
-    rates: Rates
-    mean: float
-    holds_guards: bool
+_PROMISING = 1.0
+"""The lead, in standard errors, for which a trial is made a finalist while the search goes on."""
 
 
 class _OutOfTime(Exception):
@@ -46,150 +40,178 @@ class Driver:
     def __init__(
         self,
         problem: Problem,
+        results: Results,
         scorer: Scorer,
         log: TrialLog,
         budget: Budget,
         record: RunRecord,
-        tick: Callable[[], None],
+        tick: Tick,
     ) -> None:
-        self._record = record
-        self._problem, self._scorer, self._log, self._budget, self._tick = problem, scorer, log, budget, tick
-        self._base = problem.baselines[BASE]
-        self._finalists: dict[int | None, Finalist] = {}
+        self._problem, self._results, self._scorer, self._log = problem, results, scorer, log
+        self._budget, self._record, self._tick = budget, record, tick
+        self._base, self._starts = problem.baselines[BASE], len(problem.space.starts)
+        lengths = {name: data.lengths for name, data in problem.data["dev"].items()}
+        self._samples = Samples(lengths, problem.options.sample, problem.options.seed)
         self._inherited = len(log.trials)
         self._finalist_failures: dict[int, str] = {}
+        self._shortcuts: list[Shortcut] = []
+        self._scheduled: list[Finalist] = []
+        """The finalists that the schedule has reached. One that a limit brought about does not steer later rounds."""
+
+        self._promoted: set[str] = set()
+        self._pace_from: tuple[int, float] | None = None
         self.activity = "starting"
+        self.standings = Standings(results, problem.objective, self._base, self._starts)
         # Earlier finalists count from the outset, in case this command is stopped before the schedule reaches them.
-        for number, candidate in [(None, self._base), *((n, log.trials[n].candidate) for n in record.finalists)]:
-            if not scorer.missing(candidate, scorer.dev):
-                self._admit(number, candidate)
-
-    @property
-    def base(self) -> Finalist | None:
-        return self._finalists.get(None)
-
-    @property
-    def finalists(self) -> list[Finalist]:
-        """Best first: those that hold the guards, by their mean. On a draw the base leads, then the earlier trial."""
-        return sorted(
-            self._finalists.values(), key=lambda f: (not f.holds_guards, f.mean, f.trial is not None, f.trial)
-        )
+        if not results.missing(self._base, results.dev):
+            for number, candidate in [(None, self._base), *((n, log.trials[n].candidate) for n in record.finalists)]:
+                if not results.missing(candidate, results.dev):
+                    self.standings.admit(number, candidate)
 
     @property
     def failures(self) -> dict[int, str]:
         """Why trials could not be screened, or scored as finalists."""
         return {trial.number: trial.failure for trial in self._log.trials if trial.failure} | self._finalist_failures
 
-    def utterances_left(self) -> float | None:
-        """Roughly, until the trial limit."""
-        if self._budget.trials is None:
+    def seconds_to_trial_limit(self) -> float | None:
+        """At the pace of this command's trials."""
+        done, limit = len(self._log.trials), self._budget.trials
+        if limit is None or self._pace_from is None or done == self._pace_from[0]:
             return None
-        sample, dev = len(self._scorer.sample.keys), len(self._scorer.dev.keys)
-        trials = max(0, self._budget.trials - len(self._log.trials))
-        finalists = max(0, 1 + _CERTAIN_FINALISTS - len(self._finalists)) + trials / (POPULATION + 1)
-        return trials * sample + finalists * (dev - sample)
+        return max(0, limit - done) * (self._budget.elapsed - self._pace_from[1]) / (done - self._pace_from[0])
 
     def run(self) -> None:
-        if error := self._score_fully(None, self._base, self._tick):
-            raise error
+        options = self._problem.options
+        rounds = propose(self._problem.space, options.sampler, options.seed)
+        self._open(next(rounds)[0])
         with suppress(_OutOfTime):
-            self._follow_schedule()
+            trials, first = self._log.trials[:1], 1
+            for round_number in count():
+                points = rounds.send(trials)
+                self._race(round_number, first, points)
+                trials = self._log.trials[first : first + len(points)]
+                first += len(points)
+                if len(trials) < len(points):
+                    break
+                self._check_failures(trials)
+                if best := self._most_promising(trials, 0 if first <= self._starts else _PROMISING):
+                    self._promote(best, on_schedule=True)
+            incumbent = best_first(self._scheduled)[0]
+            if best := self._most_promising((t for t in self._log.trials if (t.value or 0) < incumbent.mean), 0):
+                self._promote(best, on_schedule=False)
 
-    def _follow_schedule(self) -> None:
-        starts = [(start.label, start.point) for start in self._problem.space.starts]
-        certain = starts[:_CERTAIN_FINALISTS]
-        for number, start in enumerate(certain):
-            if self._round(number, [start], certain=True) is None:
-                return
-        if self._round(len(certain), starts[len(certain) :]) is None:
+    def _open(self, start: Start) -> None:
+        """The first trial and the base are scored in full, whatever the time limit. The likelier winner goes first."""
+        results, scorer, objective = self._results, self._scorer, self._problem.objective
+        candidate = self._problem.candidate(start.label, start.point)
+        guarded = results.dev.only(list(objective.guards))
+        self.activity = f"scoring trial 0 ({start.label}) on all of dev"
+        scorer.complete([candidate], results.dev, None, None, self._tick)
+        scorer.complete([self._base], guarded, None, candidate, self._tick)
+        if not self._log.trials:
+            rates = results.rates(candidate, results.dev)
+            excess = sum(objective.broken_guards(rates, results.rates(self._base, guarded)).values())
+            outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, lead=0.0, finished=True)
+            self._log.append(Trial(0, start.point, candidate, outcome))
+        self._scheduled.append(self._admit(0, candidate))
+        self.activity = "scoring the base on all of dev"
+        scorer.complete([self._base], results.dev, None, candidate, self._tick)
+        self._scheduled.append(self.standings.admit(None, self._base))
+        self._shortcuts = list(scorer.shortcuts(self._samples.check))
+        self._unchecked = candidate
+
+    def _race(self, round_number: int, first: int, points: Sequence[Start]) -> None:
+        log, budget = self._log, self._budget
+        due = range(len(log.trials), min(first + len(points), budget.trials or first + len(points)))
+        if not (points and (first < len(log.trials) or (due and self._has_time()))):
             return
-        ranked = _best_first(self._log.trials[: len(starts)])
-        origin = ranked[0].point if ranked else starts[0][1]
-        sampler = Sampler(self._problem.space.dimensions, origin, self._problem.options.seed)
-        first = len(starts)
-        while trials := self._round(first, [("CMA-ES", point) for point in sampler.ask()]):
-            if any(trial.value is not None for trial in trials):
-                sampler.tell([trial.value for trial in trials])
-            elif trials[-1].number >= self._inherited:
-                raise RunError(
-                    f"{len(trials)} trials in a row failed, the last with {trials[-1].failure}. "
-                    "Mend that (if memory ran out, lower --workers); the same command then goes on."
-                )
-            first += len(trials)
-
-    def _round(self, first: int, proposals: Sequence[tuple[str, Point]], certain: bool = False) -> list[Trial] | None:
-        """The round's trials, numbered from `first`, or None if a limit cut it short."""
-        tick = self._tick if certain else self._tick_until_deadline
-        self._screen(first, proposals, certain, tick)
-        end = first + len(proposals)
-        trials, leaders = self._log.trials[first:end], _best_first(self._log.trials[:end])[:_FINALIST_RANK]
-        best = next((trial for trial in leaders if trial.number >= first), None)
-        in_time = best and (
-            certain or self._budget.affords(len(self._scorer.missing(best.candidate, self._scorer.dev)))
-        )
-        if best and in_time and (error := self._score_fully(best.number, best.candidate, tick)):
-            self._finalist_failures[best.number] = f"as a finalist, {error}"
-        return trials if len(trials) == len(proposals) else None
-
-    def _screen(
-        self, first: int, proposals: Sequence[tuple[str, Point]], certain: bool, tick: Callable[[], None]
-    ) -> None:
-        log, scorer = self._log, self._scorer
-        due = range(len(log.trials), min(first + len(proposals), self._budget.trials or first + len(proposals)))
+        shortcut = self._faithful_shortcut()
         if not due:
             return
-        self.activity = "screening"
+        race = self._new_race(self._samples.for_screening(round_number), shortcut, _SCREENING_SLACK)
+        self.activity = "racing"
+        self._scorer.complete([race.incumbent], self._samples.pool, shortcut, race.incumbent, self._tick_in_time)
+        self._pace_from = self._pace_from or (len(log.trials), budget.elapsed)
         numbers: dict[int, int] = {}
 
-        def candidates() -> Iterator[Candidate]:
+        def entries() -> Iterator[tuple[Candidate, Iterator[Selection]]]:
             for number in due:
-                # A trial is worth its screening only if there is also time to make it a finalist.
-                if not (certain or self._budget.affords(len(scorer.dev.keys))):
+                if not self._has_time():
                     return
-                candidate = self._problem.candidate(*proposals[number - first])
+                candidate = self._problem.candidate(points[number - first].label, points[number - first].point)
                 numbers[id(candidate)] = number
-                yield candidate
+                yield candidate, race.selections(candidate)
 
         ended: dict[int, Trial] = {}
-        base = scorer.rates(self._base, scorer.sample)
-        for candidate, error in scorer.score(candidates(), scorer.sample, self._neighbour(), tick):
-            if certain and isinstance(error, InputError):  # Such as a parent with NaN, which would fail every trial.
-                raise error
+        for candidate, error in self._scorer.score(entries(), shortcut, race.incumbent, self._tick_in_time):
             number = numbers.pop(id(candidate))
-            value = None if error else self._problem.objective.penalised(scorer.rates(candidate, scorer.sample), base)
-            ended[number] = Trial(number, proposals[number - first][1], candidate, value, str(error) if error else None)
+            outcome, failure = (None, str(error)) if error else (race.outcome(candidate), None)
+            ended[number] = Trial(number, points[number - first].point, candidate, outcome, failure)
             while len(log.trials) in ended:
                 log.append(ended.pop(len(log.trials)))
+            budget.book()
+
+    def _faithful_shortcut(self) -> Shortcut | None:
+        """The fastest that has held for every finalist so far."""
+        pair, sample = (self._unchecked, self._base), self._samples.check
+        while self._shortcuts:
+            shortcut = self._shortcuts[0]
+            self.activity = f"checking the shortcut {shortcut.name}"
+            for candidate in pair:
+                self._scorer.complete([candidate], sample, shortcut, candidate, self._tick_in_time)
+            if is_faithful(self._results, *pair, sample, shortcut):
+                break
+            del self._shortcuts[0]
+        self._record.screening = self._shortcuts[0].name if self._shortcuts else "exact"
+        return next(iter(self._shortcuts), None)
+
+    def _check_failures(self, trials: Sequence[Trial]) -> None:
+        if len(trials) >= POPULATION and all(t.failure for t in trials) and trials[-1].number >= self._inherited:
+            raise RunError(
+                f"{len(trials)} trials in a row failed, the last with {trials[-1].failure}. "
+                "Mend that (if memory ran out, lower --workers); the same command then goes on."
+            )
+
+    def _most_promising(self, trials: Iterable[Trial], lead: float) -> Trial | None:
+        fresh = [trial for trial in trials if trial.candidate.fingerprint not in self._promoted]
+        ahead = [trial for trial in fresh if trial.is_ahead(lead)]
+        return best_trial(ahead) if ahead else None
+
+    def _promote(self, trial: Trial, on_schedule: bool) -> None:
+        results, candidate = self._results, trial.candidate
+        if not self._budget.affords(len(results.missing(candidate, results.dev))):
+            raise _OutOfTime
+        self._promoted.add(candidate.fingerprint)
+        self.activity = f"scoring trial {trial.number} on all of dev"
+        race = self._new_race(self._samples.for_finalists(), None, _FINALIST_SLACK)
+        entry = candidate, race.selections(candidate)
+        [(_, error)] = self._scorer.score([entry], None, race.incumbent, self._tick_in_time)
+        if error:
+            self._finalist_failures[trial.number] = f"as a finalist, {error}"
+            return
+        self._unchecked = candidate
+        if race.outcome(candidate).finished:
+            finalist = self._admit(trial.number, candidate)
+            if on_schedule:
+                self._scheduled.append(finalist)
+
+    def _admit(self, number: int, candidate: Candidate) -> Finalist:
+        if number not in self._record.finalists:
+            self._record.finalists[number] = round(self._budget.elapsed, 1)
             self._budget.book()
+        self._promoted.add(candidate.fingerprint)
+        return self.standings.admit(number, candidate)
 
-    def _score_fully(
-        self, number: int | None, candidate: Candidate, tick: Callable[[], None]
-    ) -> InputError | RunError | None:
-        if number in self._finalists:
-            return None
-        self.activity = f"scoring {'the base' if number is None else f'trial {number}'} on all of dev"
-        [(_, error)] = self._scorer.score([candidate], self._scorer.dev, self._neighbour(), tick)
-        if not error:
-            self._admit(number, candidate)
-            self._record.finalists = [number for number in self._finalists if number is not None]
-        self._budget.book()
-        return error
+    def _new_race(self, samples: Sequence[Selection], shortcut: Shortcut | None, slack: float) -> Race:
+        results, incumbent = self._results, best_first(self._scheduled)[0].candidate
+        base = results.rates(self._base, results.dev)
+        return Race(results, self._problem.objective, base, incumbent, samples, shortcut, slack)
 
-    def _admit(self, number: int | None, candidate: Candidate) -> None:
-        objective, scorer = self._problem.objective, self._scorer
-        rates = scorer.rates(candidate, scorer.dev)
-        broken = objective.broken_guards(rates, self.base.rates if self.base else rates)
-        self._finalists[number] = Finalist(number, candidate, rates, objective.value(rates), not broken)
+    def _has_time(self) -> bool:
+        """A trial is worth its race only if there is also time to make it a finalist."""
+        return self._budget.affords(len(self._results.dev.keys) + len(self._samples.check.keys))
 
-    def _neighbour(self) -> Candidate | None:
-        """The search closes in on its best finalist, so that one's transcripts make the best drafts."""
-        return min(self.finalists, key=lambda finalist: finalist.mean).candidate if self._finalists else None
-
-    def _tick_until_deadline(self) -> None:
+    def _tick_in_time(self) -> None:
         self._tick()
         if self._budget.seconds_left == 0:
             raise _OutOfTime
-
-
-def _best_first(trials: Sequence[Trial]) -> list[Trial]:
-    return sorted((trial for trial in trials if trial.value is not None), key=lambda trial: trial.value or 0.0)

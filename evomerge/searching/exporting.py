@@ -1,6 +1,7 @@
 """A run's candidates become recipe files and model folders."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -8,48 +9,62 @@ from pydantic import ValidationError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.writer import check_destination, write_checkpoint
 from evomerge.errors import InputError
-from evomerge.files import read_json
-from evomerge.merging.engine import MergeEngine
+from evomerge.evaluation.calibration import Calibration
+from evomerge.files import read_json, staged
+from evomerge.merging.from_files import FileMerge
 from evomerge.merging.recipe import Recipe
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import TrialLog
-from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.store.summary import Summary
 
 
-def standalone(recipe: Recipe, references: Mapping[str, str]) -> Recipe:
-    """With absolute paths and hub ids in place of the study's names, so that it runs from any directory."""
-    return recipe.renamed(lambda name, _: references[name])
+def standalone(recipe: Recipe, record: RunRecord) -> Recipe:
+    """With paths, hub ids and pinned statistics in place of the study's names. It runs from any directory."""
+    pinned = recipe.recalibrated(lambda model, *_: Calibration.parse(record.calibrations[model]))
+    return pinned.renamed(lambda name, _: record.models[name])
 
 
-def export_trials(folder: RunFolder, out: Path, trial: int | None, top: int | None, overwrite: bool) -> list[Path]:
-    references = folder.record().models
+def export_trials(
+    folder: RunFolder, out: Path, trial: int | None, top: int | None, overwrite: bool, statistics: bool, device: str
+) -> list[Path]:
+    record = folder.record()
     trials = TrialLog(folder.database).trials
     numbers = [trial] if trial is not None else _leaders(folder, top)
-    load = ModelLoader(references[BASE])
-    engine = MergeEngine(lambda name: load(references[name]))
+    load = ModelLoader(record.models[BASE])
 
     planned = []
     for number in numbers:
         if not 0 <= number < len(trials):
             raise InputError(f"{folder.path} has no trial {number}. Its {len(trials)} trials are numbered from 0.")
-        candidate = trials[number].candidate
-        merged, model = engine.build(candidate.recipe), out / f"trial-{number}"
-        if merged.fingerprint != candidate.fingerprint:
-            raise InputError(
-                f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
-                f"that trial. Restore the files of: {', '.join(references.values())}."
-            )
-        check_destination(model, merged.files, overwrite)
+        recipe = standalone(trials[number].candidate.recipe, record).located([folder.path])
+        merge, model = FileMerge(recipe, load, device), out / f"trial-{number}"
+        check_destination(model, merge.inputs, overwrite)
         if model.with_suffix(".yaml").exists() and not overwrite:
             raise InputError(
                 f"{model.with_suffix('.yaml')} exists. Choose a new folder, or replace it with --overwrite."
             )
-        planned.append((candidate.recipe, merged, model))
-    for recipe, merged, model in planned:
-        write_checkpoint(merged, model)
-        standalone(recipe, references).save(model.with_suffix(".yaml"))
-    return [model for _, _, model in planned]
+        planned.append((number, recipe, merge, model))
+    for number, recipe, merge, model in planned:
+        with merge.built() as (merged, pinned):
+            if merged.fingerprint != trials[number].candidate.fingerprint:
+                raise InputError(
+                    f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
+                    f"that trial. Restore the files of: {', '.join(record.models.values())}."
+                )
+            write_checkpoint(merged, model)
+            if statistics:
+                recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, out))
+        recipe.save(model.with_suffix(".yaml"))
+    return [model for *_, model in planned]
+
+
+def _copied(calibration: Calibration, out: Path) -> Calibration:
+    name = f"statistics/{str(calibration.sha256)[:16]}.safetensors"
+    if not (out / name).exists():
+        with staged(out / name) as new:
+            shutil.copyfile(str(calibration.statistics), new)
+    return calibration.model_copy(update={"statistics": name})
 
 
 def _leaders(folder: RunFolder, top: int | None) -> Sequence[int]:

@@ -1,49 +1,53 @@
-"""Ray actors, and the sharing out of candidates' batches among them."""
+"""Ray actors, and the sharing out of work among them."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from evomerge.checkpoints.checkpoint import Checkpoint
+import torch
+
 from evomerge.errors import InputError, RunError
-from evomerge.evaluation.evaluator import Evaluator, Transcript
-from evomerge.merging.recipe import Recipe
+from evomerge.evaluation.evaluator import Transcript
 from evomerge.searching.private_ray import private_ray
-from evomerge.searching.worker import Decoded, Worker
+from evomerge.searching.seating import fit_gpu_workers, fit_workers
+from evomerge.searching.worker import Calibrate, Done, Equipment, Transcribe, Worker
 
 _ATTEMPTS = 2
-_MOST_WORKERS = 16
-_WORKER_OVERHEAD = 2**30
-"""Bytes for an actor's libraries and a batch's activations, beside twice its float32 model."""
 
 
 @dataclass(eq=False)
 class Batch:
-    prepared: Sequence[Any]
-    drafts: Sequence[Sequence[int]]
+    task: Transcribe | Calibrate
     transcripts: list[Transcript] | None = None
     attempts: int = 0
 
+    @property
+    def exact_utterances(self) -> int:
+        return len(self.task.prepared) if isinstance(self.task, Transcribe) and not self.task.shortcut else 0
 
-@dataclass(eq=False)
+
 class Job:
-    """One candidate on some utterances."""
+    """Work with one model, in stages. The next stage is asked for once every batch of the last has its transcripts."""
 
-    recipe: Recipe
-    batches: Sequence[Batch]
-    error: InputError | RunError | None = None
-    waiting: deque[Batch] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.waiting = deque(self.batches)
+    def __init__(self, stages: Iterator[Sequence[Batch]]) -> None:
+        self.error: InputError | RunError | None = None
+        self.batches: Sequence[Batch] = ()
+        self.waiting: deque[Batch] = deque()
+        self._stages = stages
+        self.advance()
 
     @property
-    def remaining(self) -> int:
-        """Utterances not yet transcribed."""
-        return 0 if self.error else sum(len(batch.prepared) for batch in self.batches if batch.transcripts is None)
+    def unfinished(self) -> list[Batch]:
+        """Empty only when the job has ended."""
+        return [] if self.error else [batch for batch in self.batches if batch.transcripts is None]
+
+    def advance(self) -> None:
+        if not (self.error or self.unfinished):
+            self.batches = next(filter(None, self._stages), ())
+            self.waiting = deque(self.batches)
 
 
 @dataclass
@@ -57,32 +61,29 @@ class _Seat:
     """Its first batch also pays for imports and for making the model, and so says little about the pace."""
 
 
-def fit_workers(cores: int, memory: float, model_bytes: int, wanted: int | None) -> tuple[int, int]:
-    """Workers, and threads for each. One-threaded workers use cores best, so threads only make up the rest."""
-    most = max(1, min(cores, _MOST_WORKERS, int(memory // (2 * model_bytes + _WORKER_OVERHEAD))))
-    workers = wanted or cores // math.ceil(cores / most)
-    return workers, max(1, cores // workers)
-
-
 class WorkerPool:
     """Starts Ray when the first batch is due, so that a finished run opens without it."""
 
-    def __init__(self, checkpoints: Mapping[str, Checkpoint], evaluator: Evaluator, workers: int | None) -> None:
-        self._checkpoints, self._evaluator, self._wanted = checkpoints, evaluator, workers
+    def __init__(self, equipment: Equipment, workers: int | None) -> None:
+        self._equipment, self._wanted = equipment, workers
         self._stack = ExitStack()
         self._seats: list[_Seat] = []
         self._jobs: list[Job] = []
         self._timed_seconds, self._timed_utterances = 0.0, 0
-        self.utterances_done = 0
+        self.exact_utterances_done = 0
+
+    @property
+    def has_worked(self) -> bool:
+        return bool(self._seats)
 
     @property
     def backlog(self) -> int:
-        """Utterances of the jobs under way."""
-        return sum(job.remaining for job in self._jobs)
+        """Utterances that are due at full fidelity."""
+        return sum(batch.exact_utterances for job in self._jobs for batch in job.unfinished)
 
     @property
     def seconds_per_utterance(self) -> float | None:
-        """With all workers busy, building included."""
+        """At full fidelity, with all workers busy, building included."""
         return self._timed_seconds / self._timed_utterances / len(self._seats) if self._timed_utterances else None
 
     def run(self, jobs: Iterator[Job], tick: Callable[[], None]) -> Iterator[Job]:
@@ -95,10 +96,10 @@ class WorkerPool:
                 tick()
                 if not self._jobs and not self._draw(jobs):
                     return
-                if self.backlog:
+                if all(job.unfinished for job in self._jobs):
                     self._dispatch(jobs)
                     self._collect()
-                for job in [job for job in self._jobs if not job.remaining]:
+                for job in [job for job in self._jobs if not job.unfinished]:
                     self._jobs.remove(job)
                     yield job
         finally:
@@ -125,8 +126,7 @@ class WorkerPool:
                 seat.job = untaken or self._draw(jobs) or max(self._jobs, key=lambda job: len(job.waiting))
             if seat.job.waiting:
                 batch = seat.job.waiting.popleft()
-                future = seat.actor.transcribe.remote(seat.job.recipe, batch.prepared, batch.drafts)
-                seat.task = future, seat.job, batch
+                seat.task = seat.actor.perform.remote(batch.task), seat.job, batch
 
     def _collect(self) -> None:
         busy = {seat.task[0]: (seat, *seat.task[1:]) for seat in self._seats if seat.task}
@@ -135,16 +135,18 @@ class WorkerPool:
             seat, job, batch = busy[future]
             seat.task = None
             try:
-                decoded: Decoded = self._ray.get(future)
+                done: Done = self._ray.get(future)
             except self._ray.exceptions.RayError as failure:
                 self._recover(seat, job, batch, failure)
-            else:
-                batch.transcripts = decoded.transcripts
-                self.utterances_done += len(decoded.transcripts)
-                if seat.warm:
-                    self._timed_seconds += decoded.seconds
-                    self._timed_utterances += len(decoded.transcripts)
-                seat.warm = True
+                continue
+            batch.transcripts = done.transcripts
+            self.exact_utterances_done += batch.exact_utterances
+            if seat.warm and batch.exact_utterances:
+                self._timed_seconds += done.seconds
+                self._timed_utterances += batch.exact_utterances
+            seat.warm = True
+            if job in self._jobs:
+                job.advance()
 
     def _recover(self, seat: _Seat, job: Job, batch: Batch, failure: Exception) -> None:
         raised = isinstance(failure, self._ray.exceptions.RayTaskError)
@@ -161,13 +163,20 @@ class WorkerPool:
 
     def _start(self) -> list[_Seat]:
         self._ray = self._stack.enter_context(private_ray())
-        resources = self._ray.cluster_resources()
-        tensors = next(iter(self._checkpoints.values())).tensors.values()
-        model_bytes = 4 * sum(math.prod(info.shape) for info in tensors)
-        workers, self._threads = fit_workers(int(resources["CPU"]), resources["memory"], model_bytes, self._wanted)
+        resources, wanted = self._ray.cluster_resources(), self._wanted
+        tensors = next(iter(self._equipment.checkpoints.values())).tensors.values()
+        cores, model_bytes = int(resources["CPU"]), 4 * sum(math.prod(info.shape) for info in tensors)
+        self._gpu_share = 0.0
+        if self._equipment.device == "cuda":
+            if not (gpus := int(resources.get("GPU", 0))):
+                raise RunError("Ray finds no GPU. Give it some, or set `device: cpu`.")
+            memory = torch.cuda.get_device_properties(0).total_memory
+            wanted, self._gpu_share = fit_gpu_workers(cores, gpus, memory, model_bytes, wanted)
+        workers, self._threads = fit_workers(cores, resources["memory"], model_bytes, wanted)
         self._seats = [_Seat(self._new_actor()) for _ in range(workers)]
         return self._seats
 
     def _new_actor(self) -> Any:
         # Threads are shared out here, so Ray is asked for no CPUs: more workers than cores must not wait for ever.
-        return self._ray.remote(Worker).options(num_cpus=0).remote(self._checkpoints, self._evaluator, self._threads)
+        actor = self._ray.remote(Worker).options(num_cpus=0, num_gpus=self._gpu_share)
+        return actor.remote(self._equipment, self._threads)

@@ -1,26 +1,30 @@
 """A study with its models and data opened and checked. Whatever is wrong with a user's input surfaces here."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
+from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import Keys, blame, read_yaml
-from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import open_evaluator
+from evomerge.errors import InputError, suggest
+from evomerge.evaluation.evaluator import Calibrates, open_evaluator
 from evomerge.evaluation.normalizers import NORMALIZERS
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import find_path
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
+from evomerge.searching.calibrating import Calibrator, assign_calibration
 from evomerge.searching.objective import Objective
 from evomerge.searching.space import BASE, REFERENCE, Point, SearchSpace
 from evomerge.searching.study import SearchOptions, Study
 from evomerge.store.summary import SPLITS, Split
+from evomerge.tensors.device import choose_device
 
 
 @dataclass(frozen=True)
@@ -32,29 +36,52 @@ class Candidate:
 
 
 class Problem:
-    def __init__(self, file: Path, overrides: Mapping[str, object]) -> None:
+    def __init__(self, file: Path, overrides: Mapping[str, object], device: str | None = None) -> None:
         """`overrides` replace entries of the study's `search` section. The cheapest checks come first."""
         self._file = file
         self.study = study = Study.parse(read_yaml(file), file)
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
         self.objective = Objective(study.domains)
-        with blame(file, "space"):
-            self.space: SearchSpace = load_plugin(SEARCH_SPACES, study.space.kind)(study.space, list(study.models))
+        with blame(None) if device else blame(file, "device"):
+            self.device = choose_device(device or study.device)
 
         self.references, self.checkpoints = self._open_models()
         with blame(file, "evaluator"):
-            self.evaluator = open_evaluator(self.checkpoints.get(REFERENCE, self.checkpoints[BASE]), study.evaluator)
+            reference = self.checkpoints.get(REFERENCE, self.checkpoints[BASE])
+            self.evaluator = open_evaluator(reference, study.evaluator, self.device)
+        calibrations = assign_calibration(study) if isinstance(self.evaluator, Calibrates) else {}
+        with blame(file, "space"):
+            space = load_plugin(SEARCH_SPACES, study.space.kind)
+            self.space: SearchSpace = space(study.space, list(study.models), list(calibrations))
         self.data = self._open_data()
 
-        self.engine = MergeEngine(self.checkpoints.__getitem__)
+        statistics: dict[str, Statistics] = {}
+        self.engine = MergeEngine(self.checkpoints.__getitem__, statistics.__getitem__, self.device)
+        self._baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "models"):
-            self.baselines = self._baselines()
+            # The soup is planned first, so that all parents' configurations are compared before any weights are fetched.
+            self.engine.build(self._merged("linear", list(study.models), None))
         with blame(file, "space"):
-            self.candidate("", self.space.starts[0].point)
+            self.engine.build(self.space.recipe(self.space.starts[0].point).recalibrated(lambda *_: None))
+        with blame(file, "baselines"):
+            for recipe in self._baseline_recipes.values():
+                self.engine.build(recipe.recalibrated(lambda *_: None))
+
+        needed = self.space.calibrates or "regmean" in self._baseline_recipes
+        test_clips = {clip for test in self.data["test"].values() for clip in test.clips}
+        self.calibrator = Calibrator(
+            calibrations if needed else {}, file, self.checkpoints, self.evaluator, test_clips, statistics
+        )
+        self.uncalibrated = [name for name in study.models if needed and name not in calibrations]
+
+    @cached_property
+    def baselines(self) -> dict[str, Candidate]:
+        """The base comes first. Calibration must be complete."""
+        return {name: self._candidate(name, recipe) for name, recipe in self._baseline_recipes.items()}
 
     def candidate(self, label: str, point: Point) -> Candidate:
-        return self._candidate(label, self.space.recipe(point), self.study.out_dtype)
+        return self._candidate(label, self._finished(self.space.recipe(point), self.study.out_dtype))
 
     def inputs(self) -> dict[str, Any]:
         """What a run cannot be resumed without, by its place in the study."""
@@ -62,14 +89,15 @@ class Problem:
         inputs: dict[str, Any] = {
             "out_dtype": study.out_dtype,
             "order of models and domains": [*study.models, *study.domains],
-            "search.seed": self.options.seed,
-            "search.sample": self.options.sample,
+            **{f"search.{key}": getattr(self.options, key) for key in ("seed", "sample", "screening", "sampler")},
             **{f"evaluator.{key}": value for key, value in study.evaluator.model_dump().items()},
             **{f"space.{key}": value for key, value in study.space.model_dump().items()},
             "decoding files of the reference model": self.evaluator.fingerprint,
         }
         for name, keys in self._model_keys().items():
             inputs[".".join(map(str, keys))] = self.checkpoints[name].fingerprint
+        if self.space.calibrates:
+            inputs |= {f"calibration of {name}": digest for name, digest in self.calibrator.inputs().items()}
         for name, domain in study.domains.items():
             digests = {split: sets[name].digest for split, sets in self.data.items() if name in sets}
             inputs |= {f"domains.{name}.{key}": value for key, value in (domain.model_dump() | digests).items()}
@@ -80,7 +108,8 @@ class Problem:
         return {BASE: ("base_model",), **reference, **{name: ("models", name) for name in self.study.models}}
 
     def _open_models(self) -> tuple[dict[str, str], dict[str, Checkpoint]]:
-        written = {BASE: self.study.base_model, REFERENCE: self.study.reference or "", **self.study.models}
+        parents = {name: parent.path for name, parent in self.study.models.items()}
+        written = {BASE: self.study.base_model, REFERENCE: self.study.reference or "", **parents}
         references: dict[str, str] = {}
         for name, keys in self._model_keys().items():
             with blame(self._file, *keys):
@@ -89,10 +118,10 @@ class Problem:
                 if twin not in (None, REFERENCE) and name != REFERENCE:
                     raise InputError(f"this is the same model as '{twin}'. Remove it, or correct the path.")
                 references[name] = reference
-        load, checkpoints = ModelLoader(references[BASE]), {}
+        self._load, checkpoints = ModelLoader(references[BASE]), {}
         for name, keys in self._model_keys().items():
             with blame(self._file, *keys):
-                checkpoints[name] = load(references[name])
+                checkpoints[name] = self._load(references[name])
         return references, checkpoints
 
     def _open_data(self) -> dict[Split, dict[str, SpeechSet]]:
@@ -117,22 +146,40 @@ class Problem:
                     )
         return data
 
-    def _baselines(self) -> dict[str, Candidate]:
-        def merged(label: str, method: str, models: list[str], dtype: str | None, **parameters: float) -> Candidate:
-            content = {"merge_method": method, "base_model": BASE, "parameters": {"weight": 1, **parameters}}
-            return self._candidate(label, Recipe.parse({**content, "models": models}), dtype)
-
-        parents, dtype = list(self.study.models), self.study.out_dtype
-        # The soup is planned first, so that all parents' configurations are compared before any weights are fetched.
-        soup = merged("soup", "linear", parents, dtype)
-        return {
-            BASE: merged(BASE, "linear", [BASE], dtype),
-            **{name: merged(name, "linear", [name], None) for name in parents},
-            "soup": soup,
-            "ties": merged("ties", "ties", parents, dtype, density=0.2),
+    def _choose_baselines(self, calibrated: Collection[str]) -> dict[str, Recipe]:
+        study, parents, dtype = self.study, list(self.study.models), self.study.out_dtype
+        anchored = [*parents, BASE] if BASE in calibrated else parents
+        own = {
+            BASE: self._merged("linear", [BASE], dtype),
+            **{name: self._merged("linear", [name], None) for name in parents},
+            "soup": self._merged("linear", parents, dtype),
+            "ties": self._merged("ties", parents, dtype, density=0.2),
+            "regmean": self._merged("regmean", anchored, dtype, calibrated),
         }
+        if study.baselines is None:
+            return {name: recipe for name, recipe in own.items() if name != "regmean" or self.space.calibrates}
+        chosen = {BASE: own[BASE]}
+        for name, written in study.baselines.items():
+            if name in own:
+                chosen[name] = own[name]
+                continue
+            with blame(self._file, "baselines"):
+                if not (written or "/" in name or find_path(name, [self._file.parent])):
+                    raise InputError(f"unknown baseline '{name}'. {suggest(name, own)} Write others as `NAME: MODEL`.")
+                self.checkpoints[name] = self._load(locate(written or name, [self._file.parent]))
+            chosen[name] = self._merged("linear", [name], None)
+        return chosen
 
-    def _candidate(self, label: str, recipe: Recipe, out_dtype: str | None) -> Candidate:
+    def _merged(
+        self, method: str, models: list[str], dtype: str | None, calibrated: Collection[str] = (), **parameters: float
+    ) -> Recipe:
+        entries = [{"model": m, "calibration": {"statistics": m} if m in calibrated else None} for m in models]
+        content = {"merge_method": method, "base_model": BASE, "parameters": {"weight": 1, **parameters}}
+        return self._finished(Recipe.parse({**content, "models": entries}), dtype)
+
+    def _finished(self, recipe: Recipe, out_dtype: str | None) -> Recipe:
         reference = REFERENCE if self.study.reference else None
-        recipe = recipe.model_copy(update={"reference": reference, "out_dtype": out_dtype, "seed": self.options.seed})
+        return recipe.model_copy(update={"reference": reference, "out_dtype": out_dtype, "seed": self.options.seed})
+
+    def _candidate(self, label: str, recipe: Recipe) -> Candidate:
         return Candidate(label, recipe, self.engine.build(recipe).fingerprint)

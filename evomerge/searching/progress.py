@@ -12,7 +12,7 @@ class Progress:
     """The base's mean error rate on all of dev, once known."""
 
     best: float | None
-    """The same for the best finalist that holds the guards."""
+    """The same for the finalist that would win now."""
 
     seconds: float
     seconds_left: float | None
@@ -24,4 +24,4 @@ class Progress:
     """What scoring the baselines and the test sets will add."""
 
     overtime: bool
-    """The time limit has passed, but the base and the first two trials are still being scored."""
+    """The time limit has passed, but the first trial and the base are still being scored."""

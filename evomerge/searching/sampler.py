@@ -20,8 +20,14 @@ _HEAD_START = 0.25
 
 
 class Sampler:
-    def __init__(self, dimensions: Sequence[Dimension], start: Point, seed: int) -> None:
-        self._start = start
+    def __init__(
+        self, dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float | None = None
+    ) -> None:
+        self._start = {dimension.name: start[dimension.name] for dimension in dimensions}
+        self._head_start = head_start or _HEAD_START
+        self.centre: Point = self._start
+        """The mean of the last generation's better half, with its commonest choices."""
+
         self._continuous = [d for d in dimensions if isinstance(d, Continuous)]
         self._categorical = [d for d in dimensions if isinstance(d, Categorical) and len(d.choices) > 1]
         self._optimizer = CatCMAwM(
@@ -35,30 +41,24 @@ class Sampler:
             seed=seed,
         )
         self._solutions: list[CatCMAwM.Solution] = []
-        self._centre: list[Point] = []
 
     def ask(self) -> list[Point]:
-        """The next generation.
-
-        From the second on, it begins with the mean of the last one's better half. Free of sampling noise, that point
-        is often the best candidate, though the optimiser learns nothing from it.
-        """
+        """The next generation."""
         self._solutions = [self._optimizer.ask() for _ in range(POPULATION)]
-        return [*self._centre, *map(self._point, self._solutions)]
+        return [self._point(solution) for solution in self._solutions]
 
     def tell(self, values: Sequence[float | None]) -> None:
         """One for each point asked. Lower is better, and None, for a failed trial, ranks last."""
-        drawn = values[len(self._centre) :]
-        worst = max((value for value in drawn if value is not None), default=0.0) + 1
+        worst = max((value for value in values if value is not None), default=0.0) + 1
         # The offset settles draws by order, and keeps the spread that scales the optimiser's bound penalty above zero.
-        ranked = [(worst if value is None else value) + index * 1e-9 for index, value in enumerate(drawn)]
+        ranked = [(worst if value is None else value) + index * 1e-9 for index, value in enumerate(values)]
         better = [self._point(self._solutions[index]) for index in np.argsort(ranked)[: POPULATION // 2]]
         means = {d.name: float(np.mean([float(point[d.name]) for point in better])) for d in self._continuous}
         modes = {}
         for dimension in self._categorical:
             choices = [point[dimension.name] for point in better]
             modes[dimension.name] = max(choices, key=choices.count)
-        self._centre = [{**self._start, **means, **modes}]
+        self.centre = {**self._start, **means, **modes}
         self._optimizer.tell(list(zip(self._solutions, ranked, strict=True)))
 
     def _point(self, solution: CatCMAwM.Solution) -> Point:
@@ -76,6 +76,6 @@ class Sampler:
     def _probabilities(self) -> np.ndarray:
         table = np.zeros((len(self._categorical), max((len(d.choices) for d in self._categorical), default=0)))
         for row, dimension in zip(table, self._categorical, strict=True):
-            row[: len(dimension.choices)] = (1 - _HEAD_START) / len(dimension.choices)
-            row[dimension.choices.index(str(self._start[dimension.name]))] += _HEAD_START
+            row[: len(dimension.choices)] = (1 - self._head_start) / len(dimension.choices)
+            row[dimension.choices.index(str(self._start[dimension.name]))] += self._head_start
         return table

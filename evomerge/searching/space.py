@@ -1,6 +1,6 @@
 """The plug-in point at which a point becomes a recipe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Protocol
 
@@ -11,7 +11,7 @@ from evomerge.merging.recipe import Recipe, check_module_name
 from evomerge.strategies.registry import find_strategy
 
 BASE, REFERENCE = "base", "reference"
-"""What recipes call these two models inside a search. Parents go by their names in the study."""
+"""What recipes call these two models inside a search. Parents, and statistics, go by the names of models."""
 
 Point = Mapping[str, float | str]
 
@@ -21,7 +21,7 @@ _Names = Annotated[
 
 
 class SpaceOptions(Section):
-    kind: str = "per_module"
+    kind: str = "layer_curves"
     modules: _Names | None = None
     methods: _Names | None = None
 
@@ -46,11 +46,15 @@ class Continuous:
     group: str | None = None
     """Coordinates of one group start out moving together. The sampler parts them as the trials give it cause."""
 
+    stage: str = ""
+    """A generation moves the dimensions of one stage only, so that its candidates have the rest in common."""
+
 
 @dataclass(frozen=True)
 class Categorical:
     name: str
     choices: tuple[str, ...]
+    stage: str = ""
 
 
 Dimension = Continuous | Categorical
@@ -67,7 +71,13 @@ class SearchSpace(Protocol):
     starts: Sequence[Start]
     """The first trials, the most dependable first."""
 
-    def __init__(self, options: SpaceOptions, parents: Sequence[str]) -> None:
-        """Raise InputError if the options do not suit the parents."""
+    calibrates: bool
+    """Whether any of its recipes uses calibration statistics."""
+
+    def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str]) -> None:
+        """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit."""
+
+    def probes(self, point: Point) -> Sequence[Start]:
+        """Changes that are too large for the sampler's steps. Those that gain are then tried together."""
 
     def recipe(self, point: Point) -> Recipe: ...

@@ -1,7 +1,8 @@
 """The trials of a run, kept as an Optuna study on SQLite."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import optuna
@@ -11,6 +12,7 @@ from sqlalchemy import URL
 
 from evomerge.merging.recipe import Recipe
 from evomerge.searching.problem import Candidate
+from evomerge.searching.racing import Outcome
 from evomerge.searching.space import Continuous, Dimension, Point
 
 _STUDY_NAME = "evomerge"
@@ -21,10 +23,23 @@ class Trial:
     number: int
     point: Point
     candidate: Candidate
-    value: float | None
-    """The objective on the screening sample, with its penalty for broken guards. None if the trial failed."""
+    outcome: Outcome | None
+    """None if the trial failed."""
 
     failure: str | None = None
+
+    @property
+    def value(self) -> float | None:
+        return self.outcome.value if self.outcome else None
+
+    def is_ahead(self, standard_errors: float) -> bool:
+        """Of the incumbent, at the end of a whole race."""
+        return bool(self.outcome and self.outcome.finished and self.outcome.lead > standard_errors)
+
+
+def best_trial(trials: Sequence[Trial]) -> Trial:
+    """The estimates of those that ran a whole race are the surer, so they rank first."""
+    return min(trials, key=lambda t: (not t.outcome.finished, t.outcome.value) if t.outcome else (True, math.inf))
 
 
 class TrialLog:
@@ -54,7 +69,7 @@ class TrialLog:
                 value=trial.value,
                 params=dict(trial.point),
                 distributions=self._distributions,
-                user_attrs={**notes, "failure": trial.failure},
+                user_attrs={**notes, "race": trial.outcome and asdict(trial.outcome), "failure": trial.failure},
             )
         )
         self.trials.append(trial)
@@ -63,4 +78,6 @@ class TrialLog:
 def _from_optuna(trial: FrozenTrial) -> Trial:
     notes = trial.user_attrs
     candidate = Candidate(notes["label"], Recipe.parse(notes["recipe"]), notes["fingerprint"])
-    return Trial(trial.number, trial.params, candidate, trial.value, notes["failure"])
+    return Trial(
+        trial.number, trial.params, candidate, Outcome(**notes["race"]) if notes["race"] else None, notes["failure"]
+    )

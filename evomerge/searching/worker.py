@@ -3,18 +3,46 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.evaluation.evaluator import Evaluator, Transcript
+from evomerge.checkpoints.statistics import Statistics
+from evomerge.evaluation.calibration import calibrate
+from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Decoded:
+class Equipment:
+    """What every worker is given once. Models and statistics go by their names in the search."""
+
+    checkpoints: Mapping[str, Checkpoint]
+    statistics: Mapping[str, Statistics]
+    evaluator: Evaluator
+    device: str
+
+
+@dataclass(frozen=True)
+class Transcribe:
+    recipe: Recipe
+    prepared: Sequence[Any]
+    drafts: Sequence[Sequence[int]]
+    shortcut: Shortcut | None
+
+
+@dataclass(frozen=True)
+class Calibrate:
+    model: str
+    prepared: Sequence[Any]
+    path: Path
+
+
+@dataclass(frozen=True)
+class Done:
     transcripts: list[Transcript]
     seconds: float
 
@@ -22,16 +50,25 @@ class Decoded:
 class Worker:
     """Holds one model in memory, and builds each candidate straight into it."""
 
-    def __init__(self, checkpoints: Mapping[str, Checkpoint], evaluator: Evaluator, threads: int) -> None:
+    def __init__(self, equipment: Equipment, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._engine = MergeEngine(checkpoints.__getitem__)
-        self._evaluator = evaluator
+        self._checkpoints, self._evaluator = equipment.checkpoints, equipment.evaluator
+        self._engine = MergeEngine(self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device)
         self._recipe: Recipe | None = None
 
-    def transcribe(self, recipe: Recipe, prepared: Sequence[Any], drafts: Sequence[Sequence[int]]) -> Decoded:
+    def perform(self, task: Transcribe | Calibrate) -> Done:
         started = time.perf_counter()
-        if recipe != self._recipe:
+        if isinstance(task, Calibrate):
+            self._recipe = None
+            calibrate(self._checkpoints[task.model], self._evaluator, task.prepared, task.path)
+            return Done([], time.perf_counter() - started)
+        if task.recipe != self._recipe:
             self._recipe = None  # A load that fails leaves parts of two candidates behind.
-            self._evaluator.load(self._engine.build(recipe))
-            self._recipe = recipe
-        return Decoded(self._evaluator.transcribe(prepared, drafts), time.perf_counter() - started)
+            self._evaluator.load(self._engine.build(task.recipe))
+            self._recipe = task.recipe
+        if task.shortcut:
+            assert isinstance(self._evaluator, Screens)
+            transcripts = self._evaluator.screen(task.prepared, task.drafts, task.shortcut)
+        else:
+            transcripts = self._evaluator.transcribe(task.prepared, task.drafts)
+        return Done(transcripts, time.perf_counter() - started)

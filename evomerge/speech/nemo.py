@@ -24,8 +24,8 @@ class _Row(BaseModel):
     speaker: str | None = None
 
 
-def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:
-    """`language` overrides what the lines say."""
+def read_manifest(path: Path, language: str | None = None, labelled: bool = True) -> list[Utterance]:
+    """`language` overrides what the lines say. If it is not `labelled`, transcripts are neither needed nor kept."""
     utterances = []
     uses: Counter[str] = Counter()
     # Not splitlines: a transcript may hold a Unicode line separator.
@@ -33,7 +33,7 @@ def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:
         if not line.strip():
             continue
         place = f"{path}, line {number}"
-        row = _parse(line, place)
+        row = _parse(line, place, labelled)
         name = row.audio_filepath + (f"@{row.offset}" if row.offset else "")
         uses[name] += 1
         utterances.append(
@@ -54,15 +54,16 @@ def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:
     return utterances
 
 
-def _parse(line: str, place: str) -> _Row:
+def _parse(line: str, place: str, labelled: bool) -> _Row:
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
         raise InputError(f"{place}: not a JSON object. Write one on each line, such as {_EXAMPLE}.")
+    fields = {key.strip().lower(): value for key, value in fields.items()}
     try:
-        return _Row.model_validate({key.strip().lower(): value for key, value in fields.items()})
+        return _Row.model_validate(fields if labelled else {**fields, "text": ""})
     except ValidationError as failure:
         error = failure.errors()[0]
         problem = "is missing" if error["type"] == "missing" else f"is wrong ({error['msg']})"

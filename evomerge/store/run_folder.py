@@ -28,7 +28,13 @@ class RunRecord(BaseModel):
     """Where each model was last found. Trials name models, so that they survive a move."""
 
     versions: dict[str, str]
-    finalists: list[int] = []
+    calibrations: dict[str, dict[str, Any]] = {}
+    """By model, as a recipe spells them. Statistics that the run computed have paths relative to its folder."""
+
+    screening: str | None = None
+    finalists: dict[int, float] = {}
+    """Their trials, each with the second of the run at which it had been scored."""
+
     exported: str | None = None
     """A hash of the recipe that `best/` was built from."""
 
@@ -72,22 +78,26 @@ class RunFolder:
             raise InputError(f"{self._record} is damaged, or from a newer evomerge. Restore it, or upgrade.") from None
 
     def save_record(self, record: RunRecord) -> None:
-        write_json(self._record, record.model_dump())
+        write_json(self._record, record.model_dump(mode="json"))
 
     def set_best_aside(self) -> None:
         names = (self.path / f"best.earlier-{number}" for number in count(1))
         self.best_model.rename(next(name for name in names if not name.exists()))
 
-    def results_name(self, fingerprint: str, split: str) -> str:
-        return f"utterances/{fingerprint[:16]}.{split}.jsonl"
+    def statistics_name(self, key: str) -> str:
+        return f"statistics/{key[:16]}.safetensors"
 
-    def read_results(self, fingerprint: str, split: str) -> list[dict[str, Any]]:
-        path = self.path / self.results_name(fingerprint, split)
+    def results_name(self, fingerprint: str, part: str) -> str:
+        """A part is a split, or a split and a shortcut as `SPLIT.SHORTCUT`."""
+        return f"{'screening' if '.' in part else 'utterances'}/{fingerprint[:16]}.{part}.jsonl"
+
+    def read_results(self, fingerprint: str, part: str) -> list[dict[str, Any]]:
+        path = self.path / self.results_name(fingerprint, part)
         return [json.loads(line) for line in read_text(path).split("\n") if line] if path.exists() else []
 
-    def write_results(self, fingerprint: str, split: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    def write_results(self, fingerprint: str, part: str, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        write_text(self.path / self.results_name(fingerprint, split), text)
+        write_text(self.path / self.results_name(fingerprint, part), text)
 
     def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
         for path in (self.database, self.best_recipe, self.best_model, self.summary, self.path / "utterances"):

@@ -19,7 +19,15 @@ class SplitRates(_Frozen):
     domains: dict[str, float]
 
 
+class Gap(_Frozen):
+    """The winner's mean less another model's, paired by utterance. Negative if the winner is better."""
+
+    mean: float
+    standard_error: float
+
+
 class SplitResult(SplitRates):
+    winner_gap: Gap | None = None
     broken_guards: list[str]
     utterances: str
     """The file, within the run folder, that has each utterance's hypothesis and error counts."""
@@ -27,6 +35,9 @@ class SplitResult(SplitRates):
 
 class ModelResult(_Frozen):
     trial: int | None = None
+    seconds: float | None = None
+    """When, in the run, a finalist had been scored."""
+
     dev: SplitResult | None = None
     test: SplitResult | None = None
 
@@ -55,6 +66,10 @@ class Summary(_Frozen):
     """In each domain, the parent or base that is best on dev: what keeping all the checkpoints would give."""
 
     finalists: list[ModelResult]
-    """The trials that were scored on all of dev, best first."""
+    """The trials that were scored on all of dev: the winner, then the others, best first."""
 
     failures: list[FailedTrial]
+    screening: str | None = None
+    """The shortcut by which trials were last raced, or `exact`."""
+
+    notes: list[str] = []

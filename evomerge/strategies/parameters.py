@@ -14,8 +14,12 @@ class SearchRange:
     shrinks: bool = False
     """Divide by √N for N models, which keeps the norm of a sum of unrelated task vectors."""
 
+    log: bool = False
+
     def at(self, coordinate: float, models: int) -> float:
         """The value for a coordinate in [0, 1]. One half gives the centre."""
+        if self.log:
+            return math.exp(SearchRange(*map(math.log, (self.low, self.centre, self.high))).at(coordinate, models))
         reach = self.high - self.centre if coordinate > 0.5 else self.centre - self.low
         return (self.centre + (2 * coordinate - 1) * reach) / (math.sqrt(models) if self.shrinks else 1)
 

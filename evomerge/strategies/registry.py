@@ -3,10 +3,11 @@
 from evomerge.documents import Keys, Mistake
 from evomerge.errors import suggest
 from evomerge.strategies.interpolation import Linear, Slerp
+from evomerge.strategies.regmean import RegMean
 from evomerge.strategies.strategy import MergeStrategy
 from evomerge.strategies.task_vectors import Dare, DareLinear, DareTies, TaskArithmetic, Ties, TiesDare
 
-_STRATEGIES = (Linear(), Slerp(), TaskArithmetic(), Ties(), Dare(), DareLinear(), DareTies(), TiesDare())
+_STRATEGIES = (Linear(), Slerp(), TaskArithmetic(), Ties(), Dare(), DareLinear(), DareTies(), TiesDare(), RegMean())
 
 
 def all_strategies() -> tuple[MergeStrategy, ...]:

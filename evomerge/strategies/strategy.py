@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 from torch import Tensor
 
 from evomerge.strategies.parameters import Parameter, Value
 from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.memo import Memo
+
+_Result = TypeVar("_Result", float, Tensor)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Settings:
     shared: Mapping[str, Value]
     models: Sequence[Mapping[str, Value]]
     seed: int = 0
+    anchored: bool = False
+    """The last of the models is the base itself, which has calibration audio on which it is to stay as it is."""
 
     def each(self, name: str) -> list[Value]:
         return [model[name] for model in self.models]
@@ -30,13 +35,17 @@ class Parents:
     name: str
     models: Sequence[Tensor]
     base: Tensor | None
-    statistics: dict[str, float]
+    grams: Sequence[Tensor | None]
+    """For each model, the Gram matrix of its inputs to this weight, if it was calibrated and the layer is linear."""
 
-    def remember(self, key: str, compute: Callable[[], float]) -> float:
-        """A number that depends on the parents alone, and is therefore kept between candidates."""
-        if key not in self.statistics:
-            self.statistics[key] = compute()
-        return self.statistics[key]
+    identities: Sequence[str]
+    """For each model, a key for its tensor, its Gram matrix and the base."""
+
+    memo: Memo
+
+    def remember(self, key: str, compute: Callable[[], _Result], model: int | None = None) -> _Result:
+        """What depends on the parents alone, or on one of them and the base, and is kept between candidates."""
+        return self.memo.get((key, *(self.identities if model is None else [self.identities[model]])), compute)
 
 
 class MergeStrategy(ABC):
@@ -50,6 +59,9 @@ class MergeStrategy(ABC):
 
     model_count: ClassVar[int | None] = None
     """The number of models that it merges, if that is fixed."""
+
+    calibrated: ClassVar[bool] = False
+    """Whether it uses the models' calibration statistics."""
 
     def check(self, settings: Settings) -> None:  # noqa: B027 (most methods have no such rule)
         """Raise InputError for values that are each legal, but not together."""

@@ -25,9 +25,12 @@ def fixed_order() -> Iterator[None]:
 class TensorEngine:
     """The arithmetic that merge methods share. No operation changes its arguments."""
 
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+
     def widen(self, tensor: Tensor) -> Tensor:
-        """In float32, or float64 if it already is."""
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        """On the engine's device, in float32, or float64 if it already is."""
+        return tensor.to(self._device).to(torch.promote_types(tensor.dtype, torch.float32))
 
     def is_finite(self, tensor: Tensor) -> bool:
         if not tensor.is_floating_point() or tensor.numel() == 0:
@@ -46,6 +49,18 @@ class TensorEngine:
         with fixed_order():
             return float((a.double() * b.double()).sum())
 
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        """In float64."""
+        with fixed_order():
+            return a.double() @ b.double()
+
+    def solve(self, target: Tensor, system: Tensor) -> Tensor:
+        """The X for which X · system = target. The system is symmetric."""
+        with fixed_order():
+            factor, failed = torch.linalg.cholesky_ex(system)
+            # Rounding can leave a Gram matrix just short of positive definite under a very small ridge.
+            return (torch.linalg.solve(system, target.T) if failed else torch.cholesky_solve(target.T, factor)).T
+
     def l1_norm(self, tensor: Tensor) -> float:
         with fixed_order():
             return float(tensor.abs().sum(dtype=torch.float64))
@@ -54,7 +69,10 @@ class TensorEngine:
         """A mask of exactly `count` entries, those of largest magnitude. Among equals the lower flat index wins."""
         size = tensor.numel()
         if not 0 < count < size:
-            return torch.full(tensor.shape, count > 0)
+            return torch.full(tensor.shape, count > 0, device=tensor.device)
+        if tensor.is_cuda:
+            order = tensor.abs().reshape(-1).argsort(descending=True, stable=True)
+            return torch.zeros_like(order, dtype=torch.bool).index_fill_(0, order[:count], True).reshape(tensor.shape)
         magnitudes = tensor.abs().reshape(-1).numpy()
         threshold = np.partition(magnitudes, size - count)[size - count]
         mask = magnitudes > threshold
@@ -64,4 +82,5 @@ class TensorEngine:
     def random_mask(self, shape: torch.Size, probability: float, key: tuple[int | str, ...]) -> Tensor:
         """Each entry is true with `probability`. Masks of one key are nested, so close values give close models."""
         generator = np.random.Generator(np.random.PCG64(int(hash_values(*key), 16)))
-        return torch.from_numpy(generator.random(shape.numel(), dtype=np.float32) < probability).reshape(shape)
+        mask = generator.random(shape.numel(), dtype=np.float32) < probability
+        return torch.from_numpy(mask).reshape(shape).to(self._device)

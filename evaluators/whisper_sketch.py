@@ -1,0 +1,80 @@
+"""An approximation of Whisper's encoder that computes a clip's own frames only.
+
+Whisper pads every clip to 30 seconds, and cutting the padding off changes what it hears: speech frames attend to the
+padding, above all to a few frames of very large norm. But the padding's states hardly depend on the speech. So they are
+computed once for each encoder, after a short template clip, and every clip attends to a thinned copy of them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, pad, scaled_dot_product_attention
+
+from .whisper_attention import Encoded, by_head, feed_forward, keys_and_values
+
+_MARGIN = 24
+"""Frames after the speech that are still computed."""
+
+_LANDMARKS, _LAST_FRAMES = 56, 8
+"""Padding frames that are kept one by one: those of the largest norm, and the end of the window."""
+
+_GROUPS = 48
+"""The other padding frames fall in runs that lengthen with the distance from the speech. One frame stands for each."""
+
+
+class Sketcher:
+    """For one set of encoder weights. Features are (mel bins, frames), and go on as their last frame."""
+
+    def __init__(self, encoder: Any, template: Tensor) -> None:
+        self._encoder, self._window = encoder, encoder.embed_positions.num_embeddings
+        self._shortest = template.shape[1] // 2
+        self._memories: list[Tensor] = []
+        x = self._embed(template, self._window)
+        prominence = torch.zeros(self._window)
+        for layer in encoder.layers:
+            x, memory = _through(layer, x, None, None)
+            self._memories.append(memory)
+            norms = x.float().norm(dim=1)
+            prominence = torch.maximum(prominence, norms / norms.median())
+        self._output = encoder.layer_norm(x)
+        prominence[: self._shortest + _MARGIN] = 0
+        prominence[-_LAST_FRAMES:] = torch.inf
+        self._is_landmark = torch.zeros(self._window, dtype=torch.bool)
+        self._is_landmark[prominence.topk(_LANDMARKS + _LAST_FRAMES).indices] = True
+
+    def encode(self, features: Tensor) -> Encoded:
+        own = min(self._window, max(features.shape[1] // 2, self._shortest) + _MARGIN)
+        kept, sizes = self._thinned(own)
+        x = self._embed(features, own)
+        bias = pad(sizes.log(), (own, 0))[None].to(x.dtype)
+        for layer, memory in zip(self._encoder.layers, self._memories, strict=True):
+            x, _ = _through(layer, x, memory[:, :, kept], bias)
+        return Encoded(torch.cat([self._encoder.layer_norm(x), self._output[kept]]), bias)
+
+    def _embed(self, features: Tensor, frames: int) -> Tensor:
+        encoder = self._encoder
+        # Two more than are needed, so that the convolutions' own zero padding shows only at the window's true end.
+        length = min(2 * frames + 2, 2 * self._window)
+        padded = pad(features[None], (0, length - features.shape[1]), mode="replicate").to(encoder.conv1.weight.dtype)
+        return gelu(encoder.conv2(gelu(encoder.conv1(padded))))[0].T[:frames] + encoder.embed_positions.weight[:frames]
+
+    def _thinned(self, first: int) -> tuple[Tensor, Tensor]:
+        """The frames kept from `first` on, and how many each stands for."""
+        frames = torch.arange(first, self._window)
+        landmarks, others = frames[self._is_landmark[first:]], frames[~self._is_landmark[first:]]
+        edges = (torch.linspace(0, 1, _GROUPS + 1) ** 2 * len(others)).round().long().unique()
+        middles = others[(edges[:-1] + edges[1:]) // 2]
+        return torch.cat([landmarks, middles]), torch.cat([torch.ones(len(landmarks)), edges.diff()])
+
+
+def _through(layer: Any, x: Tensor, padding: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The layer's output, and the keys and values that it attended to."""
+    attention, normed = layer.self_attn, layer.self_attn_layer_norm(x)
+    memory = keys_and_values(attention, normed)
+    if padding is not None:
+        memory = torch.cat([memory, padding], dim=2)
+    query = by_head(attention, attention.q_proj(normed))
+    heard = scaled_dot_product_attention(query[None], memory[:1], memory[1:], attn_mask=bias)[0]
+    x = x + attention.out_proj(heard.transpose(0, 1).flatten(1))
+    return x + feed_forward(layer, x), memory

@@ -1,0 +1,67 @@
+"""The file that holds a model's calibration statistics.
+
+It is a safetensors file of Gram matrices, beside a `format` number. Each is named for the weights whose input it
+describes, joined by `+`, since the query, key and value projections of a layer have one input.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from evomerge.checkpoints.weight_files import WeightFile
+from evomerge.errors import InputError, RunError
+from evomerge.files import staged
+
+_FORMAT = 1
+
+Grams = Mapping[tuple[str, ...], torch.Tensor]
+"""Σ xxᵀ over a layer's inputs x, by the names of the weights that receive them."""
+
+
+class Statistics:
+    """The file need not exist until it is first read."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = WeightFile(path)
+        self.path = path
+
+    @property
+    def digest(self) -> str:
+        return self._file.digest
+
+    def __contains__(self, weight: str) -> bool:
+        return weight in self._keys
+
+    def read(self, weight: str) -> torch.Tensor:
+        return self._file.tensors[self._keys[weight]]
+
+    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """That they are of a model with these tensors."""
+        for weight in self._keys:
+            if self.read(weight).shape != shapes.get(weight, ())[1:] * 2:
+                raise InputError(f"{self.path}: these statistics are of another model, as {weight} shows. Name audio.")
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        tensors = self._file.tensors
+        if "format" not in tensors or tensors["format"].tolist() != _FORMAT:
+            raise InputError(
+                f"{self.path}: not calibration statistics, or from a newer evomerge. "
+                "Name a file from a run's statistics folder, or a manifest of audio."
+            )
+        return {weight: key for key in tensors if key != "format" for weight in key.split("+")}
+
+
+def write_statistics(grams: Grams, path: Path) -> None:
+    """Each is scaled so that its trace equals its size, so a model with more audio does not count for more."""
+    tensors = {"+".join(names): gram * (len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
+    with staged(path) as new:
+        try:
+            save_file({**tensors, "format": torch.tensor(_FORMAT)}, new)
+        except SafetensorError as error:
+            raise RunError(f"{path} could not be written ({error}). Free some disk space, and try again.") from None
+        new.chmod(path.parent.stat().st_mode & 0o666)  # It is created for its owner only.

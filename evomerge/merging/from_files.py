@@ -1,0 +1,76 @@
+"""Building recipes whose models and calibration lie in files."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.statistics import Statistics
+from evomerge.errors import InputError
+from evomerge.evaluation.calibration import Calibration, CalibrationSet, calibrate
+from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
+from evomerge.merging.engine import MergeEngine
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.merging.recipe import Recipe
+from evomerge.store.cache import Cache
+
+_log = logging.getLogger("evomerge")
+
+
+def identity_note(models: list[str]) -> str:
+    return (
+        f"No calibration audio for {', '.join(models)}: regmean uses identity statistics there, and merges less well. "
+        "To mend that, add `calibration: MANIFEST` to each model's entry. It needs no transcripts."
+    )
+
+
+def check_pin(statistics: Statistics, sha256: str | None, model: str) -> None:
+    if sha256 and statistics.digest != sha256.lower():
+        raise InputError(
+            f"the calibration statistics of {model} are not those that its `sha256` pins. The model, the audio, the "
+            "hardware or a library has changed. Name the original file as `statistics`, or remove `sha256`."
+        )
+
+
+class FileMerge:
+    def __init__(self, recipe: Recipe, load: ModelLoader, device: str) -> None:
+        """Checks a located recipe, short of calibrating."""
+        self._recipe, self._load, self._device = recipe, load, device
+        self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
+        self.inputs = self._engine.build(recipe.recalibrated(lambda *_: None)).files
+        self._sets: dict[str, CalibrationSet] = {}
+        recipe.recalibrated(self._open_audio)
+
+    @contextmanager
+    def built(self) -> Iterator[tuple[MergedCheckpoint, Recipe]]:
+        """The merge, and its recipe with the statistics pinned. Those just computed last as long as the block."""
+        blocks = [block for block in self._recipe.blocks().values() if block.strategy.calibrated]
+        if bare := [m for block in blocks for m, c in zip(block.models, block.calibrations, strict=True) if not c]:
+            _log.warning(identity_note(list(dict.fromkeys(bare))))
+        with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
+            recipe = self._recipe.recalibrated(lambda model, given, _: self._stored(model, given, Path(scratch)))
+            yield self._engine.build(recipe), recipe
+
+    def _open_audio(self, model: str, calibration: Calibration, _: object) -> Calibration:
+        if not calibration.statistics and calibration.model_dump_json() not in self._sets:
+            if not self._sets:
+                reference = self._load(str(self._recipe.reference_model()))
+                self._evaluator = open_evaluator(reference, EvaluatorOptions(), self._device)
+            self._sets[calibration.model_dump_json()] = CalibrationSet(calibration, self._evaluator)
+        return calibration
+
+    def _stored(self, model: str, calibration: Calibration, scratch: Path) -> Calibration:
+        if calibration.statistics:
+            path = Path(calibration.statistics)
+        else:
+            clips, cache = self._sets[calibration.model_dump_json()], Cache()
+            key = clips.key(self._load(model), self._device)
+            path = scratch / f"{key}.safetensors"
+            if not (path.exists() or cache.fetch(key, path)):
+                calibrate(self._load(model), self._evaluator, clips.prepare(), path)
+                cache.keep(key, path)
+        statistics = self._engine.statistics(str(path))
+        check_pin(statistics, calibration.sha256, model)
+        return calibration.model_copy(update={"statistics": str(path), "sha256": statistics.digest})

@@ -1,0 +1,62 @@
+"""What a search tries, round by round: the starting points, probes round the best of them, then CMA-ES."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from evomerge.searching.sampler import POPULATION, Sampler
+from evomerge.searching.space import Categorical, Continuous, Dimension, Point, SearchSpace, Start
+from evomerge.searching.trials import Trial, best_trial
+
+Rounds = Generator[Sequence[Start], Sequence[Trial], None]
+"""Yields a round's points, and is sent their trials. It never ends."""
+
+_CLEAR_LEAD = 0.7
+"""The sampler's head start for the first point's methods if no other start could keep up with it."""
+
+
+def propose(space: SearchSpace, sampler: str, seed: int) -> Rounds:
+    trials = [*(yield space.starts[:1])]
+    trials += yield space.starts[1:]
+    if sampler == "random":
+        yield from _at_random(space.dimensions, seed)
+    unrivalled = not any(trial.outcome and trial.outcome.finished for trial in trials[1:])
+
+    origin = best_trial(trials)
+    probes = yield space.probes(origin.point)
+    gains = [probe for probe in probes if probe.is_ahead(0) and best_trial([origin, probe]) is probe]
+    if len(gains) > 1:
+        together = dict(origin.point)
+        for probe in sorted(gains, key=lambda probe: -(probe.value or 0)):
+            together |= {name: value for name, value in probe.point.items() if value != origin.point[name]}
+        gains += yield [Start("the best probes together", together)]
+    start = best_trial([origin, *gains]).point
+    yield from _evolve(space.dimensions, start, seed, _CLEAR_LEAD if unrivalled else None)
+
+
+def _evolve(dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float | None) -> Rounds:
+    """One CMA-ES for each stage. They take turns, each with the others held at their latest centres."""
+    stages = {
+        stage: [d for d in dimensions if d.stage == stage] for stage in dict.fromkeys(d.stage for d in dimensions)
+    }
+    samplers = [Sampler(own, start, (seed + index) % 2**32, head_start) for index, own in enumerate(stages.values())]
+    held = dict(start)
+    while True:
+        for sampler in samplers:
+            # Free of sampling noise, the centre is often the best candidate, though the optimiser learns nothing from it.
+            centre = [Start("CMA-ES centre", held)] if held != start else []
+            trials = yield [*centre, *(Start("CMA-ES", {**held, **point}) for point in sampler.ask())]
+            values = [trial.value for trial in trials[len(centre) :]]
+            if any(value is not None for value in values):
+                sampler.tell(values)
+                held = {**held, **sampler.centre}
+
+
+def _at_random(dimensions: Sequence[Dimension], seed: int) -> Rounds:
+    generator = np.random.default_rng(seed)
+
+    def draw(dimension: Categorical | Continuous) -> float | str:
+        return str(generator.choice(dimension.choices)) if isinstance(dimension, Categorical) else generator.random()
+
+    while True:
+        yield [Start("random", {d.name: draw(d) for d in dimensions}) for _ in range(POPULATION)]

@@ -1,0 +1,93 @@
+"""Candidates run against the incumbent on the same utterances, in growing samples, until they fall behind."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from evomerge.evaluation.counts import Edits
+from evomerge.evaluation.evaluator import Shortcut
+from evomerge.searching.objective import Objective, Rates
+from evomerge.searching.problem import Candidate
+from evomerge.searching.results import Results
+from evomerge.searching.samples import Selection
+
+_MOST_NOISE = 0.5
+"""What a shortcut may add to two models' differences, as a share of their sum of squares."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Where a race ended."""
+
+    utterances: int
+    value: float
+    """The incumbent's mean on all of dev, plus the paired difference, plus what guards seem to be broken by."""
+
+    lead: float
+    """Over the incumbent, in standard errors. Zero or less for a candidate that is behind, or seems to break a guard."""
+
+    finished: bool
+    """Whether it ran on the largest sample."""
+
+
+@dataclass(frozen=True)
+class Race:
+    results: Results
+    objective: Objective
+    base: Rates
+    incumbent: Candidate
+    samples: Sequence[Selection]
+    shortcut: Shortcut | None
+    slack: float
+    """How many standard errors a candidate may be behind, and still go on."""
+
+    def selections(self, candidate: Candidate) -> Iterator[Selection]:
+        """Each must be scored before the next is drawn."""
+        for sample in self.samples:
+            yield sample
+            if self._compare(candidate, sample).lead < -self.slack:
+                return
+
+    def outcome(self, candidate: Candidate) -> Outcome:
+        *_, last = self.selections(candidate)
+        return self._compare(candidate, last)
+
+    def _compare(self, candidate: Candidate, sample: Selection) -> Outcome:
+        results, objective = self.results, self.objective
+        known = results.rates(self.incumbent, results.dev)
+        gaps = results.differences(candidate, self.incumbent, sample, self.shortcut)
+        # On a small sample one word can break a guard that all of dev would hold, so it gets the benefit of the doubt.
+        unseen = {name: 1 - len(sample.indices[name]) / len(results.dev.indices[name]) for name in gaps}
+        hopeful = {
+            name: known[name] + gap.mean - gap.standard_error * math.sqrt(unseen[name]) for name, gap in gaps.items()
+        }
+        excess = sum(objective.broken_guards(hopeful, self.base).values())
+        overall = objective.difference(gaps)
+        behind = overall.mean + excess
+        spread = math.hypot(overall.standard_error, excess)
+        lead = -behind / spread if spread else 0.0
+        return Outcome(
+            utterances=len(sample.keys),
+            value=objective.value(known) + behind,
+            lead=min(lead, 0.0) if excess else lead,
+            finished=sample is self.samples[-1],
+        )
+
+
+def is_faithful(results: Results, first: Candidate, second: Candidate, sample: Selection, shortcut: Shortcut) -> bool:
+    """Whether a shortcut tells two models apart, utterance by utterance, as full decoding does.
+
+    One that erases their differences fails, and so does one whose own noise would drown them.
+    """
+
+    def gaps(way: Shortcut | None) -> list[int]:
+        ours, theirs = (_capped(results.edits(candidate, sample, way)) for candidate in (first, second))
+        return [a - b for a, b in zip(ours, theirs, strict=True)]
+
+    exact = gaps(None)
+    return math.dist(exact, gaps(shortcut)) ** 2 <= _MOST_NOISE * math.hypot(*exact) ** 2
+
+
+def _capped(edits: Mapping[str, Sequence[Edits]]) -> list[int]:
+    """So that one runaway transcript does not decide the matter."""
+    return [min(one.errors, one.length) for domain in edits.values() for one in domain]

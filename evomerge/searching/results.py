@@ -1,0 +1,107 @@
+"""Candidates' results on the study's utterances, as the run folder and the machine's cache hold them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+from evomerge.evaluation.counts import Edits, Scored, pool
+from evomerge.evaluation.evaluator import Shortcut, Transcript
+from evomerge.evaluation.paired import Difference, difference
+from evomerge.files import hash_values
+from evomerge.searching.objective import Rates
+from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.samples import Selection
+from evomerge.store.cache import Cache
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.summary import Split
+
+Key = tuple[str, int]
+
+
+class Results:
+    """Wherever a shortcut is an argument, None stands for full fidelity."""
+
+    def __init__(self, problem: Problem, folder: RunFolder, cache: Cache) -> None:
+        self._problem, self._folder, self._cache = problem, folder, cache
+        self.dev, self.test = (
+            Selection(split, {name: list(range(len(data))) for name, data in problem.data[split].items()})
+            for split in problem.data
+        )
+        self._held = lru_cache(maxsize=64)(self._read)
+
+    def of(self, candidate: Candidate, split: Split, shortcut: Shortcut | None = None) -> Mapping[Key, Scored]:
+        return self._held(candidate.fingerprint, _part(split, shortcut))
+
+    def missing(self, candidate: Candidate, selection: Selection, shortcut: Shortcut | None = None) -> list[Key]:
+        results = self.of(candidate, selection.split, shortcut)
+        return [key for key in selection.keys if key not in results]
+
+    def rates(self, candidate: Candidate, selection: Selection) -> Rates:
+        results, domains = self.of(candidate, selection.split), self._problem.study.domains
+        return {
+            name: pool((results[name, index] for index in indices), domains[name].metric).rate
+            for name, indices in selection.indices.items()
+        }
+
+    def edits(self, candidate: Candidate, selection: Selection, shortcut: Shortcut | None) -> dict[str, list[Edits]]:
+        results, domains = self.of(candidate, selection.split, shortcut), self._problem.study.domains
+        return {
+            name: [results[name, index].edits(domains[name].metric) for index in indices]
+            for name, indices in selection.indices.items()
+        }
+
+    def differences(
+        self, first: Candidate, second: Candidate, selection: Selection, shortcut: Shortcut | None = None
+    ) -> dict[str, Difference]:
+        ours, theirs = (self.edits(candidate, selection, shortcut) for candidate in (first, second))
+        return {name: difference(ours[name], theirs[name]) for name in ours}
+
+    def add(
+        self, candidate: Candidate, split: Split, shortcut: Shortcut | None, heard: Iterable[tuple[Key, Transcript]]
+    ) -> None:
+        part, data = _part(split, shortcut), self._problem.data[split]
+        results = self._held(candidate.fingerprint, part)
+        new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in heard}
+        results |= new
+        self._folder.write_results(candidate.fingerprint, part, self._rows(split, results, shortcut))
+        for domain in {domain for domain, _ in new} if not shortcut else ():
+            keys = [(domain, index) for index in range(len(data[domain]))]
+            if all(key in results for key in keys):
+                content = json.dumps([(results[key].hypothesis, results[key].tokens) for key in keys])
+                self._cache.keep(self._cache_key(candidate, split, domain), content)
+
+    def recall(self, candidate: Candidate, selection: Selection) -> None:
+        """Take from the cache what other runs have decoded at full fidelity."""
+        for domain in dict.fromkeys(domain for domain, _ in self.missing(candidate, selection)):
+            if path := self._cache.find(self._cache_key(candidate, selection.split, domain)):
+                with suppress(OSError, ValueError):
+                    stored = [Transcript(text, tuple(tokens)) for text, tokens in json.loads(path.read_text())]
+                    self.add(candidate, selection.split, None, (((domain, i), t) for i, t in enumerate(stored)))
+
+    def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
+        problem = self._problem
+        decoding = problem.evaluator.fingerprint, problem.study.evaluator.model_dump(exclude={"normalizer"})
+        return hash_values(
+            "transcripts", candidate.fingerprint, problem.data[split][domain].digest, decoding, problem.device
+        )
+
+    def _rows(self, split: Split, results: Mapping[Key, Scored], shortcut: Shortcut | None) -> Iterator[dict[str, Any]]:
+        for (domain, index), scored in sorted(results.items()):
+            utterance = self._problem.data[split][domain].utterances[index]
+            about = {} if shortcut else {"id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
+            yield {"domain": domain, "index": index, **about, **asdict(scored)}
+
+    def _read(self, fingerprint: str, part: str) -> dict[Key, Scored]:
+        return {
+            (row["domain"], row["index"]): Scored(
+                row["hypothesis"], tuple(row["tokens"]), Edits(**row["words"]), Edits(**row["characters"])
+            )
+            for row in self._folder.read_results(fingerprint, part)
+        }
+
+
+def _part(split: Split, shortcut: Shortcut | None) -> str:
+    return f"{split}.{shortcut.name}" if shortcut else split

@@ -1,0 +1,77 @@
+"""A run's results become its summary."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.results import Results
+from evomerge.searching.samples import Selection
+from evomerge.searching.space import BASE
+from evomerge.searching.standings import Finalist
+from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.summary import FailedTrial, Gap, ModelResult, Split, SplitRates, SplitResult, Summary
+
+
+class Summariser:
+    def __init__(self, problem: Problem, results: Results, folder: RunFolder, ranking: Sequence[Finalist]) -> None:
+        self._problem, self._results, self._folder, self._ranking = problem, results, folder, ranking
+        self._winner = ranking[0]
+
+    def summary(
+        self, record: RunRecord, trials: int, failures: Mapping[int, str], notes: list[str], complete: bool
+    ) -> Summary:
+        def of_finalist(finalist: Finalist, tested: bool) -> ModelResult:
+            seconds = None if finalist.trial is None else record.finalists.get(finalist.trial)
+            return self._result(finalist.candidate, tested).model_copy(
+                update={"trial": finalist.trial, "seconds": seconds}
+            )
+
+        study = self._problem.study
+        baselines = {name: self._result(candidate, True) for name, candidate in self._problem.baselines.items()}
+        return Summary(
+            complete=complete,
+            trials=trials,
+            seconds=round(record.seconds, 1),
+            metrics={name: domain.metric for name, domain in study.domains.items()},
+            parents=list(study.models),
+            best=of_finalist(self._winner, True),
+            baselines=baselines,
+            best_parents=self._best_parents([baselines.get(name, ModelResult()) for name in (BASE, *study.models)]),
+            finalists=[of_finalist(finalist, False) for finalist in self._ranking if finalist.trial is not None],
+            failures=[FailedTrial(trial=trial, reason=reason) for trial, reason in failures.items()],
+            screening=record.screening,
+            notes=notes,
+        )
+
+    def _best_parents(self, models: list[ModelResult]) -> dict[Split, SplitRates]:
+        dev = [model.dev.domains for model in models if model.dev]
+        test = [model.test.domains for model in models if model.test]
+        if len(dev) < len(models):
+            return {}
+        chosen = {domain: min(range(len(dev)), key=lambda index: dev[index][domain]) for domain in dev[0]}
+        splits: dict[Split, list[dict[str, float]]] = {"dev": dev, "test": test}
+        return {
+            split: SplitRates(mean=self._problem.objective.mean(rates), domains=rates)
+            for split, scored in splits.items()
+            if len(scored) == len(models)
+            and (rates := {domain: scored[index][domain] for domain, index in chosen.items() if domain in scored[0]})
+        }
+
+    def _result(self, candidate: Candidate, tested: bool) -> ModelResult:
+        test = self._split_result(candidate, self._results.test) if tested else None
+        return ModelResult(dev=self._split_result(candidate, self._results.dev), test=test)
+
+    def _split_result(self, candidate: Candidate, selection: Selection) -> SplitResult | None:
+        results, objective, base = self._results, self._problem.objective, self._problem.baselines[BASE]
+        winner = self._winner.candidate
+        if not selection.keys or any(results.missing(model, selection) for model in (candidate, base, winner)):
+            return None
+        rates = results.rates(candidate, selection)
+        mean, gaps = objective.mean(rates), results.differences(winner, candidate, selection)
+        return SplitResult(
+            mean=mean,
+            domains=dict(rates),
+            winner_gap=None if mean is None else Gap(**asdict(objective.difference(gaps))),
+            broken_guards=list(objective.broken_guards(rates, results.rates(base, selection))),
+            utterances=self._folder.results_name(candidate.fingerprint, selection.split),
+        )

@@ -1,0 +1,61 @@
+"""A method that looks at data: what each model's layers receive on its own audio."""
+
+import torch
+from torch import Tensor
+
+from evomerge.errors import InputError
+from evomerge.strategies.parameters import Parameter, SearchRange
+from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
+from evomerge.tensors.engine import TensorEngine
+
+
+class RegMean(MergeStrategy):
+    """After Jin et al., arXiv 2212.09849, on task vectors τᵢ and with a ridge ε.
+
+    With Gᵢ the Gram matrix of model i's inputs to the layer, aᵢ its emphasis and Hᵢ = aᵢ(Gᵢ + εI/N):
+
+        Δ = (Σ wᵢτᵢHᵢ)(Σ Hᵢ)⁻¹
+
+    Directions that no audio reaches get the soup. A base that has audio adds its aG to the second sum alone.
+    """
+
+    name = "regmean"
+    summary = "Give each linear layer the weights that best reproduce every model on its own calibration audio."
+    base_role = "origin"
+    calibrated = True
+    parameters = (
+        Parameter("weight", "scale of the model's task vector", 1.0, True, search=SearchRange(0.5, 1, 1.5)),
+        Parameter("emphasis", "how much the model's audio counts", 1.0, True, (0, 1e3), SearchRange(0, 1, 3)),
+        Parameter(
+            "ridge", "pull towards the soup", 0.03, limits=(1e-4, 1e9), search=SearchRange(0.001, 0.03, 1, log=True)
+        ),
+        Parameter("lambda", "scale of the merged task vector", 1.0, search=SearchRange(0.5, 1, 1.5)),
+    )
+
+    def check(self, settings: Settings) -> None:
+        if not any(settings.each("emphasis")[: -1 if settings.anchored else None]):
+            raise InputError("every model's emphasis is zero. Raise one.")
+
+    def merge(self, parents: Parents, settings: Settings, engine: TensorEngine) -> Tensor:
+        base = parents.base
+        assert base is not None
+        count = len(parents.models) - settings.anchored
+        taus = [theta - base for theta in parents.models[:count]]
+        emphases = settings.each("emphasis")
+        scales = [weight * emphasis for weight, emphasis in zip(settings.each("weight"), emphases, strict=True)][:count]
+        summed, total = engine.weighted_sum(taus, scales), sum(emphases[:count])
+        if all(gram is None for gram in parents.grams):
+            return base + summed * (settings.shared["lambda"] / total)
+
+        def response(index: int) -> Tensor:
+            """τG."""
+            tau, gram = taus[index].double(), parents.grams[index]
+            return tau if gram is None else parents.remember("response", lambda: engine.product(tau, gram), index)
+
+        ridge = settings.shared["ridge"] / count
+        target = engine.weighted_sum(map(response, range(count)), scales) + summed.double() * ridge
+        size = base.shape[1]
+        grams = (torch.eye(size, device=base.device) if gram is None else gram for gram in parents.grams)
+        system = engine.weighted_sum((gram.double() for gram in grams), emphases)
+        system.diagonal().add_(ridge * total)
+        return base + (engine.solve(target, system) * settings.shared["lambda"]).to(base.dtype)
