@@ -12,7 +12,7 @@ from evomerge.files import hash_values
 
 
 class Resident:
-    """One model for each precision asked for. Each takes on the candidate when it is next used, and only what differs."""
+    """One model for each precision. Each takes on the candidate when it is next used, and only what differs."""
 
     def __init__(self, config: Any, generation: Any, folder: Path, device: str) -> None:
         self._config, self._generation, self._folder, self._device = config, generation, folder, device

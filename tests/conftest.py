@@ -7,6 +7,14 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def home(tmp_path_factory):
+    """Each file of tests starts with an empty cache, and none touches the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVOMERGE_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """A folder with a small Whisper, `base`, and its fine-tunes `a`, `b` and `c`. Tests must not change it."""

@@ -11,9 +11,12 @@ from evomerge_evaluators.whisper import WhisperEvaluator
 
 
 class Faulty(WhisperEvaluator):
-    def __init__(self, reference, options):
-        super().__init__(reference, options)
+    def __init__(self, reference, options, device):
+        super().__init__(reference, options, device)
         self.orders = Path(os.environ["FAULTS"])
+
+    def shortcuts(self, examples):
+        return []
 
     def load(self, candidate):
         seen = self.orders / "seen"

@@ -15,6 +15,10 @@ from safetensors.torch import load_file, save_file
 from transformers import WhisperConfig, WhisperForConditionalGeneration, WhisperProcessor
 
 import evomerge
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
+from evomerge.evaluation.normalizers import plain
+from evomerge.evaluation.speech_set import SpeechSet
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -82,6 +86,23 @@ def stock_transcripts(model, manifest, language, max_new_tokens):
     task = {"language": language, "task": "transcribe"} if whisper.generation_config.is_multilingual else {}
     tokens = whisper.generate(features, max_new_tokens=max_new_tokens, **task)
     return processor.batch_decode(tokens, skip_special_tokens=True)
+
+
+class Listener:
+    """An evaluator with a model loaded and a manifest's clips prepared."""
+
+    def __init__(self, model, manifest, language, max_new_tokens, reference=None, device="cpu"):
+        load, options = ModelLoader(), EvaluatorOptions(max_new_tokens=max_new_tokens)
+        self.evaluator = open_evaluator(load(str(reference or model)), options, device)
+        self.evaluator.load(load(str(model)))
+        data = SpeechSet(manifest, language, self.evaluator, plain)
+        self.prepared = [data.prepare(index) for index in range(len(data))]
+
+    def hear(self, drafts=None):
+        return self.evaluator.transcribe(self.prepared, drafts or [()] * len(self.prepared))
+
+    def texts(self):
+        return [transcript.text for transcript in self.hear()]
 
 
 def save_study(family, folder):

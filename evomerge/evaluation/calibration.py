@@ -76,7 +76,7 @@ CalibrationEntry = Annotated[Calibration, BeforeValidator(_spelt_out)]
 
 class CalibrationSet:
     def __init__(self, calibration: Calibration, evaluator: Evaluator) -> None:
-        """Of lines spread evenly through each manifest it keeps the longest clips, which cost no more than short ones."""
+        """Of lines spread through each manifest it keeps the longest clips, which cost no more than short ones."""
         if not isinstance(evaluator, Calibrates):
             raise InputError("this evaluator cannot calibrate. Name stored statistics, or use another merge method.")
         self._evaluator = evaluator

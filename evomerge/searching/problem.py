@@ -60,7 +60,7 @@ class Problem:
         self.engine = MergeEngine(self.checkpoints.__getitem__, statistics.__getitem__, self.device)
         self._baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "models"):
-            # The soup is planned first, so that all parents' configurations are compared before any weights are fetched.
+            # The soup is planned first, so that all configurations are compared before any weights are fetched.
             self.engine.build(self._merged("linear", list(study.models), None))
         with blame(file, "space"):
             self.engine.build(self.space.recipe(self.space.starts[0].point).recalibrated(lambda *_: None))

@@ -43,7 +43,7 @@ def _evolve(dimensions: Sequence[Dimension], start: Point, seed: int, head_start
     held = dict(start)
     while True:
         for sampler in samplers:
-            # Free of sampling noise, the centre is often the best candidate, though the optimiser learns nothing from it.
+            # Free of sampling noise, the centre is often the best candidate. The optimiser is not told of it.
             centre = [Start("CMA-ES centre", held)] if held != start else []
             trials = yield [*centre, *(Start("CMA-ES", {**held, **point}) for point in sampler.ask())]
             values = [trial.value for trial in trials[len(centre) :]]

@@ -24,7 +24,7 @@ class Outcome:
     """The incumbent's mean on all of dev, plus the paired difference, plus what guards seem to be broken by."""
 
     lead: float
-    """Over the incumbent, in standard errors. Zero or less for a candidate that is behind, or seems to break a guard."""
+    """Over the incumbent, in standard errors. Zero or less for one that is behind, or seems to break a guard."""
 
     finished: bool
     """Whether it ran on the largest sample."""

@@ -28,7 +28,7 @@ class Selection:
 
 
 class Samples:
-    """Growing samples of dev. Each has an equal share of every domain, as far as its size allows, and holds the last."""
+    """Growing samples of dev. Each holds the last, and has equal shares of the domains as far as they go."""
 
     def __init__(self, lengths: Mapping[str, Sequence[int]], size: int, seed: int) -> None:
         """`lengths` are those of the transcripts, and `size` is about that of the first sample."""

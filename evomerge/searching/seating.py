@@ -21,7 +21,7 @@ def fit_workers(cores: int, memory: float, model_bytes: int, wanted: int | None)
 def fit_gpu_workers(
     cores: int, gpus: int, gpu_memory: float, model_bytes: int, wanted: int | None
 ) -> tuple[int, float]:
-    """Workers, and each one's share of a GPU. One worker leaves a GPU idle while its Python runs, so several share it."""
+    """Workers, and each one's share of a GPU. One alone would leave the GPU idle while its Python runs."""
     fitting = min(_MOST_PER_GPU, cores // gpus, int(gpu_memory // (2 * model_bytes + _GPU_OVERHEAD)))
     workers = wanted or gpus * max(1, fitting)
     return workers, math.floor(100 / math.ceil(workers / gpus)) / 100

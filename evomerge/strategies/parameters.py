@@ -19,7 +19,8 @@ class SearchRange:
     def at(self, coordinate: float, models: int) -> float:
         """The value for a coordinate in [0, 1]. One half gives the centre."""
         if self.log:
-            return math.exp(SearchRange(*map(math.log, (self.low, self.centre, self.high))).at(coordinate, models))
+            exponents = SearchRange(math.log(self.low), math.log(self.centre), math.log(self.high))
+            return math.exp(exponents.at(coordinate, models))
         reach = self.high - self.centre if coordinate > 0.5 else self.centre - self.low
         return (self.centre + (2 * coordinate - 1) * reach) / (math.sqrt(models) if self.shrinks else 1)
 

@@ -24,7 +24,7 @@ def test_every_public_name_exists():
 def test_methods_lists_each_method_with_its_parameters(cli):
     status, out, _ = cli("methods")
     assert status == 0
-    for word in ("linear or lerp", "slerp", "task_arithmetic", "dare_linear", "dare_ties", "ties_dare", "density"):
+    for word in ("linear or lerp", "slerp", "task_arithmetic", "dare_linear", "ties_dare", "regmean", "density"):
         assert word in out
 
 
@@ -65,6 +65,12 @@ def broken(tmp_path_factory):
         ("language: it", "language: itallian", "line 7, domains.it.language: "),
         ("max_new_tokens: 5", "max_new_tokens: 448", "has room for 444"),
         ("max_new_tokens: 5", "normalizer: plian", "Did you mean 'plain'?"),
+        ("search:", "baselines: [sopu]\nsearch:", "unknown baseline 'sopu'. Did you mean 'soup'?"),
+        ("search:", "baselines: {joint: {broken}/wide}\nsearch:", "wide has d_model 32"),
+        ("search:", "device: tpu\nsearch:", "device: Input should be 'auto', 'cpu' or 'cuda'"),
+        ("{family}/b\n", "{path: {family}/b, calibration: gone.jsonl}\n", "there is no file 'gone.jsonl'"),
+        ("{family}/b\n", "{path: {family}/b, calibration: {broken}/damaged.jsonl}\n", "damaged.jsonl, line 2: "),
+        ("{family}/b\n", "{path: {family}/b, calibration: {data}/i-test.jsonl}\n", "its clips are in a test set"),
         ("  b:", "  soup:", "Choose another"),
         ("{family}/b\n", "{family}/gone\n", "line 4, models.b: there is no file or folder"),
         ("{family}/b\n", "{family}/a\n", "the same model as 'a'"),

@@ -11,27 +11,19 @@ from transformers import WhisperFeatureExtractor
 import evomerge
 from evomerge import InputError
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
-from evomerge.evaluation.normalizers import plain
-from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.merging.engine import MergeEngine
 from evomerge_evaluators.drafts import guess
-from tiny import DEMO, WHISPER, edit_json, save_clips, save_fine_tune, stock_transcripts, weights, whisper_files
-
-
-class Listener:
-    def __init__(self, model, manifest, language, max_new_tokens):
-        checkpoint = ModelLoader()(str(model))
-        self.evaluator = open_evaluator(checkpoint, EvaluatorOptions(max_new_tokens=max_new_tokens))
-        self.evaluator.load(checkpoint)
-        data = SpeechSet(manifest, language, self.evaluator, plain)
-        self.prepared = [data.prepare(index) for index in range(len(data))]
-
-    def hear(self, drafts=None):
-        return self.evaluator.transcribe(self.prepared, drafts or [()] * len(self.prepared))
-
-    def texts(self):
-        return [transcript.text for transcript in self.hear()]
+from tiny import (
+    DEMO,
+    WHISPER,
+    Listener,
+    edit_json,
+    save_clips,
+    save_fine_tune,
+    stock_transcripts,
+    weights,
+    whisper_files,
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +47,7 @@ def test_whisper_tiny_gives_the_transcripts_of_generate(language, limit, speech)
 def test_a_neighbours_draft_saves_passes_and_changes_nothing(speech):
     listener = Listener(WHISPER, speech, "en", 64)
     passes = []
-    listener.evaluator._model.proj_out.register_forward_hook(lambda *_: passes.append(1))
+    listener.evaluator._resident.model().proj_out.register_forward_hook(lambda *_: passes.append(1))
 
     def hear(drafts):
         passes.clear()
@@ -143,7 +135,9 @@ def test_an_untied_head_is_used(family, noises, tmp_path):
 def test_the_prompt_has_the_language_asked_for(language, token, family, noises):
     listener = Listener(family / "a", noises, language, 1)
     fed = []
-    listener.evaluator._model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0]))
+    listener.evaluator._resident.model().get_input_embeddings().register_forward_hook(
+        lambda _, given, __: fed.append(given[0])
+    )
     listener.hear()
     assert fed[0].tolist() == [50258, token, 50359, 50363] * 2
 
@@ -161,7 +155,7 @@ def test_a_gentle_fine_tune_is_scored_with_exactly_the_weights_that_are_exported
         recipe = evomerge.Recipe.parse({**content, "out_dtype": dtype})
         evaluator = Listener(family / "base", noises, "fr", 1).evaluator
         evaluator.load(MergeEngine(ModelLoader()).build(recipe))
-        resident = evaluator._model.state_dict()
+        resident = evaluator._resident.model().state_dict()
         exported = weights(evomerge.merge(recipe, tmp_path / dtype))
         assert all(torch.equal(resident[name], tensor.float()) for name, tensor in exported.items())
 

@@ -6,7 +6,7 @@ from evomerge.reporting.verdict import verdict
 def summary(winner, soup, broken=()):
     def model(dev, test, broken=(), trial=None):
         def split(rate, guards):
-            return {"mean": rate, "domains": {"[red]en": rate}, "broken_guards": guards, "utterances": ""}
+            return {"mean": rate, "domains": {"[red]en": rate}, "broken_guards": guards, "utterances": f"{dev}"}
 
         return {"trial": trial, "dev": split(dev, []), "test": split(test, broken)}
 
@@ -37,3 +37,9 @@ def test_a_guard_broken_on_test_is_flagged():
     dev, test = result_tables(result)
     assert (dev.title, dev.rows[-1]) == ("Dev CER, %", ["winner", "20.0", "20.0"])
     assert test.rows[-1] == ["winner", "45.0*", "45.0"]
+
+
+def test_a_winner_that_is_a_baseline_is_not_passed_off_as_a_find():
+    sentences = verdict(summary(winner=(0.2, 0.3), soup=(0.2, 0.3)))
+    assert sentences[1] == "It is the same model as the baseline soup: the search found NO BETTER one."
+    assert sentences[2] == "On dev the winner (20.0%) beats every other baseline; the nearest is base (40.0%)."

@@ -4,20 +4,22 @@ from hypothesis import strategies as st
 
 import evomerge
 from evomerge.searching.space import Continuous, SpaceOptions
+from evomerge_search_spaces.layer_curves import LayerCurvesSpace
 from evomerge_search_spaces.per_module import PerModuleSpace
 
 
 def test_weights_densities_lambda_and_the_method_are_searched_in_each_module():
-    dimensions = {d.name: d for d in PerModuleSpace(SpaceOptions(), ["fr", "it"]).dimensions}
+    dimensions = {d.name: d for d in PerModuleSpace(SpaceOptions(), ["fr", "it"], ["fr"]).dimensions}
     for module in ("encoder", "decoder"):
         names = ["weight/fr", "weight/it", "density/fr", "density/it", "lambda"]
         assert {f"{module}/{name}" for name in names} <= dimensions.keys()
         assert set(dimensions[f"{module}/method"].choices) == {method.name for method in evomerge.methods()}
 
 
-@given(parents=st.integers(1, 4), data=st.data())
-def test_every_point_is_a_legal_recipe(parents, data):
-    space = PerModuleSpace(SpaceOptions(), list("wxyz"[:parents]))
+@pytest.mark.parametrize("kind", [PerModuleSpace, LayerCurvesSpace])
+@given(parents=st.integers(1, 4), calibrated=st.sets(st.sampled_from(["w", "x", "base"])), data=st.data())
+def test_every_point_is_a_legal_recipe(kind, parents, calibrated, data):
+    space = kind(SpaceOptions(), list("wxyz"[:parents]), calibrated)
     coordinate = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
     point = {
         d.name: data.draw(coordinate if isinstance(d, Continuous) else st.sampled_from(d.choices))
@@ -26,7 +28,33 @@ def test_every_point_is_a_legal_recipe(parents, data):
     blocks = space.recipe(point).blocks()
     assert list(blocks) == ["encoder", "decoder"]
     for block in blocks.values():
-        assert len(block.settings("w", 0, seed=0).models) == len(block.models) > 0
+        assert len(block.settings("w", data.draw(coordinate), seed=0).models) == len(block.models) > 0
+
+
+@pytest.mark.parametrize(("calibrated", "first"), [([], "soup"), (["x"], "regmean")])
+def test_regmean_comes_first_where_there_is_audio(calibrated, first):
+    space = LayerCurvesSpace(SpaceOptions(), ["x", "y"], calibrated)
+    assert (space.starts[0].label, space.calibrates) == (first, bool(calibrated))
+
+
+def test_a_probe_leaves_a_parent_out_altogether():
+    space = LayerCurvesSpace(SpaceOptions(), ["x", "y"], ["x", "y"])
+    probes = {probe.label: space.recipe(probe.point) for probe in space.probes(space.starts[0].point)}
+    assert list(probes) == ["without x", "without y", "weaker", "stronger"]
+    assert [block.models for block in probes["without x"].blocks().values()] == [("y",), ("y",)]
+
+
+def test_curves_are_flat_at_the_start_and_tilt_one_model_in_one_module():
+    space, flat = (kind(SpaceOptions(), ["x", "y"], ["x"]) for kind in (LayerCurvesSpace, PerModuleSpace))
+    start = space.starts[0].point
+    assert space.recipe(start) == flat.recipe(flat.starts[0].point)
+    blocks = space.recipe({**start, "decoder/slope/x": 1.0}).blocks()
+
+    def weights(module):
+        return [blocks[module].settings("w", depth, seed=0).each("weight") for depth in (0, 1)]
+
+    assert weights("decoder") == [[0.4, 1], [1.6, 1]]
+    assert weights("encoder") == [[1, 1], [1, 1]]
 
 
 def test_starts_stay_inside_a_narrowed_space():

@@ -1,4 +1,4 @@
-"""Searches whose workers fail. Candidate 0 is the base, so candidate n is trial n - 1."""
+"""Searches whose workers fail. The base is candidate 1, so a later candidate n is trial n - 1."""
 
 import json
 import time
@@ -21,6 +21,7 @@ def faulty_study(study, tmp_path, monkeypatch):
     (tmp_path / "seen").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     monkeypatch.setenv("FAULTS", str(tmp_path))
 
     def with_faults(faults):
@@ -31,7 +32,7 @@ def faulty_study(study, tmp_path, monkeypatch):
 
 
 def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_study, tmp_path):
-    study = faulty_study({1: "die once", 3: "raise", **dict.fromkeys(range(6, 14), "raise")})
+    study = faulty_study({0: "die once", 3: "raise", **dict.fromkeys(range(6, 18), "raise")})
     with pytest.raises(evomerge.RunError, match="8 trials in a row failed, the last with MemoryError: no room"):
         evomerge.search(study, tmp_path / "run", trials=63, workers=1)
     assert (tmp_path / "run" / "best.yaml").exists()
@@ -44,8 +45,8 @@ def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_stud
             memory[progress.trials] = sum(process.memory_info().rss for process in (psutil.Process(), *actors))
 
     summary = evomerge.search(study, tmp_path / "run", trials=63, workers=1, on_progress=watch)
-    assert (summary.complete, summary.trials) == (True, 54)
-    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(5, 13))]
+    assert (summary.complete, summary.trials) == (True, 50)
+    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(5, 17))]
     # Keeping each candidate's weights would add 150 MB.
     assert memory[63] - memory[min(memory)] < 75e6
 
@@ -57,8 +58,8 @@ def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(fa
 
     def watch(progress):
         nonlocal skipped
-        assert skipped or progress.seconds < 300, "the rest of the generation is waiting for the stuck candidate"
-        if len((tmp_path / "seen").read_text().split()) == 14:  # The base, five starts and a generation.
+        assert skipped or progress.seconds < 300, "the rest of the round is waiting for the stuck candidate"
+        if len((tmp_path / "seen").read_text().split()) == 10:  # The base, five starts and four probes.
             skipped = 3600
 
     summary = evomerge.search(faulty_study({6: "hang"}), tmp_path / "run", minutes=60, workers=2, on_progress=watch)

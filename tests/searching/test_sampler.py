@@ -19,7 +19,7 @@ def generations(seed, count):
     for _ in range(count):
         points = sampler.ask()
         sampler.tell([toy(point, noise) for point in points])
-        drawn.append(points[-POPULATION:])
+        drawn.append(points)
     return drawn
 
 
@@ -39,11 +39,11 @@ def test_the_seed_and_the_values_decide_everything():
     assert generations(1, 4) == generations(1, 4) != generations(2, 4)
 
 
-@pytest.mark.parametrize("values", [[0.3] * 9, [None] * 8 + [0.3]])
+@pytest.mark.parametrize("values", [[0.3] * POPULATION, [None] * (POPULATION - 1) + [0.3]])
 @pytest.mark.parametrize("dimensions", [DIMENSIONS, DIMENSIONS[1:], [Categorical("method", ("a",)), Continuous("x")]])
 def test_draws_and_failures_leave_it_sound(dimensions, values):
     sampler = Sampler(dimensions, START, 0)
     for _ in range(30):
         points = sampler.ask()
         assert all(0 <= point["x"] <= 1 and point["method"] in METHODS for point in points)
-        sampler.tell(values[-len(points) :])
+        sampler.tell(values)

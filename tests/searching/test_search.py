@@ -17,9 +17,10 @@ from filelock import FileLock
 import evomerge
 from evomerge import InputError
 from evomerge.evaluation.normalizers import plain
+from evomerge.searching.trials import TrialLog
 from tiny import edit_json, edited, same_files, stock_transcripts
 
-TRIALS = 17  # Five starts, one generation, and part of a second.
+TRIALS = 22  # Five starts, the probes, one generation, and part of a second.
 
 
 def stored_trials(run):
@@ -60,9 +61,11 @@ def test_the_summary_has_the_winner_and_every_baseline(finished):
 
 
 def test_the_first_trials_are_the_simple_merges(finished):
-    _, summary, _ = finished
-    finalists = {finalist.trial: finalist.dev for finalist in summary.finalists}
-    assert (finalists[0], finalists[1]) == (summary.baselines["soup"].dev, summary.baselines["ties"].dev)
+    run, summary, _ = finished
+    trials = TrialLog(run / "study.db").trials
+    assert [t.candidate.label for t in trials[:5]] == ["soup", "ties", "task arithmetic", "a alone", "b alone"]
+    for trial in trials[:2]:
+        assert trial.candidate.fingerprint[:16] in summary.baselines[trial.candidate.label].dev.utterances
 
 
 def test_stock_transformers_reproduces_the_figures_from_the_export(finished, study):
@@ -129,7 +132,7 @@ def test_files_added_to_an_earlier_winner_are_kept(finished, study, tmp_path):
 
 def test_no_trial_starts_without_the_time_to_make_it_a_finalist(finished, study, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "run")
-    edit_json(run / "run.json", seconds=0, seconds_per_utterance=60)  # Four minutes to screen, ten for all of dev.
+    edit_json(run / "run.json", seconds=0, seconds_per_utterance=60)  # Ten minutes for all of dev.
     assert evomerge.search(study, run, minutes=8).trials == TRIALS
 
 
@@ -162,7 +165,8 @@ def test_a_second_search_in_the_same_folder_is_refused(finished, study):
         evomerge.search(study, finished[0])
 
 
-def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path):
+def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     run = tmp_path / "run"
 
     def stop_at(trials, how):

@@ -1,0 +1,89 @@
+"""A search that starts from regmean, on real Ray actors, and what can be rebuilt from it."""
+
+import json
+import shutil
+
+import pytest
+
+import evomerge
+from evomerge import InputError
+from evomerge.searching.trials import TrialLog
+from tiny import same_files, save_clips
+
+TRIALS = 13
+
+
+@pytest.fixture(scope="module")
+def finished(family, study, tmp_path_factory):
+    """`fr` is calibrated on its domain's dev audio, `b` on unlabelled clips, the base on the guard's, and `c` not."""
+    folder = tmp_path_factory.mktemp("calibrated")
+    manifest = save_clips(folder / "unlabelled.jsonl", [""] * 3, seed=9)
+    manifest.write_text(manifest.read_text().replace(', "text": ""', ""))
+    models = f"  b: {{path: {family}/b, calibration: unlabelled.jsonl}}\n  c: {family}/c\n"
+    text = study.read_text().replace("  a:", "  fr:").replace(f"  b: {family}/b\n", models)
+    text = text.replace("weight: 2", "max_regression: 0.9") + f"baselines: [regmean, {{joint: {family}/c}}]\n"
+    (folder / "study.yaml").write_text(text)
+    return folder / "run", evomerge.search(folder / "study.yaml", folder / "run", trials=TRIALS, workers=2)
+
+
+@pytest.fixture
+def exported(finished, tmp_path):
+    """Trial 0's folder and recipe, from a copy of the run whose statistics are then deleted."""
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    [model] = evomerge.export(run, tmp_path / "exported", trial=0)
+    shutil.rmtree(run / "statistics")
+    return model, model.with_suffix(".yaml")
+
+
+def test_regmean_is_the_first_trial_and_the_run_names_the_model_without_audio(finished):
+    run, summary = finished
+    first = TrialLog(run / "study.db").trials[0].candidate
+    assert first.label == "regmean"
+    assert first.fingerprint[:16] in summary.baselines["regmean"].dev.utterances
+    assert list(json.loads((run / "run.json").read_text())["calibrations"]) == ["fr", "b", "base"]
+    assert summary.notes[0].startswith("No calibration audio for c: ")
+
+
+def test_only_the_baselines_asked_for_are_scored_and_any_checkpoint_can_be_one(finished, family, study):
+    baselines = finished[1].baselines
+    assert list(baselines) == ["base", "regmean", "joint"]
+    alone = evomerge.evaluate(family / "c", study.parent / "f-test.jsonl", language="fr", max_new_tokens=5)
+    assert baselines["joint"].test.domains["fr"] == alone.mean
+
+
+def test_the_winner_is_rebuilt_after_a_move(finished, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "moved")
+    assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "out"), run / "best")
+
+
+def test_the_audio_alone_gives_the_same_bits(exported, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    model, recipe = exported
+    assert same_files(evomerge.merge(recipe, tmp_path / "out"), model)
+
+
+def test_statistics_other_than_the_pinned_ones_are_refused(exported, tmp_path):
+    _, recipe = exported
+    assert "clips: 16" in recipe.read_text()
+    recipe.write_text(recipe.read_text().replace("clips: 16", "clips: 2"))
+    with pytest.raises(InputError, match="not those that its `sha256` pins"):
+        evomerge.merge(recipe, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_export_with_statistics_needs_neither_the_run_nor_the_audio(finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    evomerge.export(run, tmp_path / "exported", trial=0, statistics=True)
+    shutil.rmtree(run)
+    recipe = (tmp_path / "exported").rename(tmp_path / "sent") / "trial-0.yaml"
+    recipe.write_text(recipe.read_text().replace(".jsonl", ".gone"))
+    assert same_files(evomerge.merge(recipe, tmp_path / "out"), recipe.with_suffix(""))
+
+
+def test_another_run_finds_statistics_and_baselines_in_the_cache(finished, tmp_path, monkeypatch):
+    run, first = finished
+    monkeypatch.setattr("evomerge.searching.pool.private_ray", lambda: pytest.fail("work was done twice"))
+    second = evomerge.search(run.parent / "study.yaml", tmp_path / "run", trials=1)
+    for name, result in first.baselines.items():
+        assert second.baselines[name].test.domains == result.test.domains

@@ -1,0 +1,105 @@
+"""Who wins a race, and who wins the search, given each utterance's errors."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from evomerge.evaluation.evaluator import Transcript
+from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.racing import Race, is_faithful
+from evomerge.searching.results import Results
+from evomerge.searching.samples import Selection
+from evomerge.searching.standings import Standings
+from evomerge.store.cache import Cache
+from evomerge.store.run_folder import RunFolder
+from tiny import save_clips
+
+SIZE, WORDS = 16, 10
+SAMPLES = [Selection("dev", {"main": list(range(n)), "guard": list(range(n))}) for n in (4, 8, SIZE)]
+SHORTCUT = SimpleNamespace(name="quick")
+
+
+@pytest.fixture(scope="module")
+def problem(family, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("evidence")
+    save_clips(folder / "dev.jsonl", ["yes " * WORDS] * SIZE)
+    (folder / "study.yaml").write_text(f"""\
+base_model: {family}/base
+models: {{a: {family}/a}}
+domains:
+  main: {{dev: dev.jsonl}}
+  guard: {{dev: dev.jsonl, weight: 0, max_regression: 0.01}}
+""")
+    return Problem(folder / "study.yaml", {})
+
+
+@pytest.fixture
+def results(problem, tmp_path):
+    return Results(problem, RunFolder(tmp_path), Cache())
+
+
+@pytest.fixture
+def model(results):
+    def with_errors(name, main, guard=(0,) * SIZE, shortcut=None):
+        candidate = Candidate(name, None, name)
+        heard = {
+            (domain, index): Transcript("no " * wrong + "yes " * (WORDS - wrong), ())
+            for domain, errors in {"main": main, "guard": guard}.items()
+            for index, wrong in enumerate(errors)
+        }
+        results.add(candidate, "dev", shortcut, heard.items())
+        return candidate
+
+    return with_errors
+
+
+@pytest.fixture
+def race(problem, results, model):
+    return Race(results, problem.objective, {"guard": 0}, model("incumbent", [3] * SIZE), SAMPLES, None, 0.25)
+
+
+def test_a_loser_stops_at_the_first_sample_and_still_has_a_value(race, model):
+    outcome = race.outcome(model("loser", [5] * 4, [0] * 4))
+    assert (outcome.utterances, outcome.finished) == (8, False)
+    assert (outcome.value, outcome.lead) == pytest.approx((0.5, -2))
+
+
+def test_a_lucky_start_is_found_out_on_a_larger_sample(race, model):
+    assert race.outcome(model("lucky", [2] * 4 + [9] * 12)).utterances == 16
+
+
+def test_a_better_candidate_runs_the_whole_race(race, model):
+    outcome = race.outcome(model("better", [2] * SIZE))
+    assert outcome.finished
+    assert (outcome.value, outcome.lead) == pytest.approx((0.2, 4))
+
+
+def test_no_gain_makes_up_for_a_broken_guard(race, model):
+    assert race.outcome(model("forgetful", [0] * SIZE, [1] * SIZE)).lead <= 0
+
+
+@pytest.mark.parametrize(
+    ("errors", "guard", "winner"),
+    [
+        ([2] * 3 + [5] * 13, 0, 0),
+        ([0] + [5] * 15, 0, 0),
+        ([4] * 4 + [5] * 12, 0, 7),
+        ([0] * SIZE, 1, 0),
+    ],
+    ids=["three utterances", "one lucky utterance", "four utterances", "a broken guard"],
+)
+def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, problem, results, model):
+    base = model("base", [9] * SIZE)
+    standings = Standings(results, problem.objective, base, starts=5)
+    standings.admit(None, base)
+    standings.admit(0, model("start", [5] * SIZE))
+    standings.admit(7, model("later", errors, [guard] * SIZE))
+    assert standings.ranking[0].trial == winner
+
+
+@pytest.mark.parametrize(("heard", "faithful"), [([1, 2, 1, 2], True), ([5] * 4, False), ([9, 0, 9, 0], False)])
+def test_a_shortcut_that_erases_or_drowns_a_difference_is_unfaithful(heard, faithful, results, model):
+    pair = model("tuned", [1] * 4), model("base", [5] * 4)
+    model("tuned", heard, shortcut=SHORTCUT)
+    model("base", [5] * 4, shortcut=SHORTCUT)
+    assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful

@@ -1,0 +1,74 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+import evomerge
+from evomerge.checkpoints.statistics import write_statistics
+from tiny import weights
+
+OUT, IN = 5, 8
+
+
+def noise(seed, rows=OUT):
+    return torch.randn(rows, IN, generator=torch.Generator().manual_seed(seed))
+
+
+BASE, A, B = map(noise, range(3))
+
+
+def regmean(folder, *models, **parameters):
+    """Each model is a matrix, the rows that it receives (or None), and its own parameters."""
+    folder, entries = Path(tempfile.mkdtemp(dir=folder)), []
+    save_file({"w": BASE}, folder / "base.safetensors")
+    for index, (matrix, inputs, own) in enumerate(models):
+        path = folder / f"{'base' if matrix is BASE else index}.safetensors"
+        save_file({"w": matrix}, path)
+        entries.append({"model": str(path), "parameters": own})
+        if inputs is not None:
+            write_statistics({("w",): inputs.T @ inputs}, folder / f"gram-{index}.safetensors")
+            entries[-1]["calibration"] = str(folder / f"gram-{index}.safetensors")
+    recipe = {"merge_method": "regmean", "base_model": str(folder / "base.safetensors"), "parameters": parameters}
+    return weights(evomerge.merge({**recipe, "models": entries}, folder / "out"))["w"]
+
+
+def close(a, b):
+    return torch.allclose(a, b, atol=2e-3)
+
+
+@given(seed=st.integers(3, 999), ridge=st.floats(0.001, 1), weight=st.floats(0.5, 1.5), scale=st.floats(0.5, 1.5))
+def test_it_is_the_least_squares_fit_to_each_model_on_its_own_inputs(seed, ridge, weight, scale, tmp_path_factory):
+    inputs = [noise(seed, 3), noise(seed + 1, 20) * 7]
+    models = (A, inputs[0], {"weight": weight}), (B, inputs[1], {})
+    merged = regmean(tmp_path_factory.getbasetemp(), *models, **{"ridge": ridge, "lambda": scale})
+    rows = [torch.cat([x * IN**0.5 / x.norm(), torch.eye(IN) * (ridge / 2) ** 0.5]) for x in inputs]
+    wanted = torch.cat([rows[0] @ (weight * (A - BASE)).T, rows[1] @ (B - BASE).T])
+    assert close(merged, BASE + scale * torch.linalg.lstsq(torch.cat(rows), wanted).solution.T)
+
+
+def test_one_model_comes_back_and_a_huge_ridge_gives_the_soup(tmp_path):
+    assert close(regmean(tmp_path, (A, noise(3, 2), {})), A)
+    assert close(regmean(tmp_path, (A, noise(3, 2), {}), (B, noise(4, 2), {}), ridge=1e9), (A + B) / 2)
+
+
+def test_each_direction_goes_to_the_model_that_hears_it_and_the_rest_to_the_soup(tmp_path):
+    axes = torch.eye(IN)
+    merged = regmean(tmp_path, (A, axes[:2], {}), (B, axes[2:4], {}), (BASE, axes[4:6], {}), ridge=1e-4)
+    assert close(merged, torch.cat([A[:, :2], B[:, 2:4], BASE[:, 4:6], (A + B)[:, 6:] / 2], dim=1))
+
+
+def test_a_model_without_audio_gets_identity_statistics_and_a_warning(tmp_path, caplog):
+    identity = regmean(tmp_path, (A, noise(3, 4), {}), (B, torch.eye(IN), {}))
+    assert not caplog.text
+    assert close(regmean(tmp_path, (A, noise(3, 4), {}), (B, None, {})), identity)
+    assert "1.safetensors: regmean uses identity statistics" in caplog.text
+
+
+def test_a_model_without_emphasis_has_no_say(tmp_path):
+    assert close(regmean(tmp_path, (A, noise(3, 4), {}), (B, noise(4, 4), {"emphasis": 0})), A)
+    with pytest.raises(evomerge.InputError, match="emphasis is zero"):
+        regmean(tmp_path, (A, noise(3, 4), {"emphasis": 0}), (BASE, noise(4, 4), {}))

@@ -1,0 +1,53 @@
+"""The CUDA path against the CPU's. These need neither Ray nor Optuna, and so keep clear of `evomerge.api`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.statistics import Statistics
+from evomerge.evaluation.calibration import calibrate
+from evomerge.merging.engine import MergeEngine
+from evomerge.merging.recipe import Recipe
+from tiny import Listener, save_clips
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@pytest.fixture
+def listeners(family, tmp_path):
+    manifest = save_clips(tmp_path / "set.jsonl", list("abcdefgh"))
+    return {device: Listener(family / "a", manifest, "fr", 5, device=device) for device in ("cpu", "cuda")}
+
+
+def assert_same_merge(method, family, models):
+    recipe = Recipe.parse({"merge_method": method, "base_model": str(family / "base"), "models": models})
+    engines = (MergeEngine(ModelLoader(), lambda path: Statistics(Path(path)), on) for on in ("cpu", "cuda"))
+    cpu, cuda = (engine.build(recipe) for engine in engines)
+    for name in cpu.tensors:
+        assert torch.allclose(cuda.read(name).cpu(), cpu.read(name), atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["ties", "dare_ties", "ties_dare"])
+def test_merges_agree(method, family):
+    models = [{"model": str(family / name), "parameters": {"weight": 1, "density": 0.4}} for name in "ab"]
+    assert_same_merge(method, family, models)
+
+
+def test_calibration_agrees(listeners, family, tmp_path):
+    for device, listener in listeners.items():
+        calibrate(ModelLoader()(str(family / "a")), listener.evaluator, listener.prepared, tmp_path / device)
+    cpu, cuda = (Statistics(tmp_path / device).read("model.decoder.layers.1.fc2.weight") for device in listeners)
+    assert torch.allclose(cuda, cpu, atol=1e-3)
+    calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(tmp_path / "cuda")}}
+    assert_same_merge("regmean", family, [calibrated, str(family / "b")])
+
+
+def test_transcripts_agree_and_half_precision_comes_close(listeners):
+    gpu, exact = listeners["cuda"], listeners["cpu"].hear()
+    assert gpu.hear() == exact
+    [half] = gpu.evaluator.shortcuts(gpu.prepared)
+    screened = gpu.evaluator.screen(gpu.prepared, [()] * len(exact), half)
+    assert half.name == "float16"
+    assert sum(a == b for a, b in zip(screened, exact, strict=True)) >= len(exact) / 2
