@@ -33,6 +33,8 @@ from .whisper_sketch import Sketcher
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 _KEPT_ENCODINGS_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
 _TEMPLATE_FRAMES = 150
+_PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+"""Keys of a configuration that have no say in a transcript."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,10 @@ class WhisperEvaluator:
         self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
         self._sketcher: tuple[str, Sketcher] | None = None
-        self.fingerprint = hash_values(vocabulary, read_json(folder / "generation_config.json"))
+        architecture = {key: value for key, value in reference.config.items() if key not in _PROVENANCE}
+        self.fingerprint = hash_values(
+            vocabulary, architecture, self._extractor.to_dict(), read_json(folder / "generation_config.json")
+        )
         self.sample_rate: int = self._extractor.sampling_rate
         self.longest_clip: float = self._extractor.chunk_length
 

@@ -139,7 +139,7 @@ def export(
         raise InputError("give either --trial or --top, not both.")
     if top is not None and top < 1:
         raise InputError(f"--top must be 1 or more, not {top}.")
-    return export_trials(RunFolder(Path(run)), Path(out), trial, top, overwrite, statistics, choose_device(device))
+    return export_trials(RunFolder(Path(run)), Path(out), trial, top, overwrite, statistics, device)
 
 
 def methods() -> list[Method]:

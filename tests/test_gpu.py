@@ -36,11 +36,12 @@ def test_merges_agree(method, family):
 
 
 def test_calibration_agrees(listeners, family, tmp_path):
+    files = {device: tmp_path / f"{device}.safetensors" for device in listeners}
     for device, listener in listeners.items():
-        calibrate(ModelLoader()(str(family / "a")), listener.evaluator, listener.prepared, tmp_path / device)
-    cpu, cuda = (Statistics(tmp_path / device).read("model.decoder.layers.1.fc2.weight") for device in listeners)
+        calibrate(ModelLoader()(str(family / "a")), listener.evaluator, listener.prepared, files[device])
+    cpu, cuda = (Statistics(files[device]).read("model.decoder.layers.1.fc2.weight") for device in listeners)
     assert torch.allclose(cuda, cpu, atol=1e-3)
-    calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(tmp_path / "cuda")}}
+    calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(files["cuda"])}}
     assert_same_merge("regmean", family, [calibrated, str(family / "b")])
 
 

@@ -47,18 +47,19 @@ class Statistics:
 
     @cached_property
     def _keys(self) -> dict[str, str]:
-        tensors = self._file.tensors
+        tensors = self._file.tensors if self.path.suffix.lower() == ".safetensors" else {}
         if "format" not in tensors or tensors["format"].tolist() != _FORMAT:
             raise InputError(
                 f"{self.path}: not calibration statistics, or from a newer evomerge. "
-                "Name a file from a run's statistics folder, or a manifest of audio."
+                "Name a file from a run's statistics folder, or a manifest as `audio`."
             )
         return {weight: key for key in tensors if key != "format" for weight in key.split("+")}
 
 
+@torch.inference_mode()
 def write_statistics(grams: Grams, path: Path) -> None:
-    """Each is scaled so that its trace equals its size, so a model with more audio does not count for more."""
-    tensors = {"+".join(names): gram * (len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
+    """Each is scaled in place, to a trace equal to its size, so a model with more audio does not count for more."""
+    tensors = {"+".join(names): gram.mul_(len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
     with staged(path) as new:
         try:
             save_file({**tensors, "format": torch.tensor(_FORMAT)}, new)

@@ -147,7 +147,7 @@ def _search(call: Callable[..., Summary], folder: Path) -> None:
     except SearchInterrupted as interruption:
         if interruption.summary:
             _print_results(interruption.summary, folder)
-        saved = "The best so far is exported" if interruption.summary else "Nothing was fully scored yet"
+        saved = "The best so far is exported" if interruption.summary else "There is no result to export yet"
         typer.echo(f"Interrupted. {saved}; the same command resumes.", err=True)
         raise typer.Exit(130) from None
     _print_results(summary, folder)

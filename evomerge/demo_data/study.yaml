@@ -18,4 +18,4 @@ domains:                           # dev sets steer the search; test sets are de
 evaluator: {normalizer: plain, max_new_tokens: 64}
 
 # This is sized for five minutes. For real work remove `sample`, and give it hundreds of trials or `minutes: 40`.
-search: {trials: 14, sample: 12, seed: 0}
+search: {trials: 22, sample: 12, seed: 0}

@@ -53,6 +53,7 @@ class Block:
                 values[name] = value
             return values
 
+        seed = seed if self.strategy.random else 0
         try:
             models = [resolve(rules) for rules in self.model_rules]
             settings = Settings(resolve(self.shared_rules), models, seed, anchored=self.base in self.models)

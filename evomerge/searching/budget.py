@@ -1,9 +1,13 @@
 """The limits of a search, counted over all the commands that have worked on the run."""
 
+import os
 import time
+from contextlib import suppress
 
+from evomerge.files import hash_values
 from evomerge.searching.pool import WorkerPool
-from evomerge.searching.study import SearchOptions
+from evomerge.searching.problem import Problem
+from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
 _DEFAULT_TRIALS = 60
@@ -13,13 +17,20 @@ _CAUTION = 1.1
 
 class Budget:
     def __init__(
-        self, options: SearchOptions, folder: RunFolder, record: RunRecord, workers: WorkerPool, started: float
+        self, problem: Problem, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool, started: float
     ) -> None:
         """`started` is when this command began, by `time.monotonic`."""
+        options = problem.options
         self.trials = options.trials or (None if options.minutes else _DEFAULT_TRIALS)
         self.seconds = options.minutes and options.minutes * 60
         self._folder, self._record, self._workers = folder, record, workers
         self._origin = started - record.seconds
+        # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
+        self._cache = cache
+        self._key = hash_values("pace", problem.evaluator.fingerprint, problem.device, os.cpu_count())
+        if record.seconds_per_utterance is None and (path := cache.find(self._key)):
+            with suppress(OSError, ValueError):
+                record.seconds_per_utterance = float(path.read_text())
 
     @property
     def elapsed(self) -> float:
@@ -41,6 +52,8 @@ class Budget:
 
     def book(self) -> None:
         """Save the run's record, with the time spent so far."""
+        if self._pace != self._record.seconds_per_utterance:
+            self._cache.keep(self._key, str(self._pace))
         self._record.seconds, self._record.seconds_per_utterance = self.elapsed, self._pace
         self._folder.save_record(self._record)
 

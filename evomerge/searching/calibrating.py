@@ -61,8 +61,10 @@ class Calibrator:
                     check_pin(stored, calibration.sha256, name)
                     continue
                 self._sets[name] = clips = CalibrationSet(calibration, evaluator)
-                if 2 * sum(clip in test_clips for clip in clips.clips) > len(clips.clips):
-                    raise InputError("its clips are in a test set, so the merge would be tuned on it. Use other audio.")
+                if leaked := sum(clip in test_clips for clip in clips.clips):
+                    raise InputError(
+                        f"{leaked} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
+                    )
 
     def inputs(self) -> dict[str, str]:
         """A hash for each model."""
@@ -93,9 +95,10 @@ class Calibrator:
         for name, calibration in self._given.items():
             statistics = self.statistics[name]
             check_pin(statistics, calibration.sha256, name)
-            if name in record.calibrations and record.calibrations[name]["sha256"] != statistics.digest:
+            file, known = self._names.get(name, calibration.statistics), record.calibrations.get(name, {})
+            if known.get("statistics") == file and known["sha256"] != statistics.digest:
                 raise InputError(
                     f"{statistics.path} is not the file that this run's trials used. Restore it, or use another --out."
                 )
-            pinned = {"statistics": self._names.get(name, calibration.statistics), "sha256": statistics.digest}
+            pinned = {"statistics": file, "sha256": statistics.digest}
             record.calibrations[name] = calibration.model_copy(update=pinned).model_dump(exclude_none=True)

@@ -156,8 +156,8 @@ class Driver:
         pair, sample = (self._unchecked, self._base), self._samples.check
         while self._shortcuts:
             shortcut = self._shortcuts[0]
-            self.activity = f"checking the shortcut {shortcut.name}"
-            for candidate in pair:
+            for candidate in (one for one in pair if self._results.missing(one, sample, shortcut)):
+                self.activity = f"checking the shortcut {shortcut.name}"
                 self._scorer.complete([candidate], sample, shortcut, candidate, self._tick_in_time)
             if is_faithful(self._results, *pair, sample, shortcut):
                 break

@@ -17,6 +17,7 @@ from evomerge.searching.space import BASE
 from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.store.summary import Summary
+from evomerge.tensors.device import choose_device
 
 
 def standalone(recipe: Recipe, record: RunRecord) -> Recipe:
@@ -29,6 +30,8 @@ def export_trials(
     folder: RunFolder, out: Path, trial: int | None, top: int | None, overwrite: bool, statistics: bool, device: str
 ) -> list[Path]:
     record = folder.record()
+    # The bits that were scored come only from the kind of device that the run used.
+    device = choose_device("cpu" if (device.lower(), record.inputs["device"]) == ("auto", "cpu") else device)
     trials = TrialLog(folder.database).trials
     numbers = [trial] if trial is not None else _leaders(folder, top)
     load = ModelLoader(record.models[BASE])

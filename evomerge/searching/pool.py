@@ -166,6 +166,8 @@ class WorkerPool:
         resources, wanted = self._ray.cluster_resources(), self._wanted
         tensors = next(iter(self._equipment.checkpoints.values())).tensors.values()
         cores, model_bytes = int(resources["CPU"]), 4 * sum(math.prod(info.shape) for info in tensors)
+        if self._equipment.statistics:  # A worker that calibrates also holds Gram matrices larger than the model.
+            model_bytes += model_bytes // 2
         self._gpu_share = 0.0
         if self._equipment.device == "cuda":
             if not (gpus := int(resources.get("GPU", 0))):

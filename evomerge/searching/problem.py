@@ -17,6 +17,7 @@ from evomerge.evaluation.normalizers import NORMALIZERS
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import find_path
 from evomerge.merging.engine import MergeEngine
+from evomerge.merging.from_files import identity_note
 from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration
@@ -25,6 +26,11 @@ from evomerge.searching.space import BASE, REFERENCE, Point, SearchSpace
 from evomerge.searching.study import SearchOptions, Study
 from evomerge.store.summary import SPLITS, Split
 from evomerge.tensors.device import choose_device
+
+_NO_AUDIO = (
+    "No model has calibration audio, so regmean, often the best method, is left out. To use it, name each model after "
+    "its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
+)
 
 
 @dataclass(frozen=True)
@@ -69,11 +75,15 @@ class Problem:
                 self.engine.build(recipe.recalibrated(lambda *_: None))
 
         needed = self.space.calibrates or "regmean" in self._baseline_recipes
-        test_clips = {clip for test in self.data["test"].values() for clip in test.clips}
+        clips = {split: {clip for one in sets.values() for clip in one.clips} for split, sets in self.data.items()}
+        unseen = clips["test"] - clips["dev"]
         self.calibrator = Calibrator(
-            calibrations if needed else {}, file, self.checkpoints, self.evaluator, test_clips, statistics
+            calibrations if needed else {}, file, self.checkpoints, self.evaluator, unseen, statistics
         )
-        self.uncalibrated = [name for name in study.models if needed and name not in calibrations]
+        uncalibrated = [name for name in study.models if name not in calibrations]
+        self.notes = [identity_note(uncalibrated)] if needed and uncalibrated else []
+        if not (needed or study.space.methods) and isinstance(self.evaluator, Calibrates):
+            self.notes.append(_NO_AUDIO)
 
     @cached_property
     def baselines(self) -> dict[str, Candidate]:
@@ -88,6 +98,7 @@ class Problem:
         study = self.study
         inputs: dict[str, Any] = {
             "out_dtype": study.out_dtype,
+            "device": self.device,
             "order of models and domains": [*study.models, *study.domains],
             **{f"search.{key}": getattr(self.options, key) for key in ("seed", "sample", "screening", "sampler")},
             **{f"evaluator.{key}": value for key, value in study.evaluator.model_dump().items()},

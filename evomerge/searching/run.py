@@ -9,7 +9,6 @@ from pathlib import Path
 from evomerge.checkpoints.writer import foreign_entries, holds_weights, write_checkpoint
 from evomerge.errors import InputError
 from evomerge.files import hash_values, write_json
-from evomerge.merging.from_files import identity_note
 from evomerge.searching.budget import Budget
 from evomerge.searching.driver import Driver
 from evomerge.searching.exporting import standalone
@@ -62,18 +61,17 @@ class _Run:
         listener: Listener | None,
     ) -> None:
         self._problem, self._folder, self._cache, self._workers = problem, folder, cache, workers
-        self._budget = Budget(problem.options, folder, record, workers, started)
+        self._budget = Budget(problem, folder, record, cache, workers, started)
         self._record, self._stop, self._listener = record, stop, listener
         self._log = TrialLog(folder.database, problem.space.dimensions)
         self._results = Results(problem, folder, cache)
         self._scorer = Scorer(problem, self._results, workers)
-        self._notes = [identity_note(problem.uncalibrated)] if problem.uncalibrated else []
         self._driver: Driver | None = None
         self._final_activity: str | None = None
         self._final_work = self._counted_at = 0
 
     def complete(self) -> Summary:
-        for note in self._notes:
+        for note in self._problem.notes:
             logging.getLogger("evomerge").warning(note)
         try:
             try:
@@ -118,12 +116,14 @@ class _Run:
         """The only place where test sets are decoded. The winner is fixed by now."""
         results, baselines = self._results, list(self._problem.baselines.values())
         self._final_work, self._counted_at = self._count_final_work(winner), self._workers.exact_utterances_done
-        for self._final_activity, candidates, selection, neighbour in (
+        for activity, candidates, selection, neighbour in (
             ("scoring the winner on test", [winner], results.test, None),
             ("scoring the baselines on test", baselines, results.test, winner),
             ("scoring the baselines on dev", baselines, results.dev, winner),
         ):
-            self._scorer.complete(candidates, selection, None, neighbour, self._tick)
+            if selection.keys:
+                self._final_activity = activity
+                self._scorer.complete(candidates, selection, None, neighbour, self._tick)
 
     def _count_final_work(self, winner: Candidate | None) -> int:
         """In utterances. Before the winner is known, it is a rough count that reads nothing of the test sets."""
@@ -142,7 +142,7 @@ class _Run:
     def _summarise(self, driver: Driver, complete: bool) -> Summary:
         scored = sum(trial.outcome is not None for trial in self._log.trials)
         summariser = Summariser(self._problem, self._results, self._folder, driver.standings.ranking)
-        summary = summariser.summary(self._record, scored, driver.failures, self._notes, complete)
+        summary = summariser.summary(self._record, scored, driver.failures, self._problem.notes, complete)
         write_json(self._folder.summary, summary.model_dump())
         return summary
 
@@ -162,7 +162,7 @@ class _Run:
             limits = (budget.seconds_left, driver.seconds_to_trial_limit() if driver else None)
             left = min((limit for limit in limits if limit is not None), default=None)
             final_work = self._final_work
-        base, best = (driver.standings.base, driver.standings.leader) if driver else (None, None)
+        base, best = (driver.standings.base, next(iter(driver.standings.ranking), None)) if driver else (None, None)
         self._listener(
             Progress(
                 activity=self._final_activity or (driver.activity if driver else "calibrating"),

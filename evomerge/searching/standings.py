@@ -32,16 +32,11 @@ class Standings:
         self._results, self._objective, self._base, self._starts = results, objective, base, starts
         self._finalists: dict[int | None, Finalist] = {}
         self.ranking: list[Finalist] = []
-        """The winner, then the others, best first. Empty until the base is scored."""
+        """The winner, then the others, best first. Until the base is scored, only those that hold the guards."""
 
     @property
     def base(self) -> Finalist | None:
         return self._finalists.get(None)
-
-    @property
-    def leader(self) -> Finalist | None:
-        """The winner so far. Until the base is scored, any that holds the guards."""
-        return next((f for f in self.ranking or self._finalists.values() if f.holds_guards), None)
 
     def admit(self, trial: int | None, candidate: Candidate) -> Finalist:
         """A candidate that has results on all of dev. The base must have them on the guards' domains."""
@@ -49,9 +44,8 @@ class Standings:
         rates = results.rates(candidate, results.dev)
         broken = objective.broken_guards(rates, results.rates(self._base, results.dev.only(list(objective.guards))))
         self._finalists[trial] = finalist = Finalist(trial, candidate, objective.value(rates), not broken)
-        if self.base:
-            ranked = best_first(self._finalists.values())
-            start = next(f for f in ranked if f.trial is None or f.trial < self._starts)
+        ranked = best_first(f for f in self._finalists.values() if self.base or f.holds_guards)
+        if start := next((f for f in ranked if f.trial is None or f.trial < self._starts), None):
             winner = next(f for f in ranked if f is start or self._displaces(f, start))
             self.ranking = [winner, *(f for f in ranked if f is not winner)]
         return finalist

@@ -52,7 +52,7 @@ def _with_path(written: object) -> object:
 def _by_name(written: object) -> object:
     """Baselines are listed as names, or as `NAME: MODEL`."""
     if isinstance(written, str):
-        written = [name.strip() for name in written.split(",")]
+        written = [name.strip() for name in written.split(",") if name.strip()]
     if not isinstance(written, list):
         return written
     return {
@@ -97,7 +97,7 @@ class Study(Section):
             if name in _RESERVED:
                 raise Mistake(f"the results use the name '{name}' themselves. Choose another.", "models", name)
         for name, model in (self.baselines or {}).items():
-            if model and name in (*_RESERVED, *self.models):
+            if name in (REFERENCE, "winner") or (model and name in (*_RESERVED, *self.models)):
                 raise Mistake(f"the name '{name}' is taken. Choose another.", "baselines")
         if not any(domain.dev and domain.weight for domain in self.domains.values()):
             raise Mistake("there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains")

@@ -64,7 +64,10 @@ class Summariser:
     def _split_result(self, candidate: Candidate, selection: Selection) -> SplitResult | None:
         results, objective, base = self._results, self._problem.objective, self._problem.baselines[BASE]
         winner = self._winner.candidate
-        if not selection.keys or any(results.missing(model, selection) for model in (candidate, base, winner)):
+        if not selection.keys or any(results.missing(model, selection) for model in (candidate, winner)):
+            return None
+        guarded = selection.only([name for name in objective.guards if name in selection.indices])
+        if results.missing(base, guarded):
             return None
         rates = results.rates(candidate, selection)
         mean, gaps = objective.mean(rates), results.differences(winner, candidate, selection)
@@ -72,6 +75,6 @@ class Summariser:
             mean=mean,
             domains=dict(rates),
             winner_gap=None if mean is None else Gap(**asdict(objective.difference(gaps))),
-            broken_guards=list(objective.broken_guards(rates, results.rates(base, selection))),
+            broken_guards=list(objective.broken_guards(rates, results.rates(base, guarded))),
             utterances=self._folder.results_name(candidate.fingerprint, selection.split),
         )

@@ -11,6 +11,7 @@ from evomerge.files import find_path, read_text
 from evomerge.speech.utterance import Utterance
 
 _EXAMPLE = '{"audio_filepath": "clip.wav", "text": "what is said"}'
+_AUDIO_SUFFIXES = (".flac", ".mp3", ".ogg", ".opus", ".wav")
 
 
 class _Row(BaseModel):
@@ -26,6 +27,8 @@ class _Row(BaseModel):
 
 def read_manifest(path: Path, language: str | None = None, labelled: bool = True) -> list[Utterance]:
     """`language` overrides what the lines say. If it is not `labelled`, transcripts are neither needed nor kept."""
+    if path.suffix.lower() in _AUDIO_SUFFIXES:
+        raise InputError(f"{path} is audio, not a manifest. Name a file of lines such as {_EXAMPLE}.")
     utterances = []
     uses: Counter[str] = Counter()
     # Not splitlines: a transcript may hold a Unicode line separator.

@@ -13,6 +13,9 @@ from evomerge.errors import InputError
 from evomerge.files import hash_values, staged, write_text
 
 _DEFAULT_GB = "10"
+_LARGEST_SHARE = 0.4
+"""A larger entry is not kept, since it would push out most of the others."""
+
 _LIBRARIES = ("evomerge", "torch", "transformers")
 
 
@@ -47,7 +50,7 @@ class Cache:
     def keep(self, key: str, content: Path | str) -> None:
         """A copy of a file, or a text."""
         with suppress(OSError, InputError):
-            if (len(content) if isinstance(content, str) else content.stat().st_size) > self._limit:
+            if (len(content) if isinstance(content, str) else content.stat().st_size) > self._limit * _LARGEST_SHARE:
                 return
             if isinstance(content, str):
                 write_text(self._path(key), content)

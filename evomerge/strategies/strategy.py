@@ -63,6 +63,9 @@ class MergeStrategy(ABC):
     calibrated: ClassVar[bool] = False
     """Whether it uses the models' calibration statistics."""
 
+    random: ClassVar[bool] = False
+    """Whether the seed has a say. If not, merges under different seeds are known to be the same model."""
+
     def check(self, settings: Settings) -> None:  # noqa: B027 (most methods have no such rule)
         """Raise InputError for values that are each legal, but not together."""
 

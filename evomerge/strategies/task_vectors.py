@@ -115,6 +115,7 @@ class Dare(TaskVectorMethod):
     name = "dare"
     summary = "Drop entries at random, divide the rest by the density, and sum."
     parameters = (_SUMMED_WEIGHT, _DROP, _LAMBDA, _SUM, _INT8_MASK)
+    random = True
 
     def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
         return drop_and_rescale(tau, model["density"], key, engine)
@@ -126,6 +127,7 @@ class DareLinear(TaskVectorMethod):
     name = "dare_linear"
     summary = "Drop entries at random, restore each L1 norm, and sum."
     parameters = (_SUMMED_WEIGHT, _DROP, _LAMBDA, _SUM, replace(_RESCALE, default=True), _INT8_MASK)
+    random = True
 
     def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
         return drop(tau, model["density"], key, engine)
@@ -141,6 +143,7 @@ class TiesDare(TaskVectorMethod):
     name = "ties_dare"
     summary = "Trim as TIES does, drop and rescale as DARE does, then elect signs and average."
     parameters = (_WEIGHT, _TRIM, _KEEP, _LAMBDA, _MEAN, _INT8_MASK)
+    random = True
     elects = True
 
     def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import WhisperFeatureExtractor
 import evomerge
 from evomerge import InputError
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.merging.engine import MergeEngine
 from evomerge_evaluators.drafts import guess
 from tiny import (
@@ -121,6 +122,22 @@ def test_the_generation_config_is_obeyed(generation, family, noises, tmp_path):
     texts = Listener(model, noises, "fr", 10).texts()
     assert texts == stock_transcripts(model, noises, "fr", 10)
     assert texts != stock_transcripts(family / "a", noises, "fr", 10)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "matters"),
+    [
+        ("config.json", {"encoder_attention_heads": 4}, True),
+        ("preprocessor_config.json", {"hop_length": 80}, True),
+        ("generation_config.json", {"suppress_tokens": [1]}, True),
+        ("config.json", {"transformers_version": "4.0.0"}, False),
+    ],
+)
+def test_stored_scores_are_known_by_all_that_changes_a_transcript(file, change, matters, small, family, tmp_path):
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    edit_json(model / file, **change)
+    evaluator = open_evaluator(ModelLoader()(str(model)), EvaluatorOptions())
+    assert (evaluator.fingerprint != small[0].evaluator.fingerprint) == matters
 
 
 def test_an_untied_head_is_used(family, noises, tmp_path):

@@ -63,9 +63,7 @@ def test_the_audio_alone_gives_the_same_bits(exported, tmp_path, monkeypatch):
 
 
 def test_statistics_other_than_the_pinned_ones_are_refused(exported, tmp_path):
-    _, recipe = exported
-    assert "clips: 16" in recipe.read_text()
-    recipe.write_text(recipe.read_text().replace("clips: 16", "clips: 2"))
+    recipe = evomerge.Recipe.load(exported[1]).recalibrated(lambda _, given, __: given.model_copy(update={"clips": 2}))
     with pytest.raises(InputError, match="not those that its `sha256` pins"):
         evomerge.merge(recipe, tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -81,9 +79,11 @@ def test_an_export_with_statistics_needs_neither_the_run_nor_the_audio(finished,
     assert same_files(evomerge.merge(recipe, tmp_path / "out"), recipe.with_suffix(""))
 
 
-def test_another_run_finds_statistics_and_baselines_in_the_cache(finished, tmp_path, monkeypatch):
+def test_a_run_with_another_seed_finds_statistics_baselines_and_the_pace_in_the_cache(finished, tmp_path, monkeypatch):
     run, first = finished
     monkeypatch.setattr("evomerge.searching.pool.private_ray", lambda: pytest.fail("work was done twice"))
-    second = evomerge.search(run.parent / "study.yaml", tmp_path / "run", trials=1)
+    seen = []
+    second = evomerge.search(run.parent / "study.yaml", tmp_path / "run", trials=1, seed=5, on_progress=seen.append)
+    assert seen[-1].final_seconds is not None
     for name, result in first.baselines.items():
         assert second.baselines[name].test.domains == result.test.domains

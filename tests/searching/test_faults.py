@@ -1,4 +1,4 @@
-"""Searches whose workers fail. The base is candidate 1, so a later candidate n is trial n - 1."""
+"""Searches whose workers fail. Candidates are counted as they are first loaded: trial 0, the base, trial 1…"""
 
 import json
 import time
@@ -46,7 +46,7 @@ def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_stud
 
     summary = evomerge.search(study, tmp_path / "run", trials=63, workers=1, on_progress=watch)
     assert (summary.complete, summary.trials) == (True, 50)
-    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(5, 17))]
+    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(6, 18))]
     # Keeping each candidate's weights would add 150 MB.
     assert memory[63] - memory[min(memory)] < 75e6
 
@@ -59,10 +59,10 @@ def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(fa
     def watch(progress):
         nonlocal skipped
         assert skipped or progress.seconds < 300, "the rest of the round is waiting for the stuck candidate"
-        if len((tmp_path / "seen").read_text().split()) == 10:  # The base, five starts and four probes.
+        if len((tmp_path / "seen").read_text().split()) == 10:  # The base, five starts and four more.
             skipped = 3600
 
     summary = evomerge.search(faulty_study({6: "hang"}), tmp_path / "run", minutes=60, workers=2, on_progress=watch)
     assert summary.complete
-    assert summary.trials in (5, 6)  # The two workers load trials 5 and 6 at the same moment.
+    assert summary.trials in (6, 7)  # Trial 5 repeats a start, and the workers load the next two at the same moment.
     assert 3600 < summary.seconds < 3900

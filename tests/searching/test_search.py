@@ -57,6 +57,7 @@ def test_the_summary_has_the_winner_and_every_baseline(finished):
             assert split.mean == pytest.approx((split.domains["fr"] + 2 * split.domains["it"]) / 3)
     assert summary.best.dev.mean < summary.baselines["base"].dev.mean
     assert summary.best.dev.mean <= min(summary.baselines[name].dev.mean for name in ("soup", "ties"))
+    assert summary.notes[0].startswith("No model has calibration audio")
     assert summary.best_parents["dev"].domains == {"fr": 0, "it": 0}
 
 
@@ -199,6 +200,22 @@ def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study
     assert same_files(run / "best", finished[0] / "best")
 
 
+def test_ctrl_c_before_the_base_is_scored_exports_the_first_trial(study, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    pressed = []
+
+    def press_once(progress):
+        if "the base" in progress.activity and not pressed:
+            pressed.append(signal.raise_signal(signal.SIGINT))
+
+    with pytest.raises(evomerge.SearchInterrupted) as interruption:
+        evomerge.search(study, tmp_path / "run", workers=1, on_progress=press_once)
+    summary = interruption.value.summary
+    assert (summary.best.trial, summary.baselines["base"].dev) == (0, None)
+    assert summary.best.dev.mean > 0
+    assert same_files(evomerge.merge(tmp_path / "run" / "best.yaml", tmp_path / "rebuilt"), tmp_path / "run" / "best")
+
+
 def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(family, study, tmp_path, cli):
     # The base is the guard's perfect expert, and the only parent is the other domain's.
     text = study.read_text().replace("/base\n", "/b\n").replace(f"  b: {family}/b\n", "")
@@ -210,5 +227,5 @@ def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(
     assert (status, summary["trials"], summary["best"]["trial"]) == (0, 1, None)
     assert finalist["dev"]["mean"] < summary["best"]["dev"]["mean"]
     assert finalist["dev"]["broken_guards"] == ["it"]
-    assert "No merge was better than the base" in out
+    assert "No merge was clearly better than the base" in out
     assert (tmp_path / "run/best/model.safetensors").read_bytes() == (family / "b/model.safetensors").read_bytes()

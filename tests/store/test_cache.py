@@ -9,7 +9,7 @@ from evomerge.store.cache import Cache
 @pytest.fixture(autouse=True)
 def small(tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_HOME", str(tmp_path))
-    monkeypatch.setenv("EVOMERGE_CACHE_GB", "25e-9")
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "26e-9")
 
 
 def test_what_has_gone_unused_longest_makes_room(tmp_path):
@@ -20,7 +20,7 @@ def test_what_has_gone_unused_longest_makes_room(tmp_path):
     (tmp_path / "cache" / "notes.txt").write_text("not the cache's to delete")
     assert cache.find("a").read_text() == "a" * 10
     cache.keep("c", "c" * 10)
-    cache.keep("d", "d" * 26)
+    cache.keep("d", "d" * 11)
     assert [key for key in "abcd" if cache.find(key)] == ["a", "c"]
     assert (tmp_path / "cache" / "notes.txt").exists()
 

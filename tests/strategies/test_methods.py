@@ -45,6 +45,10 @@ class TestEveryMethod:
     def test_returns_identical_parents_unchanged(self, method, tmp_path):
         assert torch.equal(merge_by(method, tmp_path, noise(0), [noise(0), noise(0)]), noise(0)["w"])
 
+    def test_depends_on_the_seed_only_if_it_drops_at_random(self, method, tmp_path):
+        first, second = (merge_by(method, tmp_path, noise(0), [noise(1), noise(2)], seed=seed) for seed in (1, 2))
+        assert torch.equal(first, second) == ("dare" not in method)
+
     def test_gives_the_same_bits_on_any_number_of_threads(self, method, tmp_path):
         base, *models = (noise(seed, (517, 331)) for seed in range(3))
         threads, results = torch.get_num_threads(), []
