@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import channels
 import numpy as np
+
+from experiments.demo import channels
 
 BASE_MODEL = "openai/whisper-tiny"
 

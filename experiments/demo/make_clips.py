@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from channels import RATE
-from domains import DOMAINS, Domain
-from sentences import SPLIT_SIZES
+
+from experiments.demo.channels import RATE
+from experiments.demo.domains import DOMAINS, Domain
+from experiments.demo.sentences import SPLIT_SIZES
 
 MAX_SECONDS = 12
 PAUSE = np.zeros(RATE // 4)

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import soxr
-from channels import RATE
-from domains import DOMAINS
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
-from sentences import draw_splits
+
+from experiments.demo.channels import RATE
+from experiments.demo.domains import DOMAINS
+from experiments.demo.sentences import draw_splits
 
 VOICES = "rhasspy/piper-voices"
 

@@ -58,7 +58,7 @@ def score_share(study: Path, parameters: space.Parameters | None, drafts: Drafts
         recipe = Recipe.parse(space.recipe(list(problem.study.models), parameters)).model_copy(update=kept)
     problem.evaluator.load(problem.engine.build(recipe))
     results = {}
-    for batch in in_batches(list(drafts)):
+    for batch in in_batches(list(drafts), problem.evaluator.batch_size):
         heard = problem.evaluator.transcribe([prepare(study, clip) for clip in batch], [drafts[clip] for clip in batch])
         for (split, domain, index), transcript in zip(batch, heard, strict=True):
             results[split, domain, index] = problem.data[split][domain].score(index, transcript)
