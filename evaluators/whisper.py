@@ -21,6 +21,7 @@ from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript, in_batch
 from evomerge.files import hash_values, read_json
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
+from evomerge.tensors.keeping import set_apart
 
 from .drafts import runaway_period
 from .whisper_attention import Encoded
@@ -193,10 +194,10 @@ class WhisperEvaluator:
             if fidelity.template:
                 if not self._sketcher or self._sketcher[0] != way:
                     self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
-                found[key] = self._sketcher[1].encode(torch.tensor(clip.features))
+                encoded = self._sketcher[1].encode(torch.tensor(clip.features))
             else:
-                found[key] = Encoded(encoder(self._window(clip).to(fidelity.dtype)).last_hidden_state[0])
-            self._encodings[key] = found[key]
+                encoded = Encoded(encoder(self._window(clip).to(fidelity.dtype)).last_hidden_state[0])
+            self._encodings[key] = found[key] = replace(encoded, states=set_apart(encoded.states))
         return [found[key] for key in keys]
 
     def _window(self, clip: Prepared) -> torch.Tensor:

@@ -20,19 +20,24 @@ from evomerge.tensors.memo import Memo
 
 Resolver = Callable[[str], Checkpoint]
 
-_MEMO_BYTES = 512 * 2**20
-
 
 class MergeEngine:
     def __init__(
-        self, resolver: Resolver, statistics: Callable[[str], Statistics] | None = None, device: str = "cpu"
+        self,
+        resolver: Resolver,
+        statistics: Callable[[str], Statistics] | None = None,
+        device: str = "cpu",
+        memo_bytes: int = 0,
     ) -> None:
-        """The resolvers turn a recipe's names for models, and for stored statistics, into the things themselves."""
+        """The resolvers turn a recipe's names for models, and for stored statistics, into the things themselves.
+
+        `memo_bytes` is room for products of the parents, which pays only if many recipes are built from them.
+        """
         self._resolve, self._resolve_statistics = resolver, statistics
         self._tensors = TensorEngine(device)
         self._analyzer = ModelCompatibilityAnalyzer()
         self._statistics: dict[str, Statistics] = {}
-        self._memo = Memo(_MEMO_BYTES)
+        self._memo = Memo(memo_bytes)
 
     def statistics(self, name: str) -> Statistics:
         assert self._resolve_statistics

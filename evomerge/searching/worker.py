@@ -15,6 +15,8 @@ from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcri
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 
+_MEMO_BYTES = 512 * 2**20
+
 
 @dataclass(frozen=True)
 class Equipment:
@@ -53,7 +55,9 @@ class Worker:
     def __init__(self, equipment: Equipment, threads: int) -> None:
         torch.set_num_threads(threads)
         self._checkpoints, self._evaluator = equipment.checkpoints, equipment.evaluator
-        self._engine = MergeEngine(self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device)
+        self._engine = MergeEngine(
+            self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device, _MEMO_BYTES
+        )
         self._recipe: Recipe | None = None
 
     def perform(self, task: Transcribe | Calibrate) -> Done:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from evomerge.tensors.keeping import set_apart
+
 _Result = TypeVar("_Result", float, Tensor)
 
 
@@ -24,6 +26,6 @@ class Memo:
         result = compute()
         size = result.nbytes if isinstance(result, Tensor) else 0
         if size <= self._room:
-            self._kept[key] = result
+            self._kept[key] = set_apart(result) if isinstance(result, Tensor) else result
             self._room -= size
         return result

@@ -8,7 +8,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import evomerge
-from evomerge.checkpoints.statistics import write_statistics
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.statistics import Statistics, write_statistics
+from evomerge.merging.engine import MergeEngine
+from evomerge.merging.recipe import Recipe
 from tiny import weights
 
 OUT, IN = 5, 8
@@ -72,3 +75,19 @@ def test_a_model_without_emphasis_has_no_say(tmp_path):
     assert close(regmean(tmp_path, (A, noise(3, 4), {}), (B, noise(4, 4), {"emphasis": 0})), A)
     with pytest.raises(evomerge.InputError, match="emphasis is zero"):
         regmean(tmp_path, (A, noise(3, 4), {"emphasis": 0}), (BASE, noise(4, 4), {}))
+
+
+def test_products_kept_from_earlier_candidates_give_the_same_bits(tmp_path):
+    path = {name: str(tmp_path / f"{name}.safetensors") for name in ("base", "a", "b", "x", "y")}
+    for name, matrix in {"base": BASE, "a": A, "b": B}.items():
+        save_file({"w": matrix}, path[name])
+    for seed, name in enumerate("xy", 3):
+        write_statistics({("w",): noise(seed).T @ noise(seed)}, Path(path[name]))
+    keeping, fresh = (MergeEngine(ModelLoader(), lambda p: Statistics(Path(p)), memo_bytes=n) for n in (2**20, 0))
+    for heard, ridge in [("xy", 0.1), ("xy", 0.5), ("yx", 0.5)]:
+        pairs = zip("ab", heard, strict=True)
+        models = [{"model": path[model], "calibration": {"statistics": path[gram]}} for model, gram in pairs]
+        recipe = Recipe.parse(
+            {"merge_method": "regmean", "base_model": path["base"], "models": models, "parameters": {"ridge": ridge}}
+        )
+        assert torch.equal(keeping.build(recipe).read("w"), fresh.build(recipe).read("w"))
