@@ -14,6 +14,7 @@ from evomerge.evaluation.calibration import calibrate
 from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
+from evomerge.tensors.keeping import release_free_pages
 
 _MEMO_BYTES = 512 * 2**20
 
@@ -75,4 +76,5 @@ class Worker:
             transcripts = self._evaluator.screen(task.prepared, task.drafts, task.shortcut)
         else:
             transcripts = self._evaluator.transcribe(task.prepared, task.drafts)
+            release_free_pages()  # Screening has smaller tensors, and tasks too short to pay for new pages.
         return Done(transcripts, time.perf_counter() - started)

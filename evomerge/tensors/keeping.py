@@ -1,6 +1,8 @@
-"""Memory for tensors that outlive the computation that made them."""
+"""Keeps a long-lived process from growing: holes in its heap are avoided, or given back."""
 
+import ctypes
 import mmap
+import platform
 
 import torch
 from torch import Tensor
@@ -9,9 +11,15 @@ from torch import Tensor
 def set_apart(tensor: Tensor) -> Tensor:
     """A contiguous copy in pages of its own. A tensor on a GPU is left where it is.
 
-    Kept tensors that lie among temporaries leave holes in the heap, which the allocator can neither join nor return.
+    Kept tensors that lie among temporaries leave holes in the heap, which the allocator cannot join.
     """
     if not (tensor.is_cpu and tensor.nbytes):
         return tensor
     pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def release_free_pages() -> None:
+    """Freed tensors leave holes of hundreds of megabytes in all, which glibc keeps unless it is asked for them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
