@@ -64,17 +64,17 @@ class Problem:
 
         statistics: dict[str, Statistics] = {}
         self.engine = MergeEngine(self.checkpoints.__getitem__, statistics.__getitem__, self.device)
-        self._baseline_recipes = self._choose_baselines(calibrations)
+        self.baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "models"):
             # The soup is planned first, so that all configurations are compared before any weights are fetched.
             self.engine.build(self._merged("linear", list(study.models), None))
         with blame(file, "space"):
             self.engine.build(self.space.recipe(self.space.starts[0].point).recalibrated(lambda *_: None))
         with blame(file, "baselines"):
-            for recipe in self._baseline_recipes.values():
+            for recipe in self.baseline_recipes.values():
                 self.engine.build(recipe.recalibrated(lambda *_: None))
 
-        needed = self.space.calibrates or "regmean" in self._baseline_recipes
+        needed = self.space.calibrates or "regmean" in self.baseline_recipes
         clips = {split: {clip for one in sets.values() for clip in one.clips} for split, sets in self.data.items()}
         unseen = clips["test"] - clips["dev"]
         self.calibrator = Calibrator(
@@ -88,7 +88,7 @@ class Problem:
     @cached_property
     def baselines(self) -> dict[str, Candidate]:
         """The base comes first. Calibration must be complete."""
-        return {name: self._candidate(name, recipe) for name, recipe in self._baseline_recipes.items()}
+        return {name: self._candidate(name, recipe) for name, recipe in self.baseline_recipes.items()}
 
     def candidate(self, label: str, point: Point) -> Candidate:
         return self._candidate(label, self._finished(self.space.recipe(point), self.study.out_dtype))

@@ -52,7 +52,7 @@ def score_share(study: Path, parameters: space.Parameters | None, drafts: Drafts
     """One worker's part of a trial: the clips that `drafts` names."""
     torch.set_num_threads(1)
     problem = open_problem(study)
-    recipe = problem.baselines["base"].recipe
+    recipe = problem.baseline_recipes["base"]
     if parameters:
         kept = {"reference": recipe.reference, "out_dtype": recipe.out_dtype}
         recipe = Recipe.parse(space.recipe(list(problem.study.models), parameters)).model_copy(update=kept)
