@@ -1,9 +1,9 @@
 """Hugging Face Whisper, kept resident while candidates' weights are swapped in."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -17,7 +17,7 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Grams
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript, in_batches
+from evomerge.evaluation.evaluator import EvaluatorOptions, Shortfall, Transcript, in_batches
 from evomerge.files import hash_values, read_json
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
@@ -30,6 +30,7 @@ from .whisper_decoding import decode, detect_language
 from .whisper_prompts import Prompts
 from .whisper_resident import Resident
 from .whisper_sketch import Sketcher
+from .whisper_tracing import Tracer
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 _KEPT_ENCODINGS_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
@@ -62,6 +63,12 @@ class Fidelity:
 
 
 _EXACT = Fidelity(torch.float32)
+
+
+def _template(examples: Sequence[Prepared]) -> Prepared:
+    """The start of the shortest."""
+    shortest = min(examples, key=lambda clip: clip.features.shape[1]).features
+    return Prepared(np.hstack([shortest[:, :-1][:, :_TEMPLATE_FRAMES], shortest[:, -1:]]), None)
 
 
 class WhisperEvaluator:
@@ -134,9 +141,7 @@ class WhisperEvaluator:
         half = fast_half_precision(self._device)
         if half and self._device == "cuda":  # Sketching goes clip by clip, which would leave a GPU idle.
             return [Fidelity(half)]
-        shortest = min(examples, key=lambda clip: clip.features.shape[1]).features
-        template = Prepared(np.hstack([shortest[:, :-1][:, :_TEMPLATE_FRAMES], shortest[:, -1:]]), None)
-        return [Fidelity(dtype, template) for dtype in (half, torch.float32) if dtype]
+        return [Fidelity(dtype, _template(examples)) for dtype in (half, torch.float32) if dtype]
 
     @torch.inference_mode()
     def screen(
@@ -158,18 +163,32 @@ class WhisperEvaluator:
         for clip in prepared:
             with recorder.listening(clip.features.shape[1] // 2):
                 encoded.append(Encoded(model.get_encoder()(self._window(clip)).last_hidden_state[0]))
-        # The study's token limit has no say, so that a recipe alone gives the same statistics.
-        rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
-        for clips, batch in zip(
-            in_batches(prepared, self.batch_size), in_batches(encoded, self.batch_size), strict=True
-        ):
-            prompts = self._prompts_for(model, clips, batch)
-            decoded = decode(model, batch, prompts, [()] * len(batch), rules)
-            for clip, heard, prompt, tokens in zip(clips, batch, prompts, decoded, strict=True):
-                with recorder.listening(clip.features.shape[1] // 2):
-                    fed = torch.tensor([prompt + tokens], device=self._device)
-                    model.get_decoder()(input_ids=fed, encoder_hidden_states=heard.states[None], use_cache=False)
+        for clip, heard, tokens in zip(prepared, encoded, self._own_words(prepared, encoded), strict=True):
+            with recorder.listening(clip.features.shape[1] // 2):
+                fed = torch.tensor([tokens], device=self._device)
+                model.get_decoder()(input_ids=fed, encoder_hidden_states=heard.states[None], use_cache=False)
         return recorder.grams
+
+    def trace(
+        self,
+        teacher: Checkpoint,
+        prepared: Sequence[Prepared],
+        corrections: Mapping[str, torch.Tensor],
+        catch_up: float,
+    ) -> Iterator[Shortfall]:
+        template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
+        tracer = Tracer(self._resident.model(), corrections, teacher, catch_up)
+        return tracer.trace(template, clips, partial(self._own_words, prepared))
+
+    def _own_words(self, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
+        """Prompts, and what the model goes on to say."""
+        # The study's token limit has no say, so that a recipe alone gives the same weights.
+        rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
+        model, size = self._resident.model(), self.batch_size
+        prompts, decoded = self._prompts_for(model, prepared, encoded), []
+        for batch, starts in zip(in_batches(encoded, size), in_batches(prompts, size), strict=True):
+            decoded += decode(model, batch, starts, [()] * len(batch), rules)
+        return [prompt + tokens for prompt, tokens in zip(prompts, decoded, strict=True)]
 
     @cached_property
     def _resident(self) -> Resident:

@@ -5,11 +5,12 @@ padding, above all to a few frames of very large norm. But the padding's states 
 computed once for each encoder, after a short template clip, and every clip attends to a thinned copy of them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad, scaled_dot_product_attention
+from torch.nn.functional import conv1d, gelu, pad, scaled_dot_product_attention
 
 from .whisper_attention import Encoded, by_head, feed_forward, keys_and_values
 
@@ -27,45 +28,52 @@ class Sketcher:
     """For one set of encoder weights. Features are (mel bins, frames), and go on as their last frame."""
 
     def __init__(self, encoder: Any, template: Tensor) -> None:
-        self._encoder, self._window = encoder, encoder.embed_positions.num_embeddings
-        self._shortest = template.shape[1] // 2
+        self._encoder, self.window = encoder, encoder.embed_positions.num_embeddings
+        self.first_padding = min(self.window, template.shape[1] // 2 + _MARGIN)
         self._memories: list[Tensor] = []
-        x = self._embed(template, self._window)
-        prominence = torch.zeros(self._window)
+        x = embed(encoder.get_parameter, template, self.window)
+        prominence = torch.zeros(self.window)
         for layer in encoder.layers:
             x, memory = _through(layer, x, None, None)
             self._memories.append(memory)
-            norms = x.float().norm(dim=1)
+            norms = x.float().norm(dim=1).cpu()
             prominence = torch.maximum(prominence, norms / norms.median())
         self._output = encoder.layer_norm(x)
-        prominence[: self._shortest + _MARGIN] = 0
+        prominence[: self.first_padding] = 0
         prominence[-_LAST_FRAMES:] = torch.inf
-        self._is_landmark = torch.zeros(self._window, dtype=torch.bool)
-        self._is_landmark[prominence.topk(_LANDMARKS + _LAST_FRAMES).indices] = True
+        self.is_landmark = torch.zeros(self.window, dtype=torch.bool)
+        self.is_landmark[prominence.topk(_LANDMARKS + _LAST_FRAMES).indices] = True
 
     def encode(self, features: Tensor) -> Encoded:
-        own = min(self._window, max(features.shape[1] // 2, self._shortest) + _MARGIN)
-        kept, sizes = self._thinned(own)
-        x = self._embed(features, own)
-        bias = pad(sizes.log(), (own, 0))[None].to(x.dtype)
+        own = self.own_frames(features)
+        kept, bias = self.padding(own)
+        x = embed(self._encoder.get_parameter, features, own)
         for layer, memory in zip(self._encoder.layers, self._memories, strict=True):
             x, _ = _through(layer, x, memory[:, :, kept], bias)
         return Encoded(torch.cat([self._encoder.layer_norm(x), self._output[kept]]), bias)
 
-    def _embed(self, features: Tensor, frames: int) -> Tensor:
-        encoder = self._encoder
-        # Two more than are needed, so that the convolutions' own zero padding shows only at the window's true end.
-        length = min(2 * frames + 2, 2 * self._window)
-        padded = pad(features[None], (0, length - features.shape[1]), mode="replicate").to(encoder.conv1.weight.dtype)
-        return gelu(encoder.conv2(gelu(encoder.conv1(padded))))[0].T[:frames] + encoder.embed_positions.weight[:frames]
+    def own_frames(self, features: Tensor) -> int:
+        return min(self.window, max(features.shape[1] // 2 + _MARGIN, self.first_padding))
 
-    def _thinned(self, first: int) -> tuple[Tensor, Tensor]:
-        """The frames kept from `first` on, and how many each stands for."""
-        frames = torch.arange(first, self._window)
-        landmarks, others = frames[self._is_landmark[first:]], frames[~self._is_landmark[first:]]
+    def padding(self, own: int) -> tuple[Tensor, Tensor]:
+        """The frames that are kept after a clip's own, and the attention bias of both together."""
+        frames = torch.arange(own, self.window)
+        landmarks, others = frames[self.is_landmark[own:]], frames[~self.is_landmark[own:]]
         edges = (torch.linspace(0, 1, _GROUPS + 1) ** 2 * len(others)).round().long().unique()
         middles = others[(edges[:-1] + edges[1:]) // 2]
-        return torch.cat([landmarks, middles]), torch.cat([torch.ones(len(landmarks)), edges.diff()])
+        bias = pad(edges.diff().log(), (own + len(landmarks), 0))[None]
+        return torch.cat([landmarks, middles]), bias.to(self._output)
+
+
+def embed(read: Callable[[str], Tensor], features: Tensor, frames: int) -> Tensor:
+    """What the first layer receives for so many frames. `read` gives the encoder's weights by name."""
+    positions = read("embed_positions.weight")
+    # Two more than are needed, so that the convolutions' own zero padding shows only at the window's true end.
+    length = min(2 * frames + 2, 2 * len(positions))
+    x = pad(features[None], (0, length - features.shape[1]), mode="replicate").to(positions)
+    for name, stride in (("conv1", 1), ("conv2", 2)):
+        x = gelu(conv1d(x, read(f"{name}.weight"), read(f"{name}.bias"), stride, padding=1))
+    return x[0].T[:frames] + positions[:frames]
 
 
 def _through(layer: Any, x: Tensor, padding: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:

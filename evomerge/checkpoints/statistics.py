@@ -9,12 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from evomerge.checkpoints.weight_files import WeightFile
-from evomerge.errors import InputError, RunError
-from evomerge.files import staged
+from evomerge.checkpoints.weight_files import WeightFile, write_tensors
+from evomerge.errors import InputError
 
 _FORMAT = 1
 
@@ -60,9 +57,4 @@ class Statistics:
 def write_statistics(grams: Grams, path: Path) -> None:
     """Each is scaled in place, to a trace equal to its size, so a model with more audio does not count for more."""
     tensors = {"+".join(names): gram.mul_(len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
-    with staged(path) as new:
-        try:
-            save_file({**tensors, "format": torch.tensor(_FORMAT)}, new)
-        except SafetensorError as error:
-            raise RunError(f"{path} could not be written ({error}). Free some disk space, and try again.") from None
-        new.chmod(path.parent.stat().st_mode & 0o666)  # It is created for its owner only.
+    write_tensors({**tensors, "format": torch.tensor(_FORMAT)}, path)

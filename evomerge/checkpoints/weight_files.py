@@ -1,4 +1,4 @@
-"""Memory-mapped readers of single weight files."""
+"""Single files of tensors. They are read by mapping them into memory."""
 
 import pickle
 import zipfile
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from evomerge.errors import InputError
-from evomerge.files import hash_file
+from evomerge.errors import InputError, RunError
+from evomerge.files import hash_file, staged
 
 PYTORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
@@ -55,3 +55,13 @@ class WeightFile:
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""
         return {key: value for key, value in vars(self).items() if key != "tensors"}
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """As safetensors, whole or not at all."""
+    with staged(path) as new:
+        try:
+            save_file(tensors, new)
+        except SafetensorError as error:
+            raise RunError(f"{path} could not be written ({error}). Free some disk space, and try again.") from None
+        new.chmod(path.parent.stat().st_mode & 0o666)  # It is created for its owner only.

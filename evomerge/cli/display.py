@@ -65,7 +65,7 @@ def describe(progress: Progress) -> str:
         lines.append(f"best so far {percent(progress.best)}% on dev{base}")
     final = "?" if progress.final_seconds is None else _clock(progress.final_seconds)
     if progress.overtime:
-        lines.append(f"past the time limit, finishing the first trial and the base; final scoring adds {final}")
+        lines.append(f"past the time limit, finishing what the results need; final scoring adds {final}")
     elif progress.winner_fixed:
         lines.append(f"the winner is fixed; {final} of final scoring left")
     else:

@@ -30,8 +30,11 @@ def _manifests(written: object) -> list[object]:
     return [{"path": item} if isinstance(item, str) else item for item in items]
 
 
+Manifests = Annotated[list[Manifest], BeforeValidator(_manifests), Field(min_length=1)]
+
+
 class Calibration(Section):
-    audio: Annotated[list[Manifest], BeforeValidator(_manifests), Field(min_length=1)] | None = None
+    audio: Manifests | None = None
     language: str | None = None
     clips: PositiveInt = 16
     """From each manifest."""
@@ -90,6 +93,7 @@ class CalibrationSet:
             clips = [(checked_audio(utterance, evaluator), utterance.language) for utterance in spread]
             self._chosen += sorted(clips, key=lambda clip: -len(clip[0]))[: calibration.clips]
         self.clips = [hash_audio(audio) for audio, _ in self._chosen]
+        self.seconds = sum(len(audio) for audio, _ in self._chosen) / evaluator.sample_rate
         self.digest = hash_values(self.clips, [language for _, language in self._chosen], evaluator.fingerprint)
 
     def key(self, model: Checkpoint, device: str) -> str:

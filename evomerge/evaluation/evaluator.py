@@ -1,10 +1,11 @@
 """The plug-in point at which weights and audio become text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 from pydantic import PositiveInt, field_validator
+from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Grams
@@ -98,6 +99,31 @@ class Calibrates(Protocol):
 
     def layer_inputs(self, prepared: Sequence[Any]) -> Grams:
         """Of the loaded model's linear layers, while it hears these utterances and reads its own transcripts."""
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """How far the linear layers that share an input are from a teacher's. Each row is scaled by how much it counts."""
+
+    inputs: Tensor
+    """(rows, in), in the merge."""
+
+    errors: Mapping[str, Tensor]
+    """By the name of the weight, as (rows, out): what should be added to the layer's outputs."""
+
+
+@runtime_checkable
+class Traces(Protocol):
+    """An evaluator that can serve a refit."""
+
+    def trace(
+        self, teacher: Checkpoint, prepared: Sequence[Any], corrections: Mapping[str, Tensor], catch_up: float
+    ) -> Iterator[Shortfall]:
+        """Take the loaded model and a teacher through these utterances, stopping before each linear layer.
+
+        At each stop the caller may add to `corrections`, which count as added to the loaded weights. The errors
+        include the share `catch_up` of what earlier layers have left. Several traces may advance in threads at once.
+        """
 
 
 def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str = "cpu") -> Evaluator:

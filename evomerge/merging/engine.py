@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
+from pathlib import Path
 
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.corrections import Corrections
 from evomerge.checkpoints.layout import is_statistic, place_of
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.vocabulary import has_tokenizer
@@ -46,14 +48,18 @@ class MergeEngine:
         return self._statistics[name]
 
     def build(self, recipe: Recipe) -> MergedCheckpoint:
-        """Check and plan the whole merge. Each tensor is computed when it is read."""
+        """Check and plan the whole merge. Each tensor is computed when it is read.
+
+        A refit is checked, but has an effect only once it names its `corrections`.
+        """
         blocks = recipe.blocks()
         named = [name for block in blocks.values() for name in (block.base, *block.models) if name]
+        teachers = [self._resolve(teacher.model) for teacher in recipe.refit.teachers] if recipe.refit else []
         reference = self._resolve(recipe.reference_model())
         inputs = list(dict.fromkeys([reference, *map(self._resolve, named)]))
         if not recipe.reference:
             _check_tokenizer_is_kept(reference, inputs)
-        self._analyzer.check(reference, inputs)
+        self._analyzer.check(reference, used := list(dict.fromkeys([*inputs, *teachers])))
 
         # A tie that every input has is merged once; one that some input has broken is merged as two tensors.
         ties = {second: first for second, first in reference.ties.items() if all(second in m.ties for m in inputs)}
@@ -65,7 +71,15 @@ class MergeEngine:
                 self.statistics(str(calibration.statistics)).check(shapes)
         positions = _layer_positions(names)
         plans = {name: self._plan(name, positions[name], recipe, blocks, inputs) for name in names}
-        return MergedCheckpoint(reference, inputs, plans, ties, self._tensors, self._memo)
+        planned = partial(MergedCheckpoint, reference, used, plans, ties, self._tensors, self._memo)
+        if not recipe.refit:
+            return planned()
+        key = recipe.refit.key(planned().fingerprint, [teacher.fingerprint for teacher in teachers])
+        if not recipe.refit.corrections:
+            return planned(key)
+        corrections = Corrections(Path(recipe.refit.corrections))
+        corrections.check(key, shapes)
+        return planned(key, corrections)
 
     def _plan(
         self, name: str, position: float, recipe: Recipe, blocks: Mapping[str | None, Block], inputs: list[Checkpoint]

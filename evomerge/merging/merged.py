@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.corrections import Corrections
 from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError
@@ -72,12 +73,14 @@ class MergedCheckpoint(Checkpoint):
         ties: Mapping[str, str],
         engine: TensorEngine,
         memo: Memo,
+        refit_key: str = "",
+        corrections: Corrections | None = None,
     ) -> None:
         self.label = "the merge"
         self.folder = reference.folder
-        self.inputs = inputs
+        self.inputs, self.refit_key = inputs, refit_key
         self._reference, self._plans, self._ties = reference, plans, ties
-        self._engine, self._memo = engine, memo
+        self._engine, self._memo, self._corrections = engine, memo, corrections
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -105,7 +108,13 @@ class MergedCheckpoint(Checkpoint):
         return tuple(dict.fromkeys(file for model in self.inputs for file in model.files))
 
     def identity(self, name: str) -> str:
+        if self._corrections and name in self._corrections.tensors:
+            return hash_values(self._plan(name).identity, name, self._corrections.digest)
         return self._plan(name).identity
+
+    def is_merged(self, name: str) -> bool:
+        """Whether a method has a say in it. What the recipe takes from one model as it is, it has none in."""
+        return self._plan(name).step is not None
 
     def read(self, name: str) -> torch.Tensor:
         plan = self._plan(name)
@@ -115,6 +124,8 @@ class MergedCheckpoint(Checkpoint):
         if plan.step and not (plan.is_copy or frozen):
             result = plan.step.strategy.merge(self._parents(plan, plan.step, tensors), plan.step.settings, self._engine)
         result = result.to(plan.info.dtype)
+        if self._corrections and (correction := self._corrections.tensors.get(name)) is not None:
+            result = (self._engine.widen(result) + self._engine.widen(correction)).to(plan.info.dtype)
         if not self._engine.is_finite(result):
             raise InputError(
                 f"the merged {name} overflows {plan.info.dtype}. Use smaller weights or a wider `out_dtype`."

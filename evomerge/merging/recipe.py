@@ -1,17 +1,18 @@
 """The recipe: which models to merge, by which method, in which sub-module."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.checkpoints.sources import locate
 from evomerge.documents import Keys, Mistake, Section, blame, format_yaml, read_yaml
-from evomerge.errors import suggest
-from evomerge.evaluation.calibration import Calibration, CalibrationEntry
-from evomerge.files import write_text
+from evomerge.errors import InputError, suggest
+from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests
+from evomerge.files import find_path, hash_values, write_text
 from evomerge.merging.blocks import Block, Level, make_block
 from evomerge.strategies.registry import find_strategy
 
@@ -50,6 +51,45 @@ class ModuleEntry(Section):
     models: Models
 
 
+class Teacher(Section):
+    model: str
+    audio: Manifests
+    language: str | None = None
+    clips: PositiveInt = 32
+    emphasis: Annotated[float, Field(gt=0, le=1e3)] = 1.0
+
+    @property
+    def calibration(self) -> Calibration:
+        return Calibration(audio=self.audio, language=self.language, clips=self.clips)
+
+
+class Refit(Section):
+    """`refitting.py` has the method."""
+
+    teachers: Annotated[list[Teacher], Field(min_length=1)]
+    catch_up: Annotated[float, Field(ge=0, le=1)] = 0.6
+    ridge: Annotated[float, Field(ge=1e-4, le=1e9)] = 0.2
+    corrections: str | None = None
+    """Used if the file is there, and else computed from the teachers' audio."""
+
+    sha256: str | None = None
+
+    def key(self, merge: str, teachers: Sequence[str]) -> str:
+        """Given the fingerprints of the models, a hash of all that stored corrections must have been made for."""
+        lessons = [(teacher.clips, teacher.emphasis) for teacher in self.teachers]
+        return hash_values(merge, teachers, lessons, self.catch_up, self.ridge)
+
+    def located(self, folders: Sequence[Path], file: Path | None) -> Self:
+        """With absolute paths. The audio is needed only if the corrections are not found."""
+        stored = self.corrections and find_path(self.corrections, folders)
+        teachers = []
+        for index, teacher in enumerate(self.teachers):
+            with suppress(InputError) if stored else blame(file, "refit", "teachers", index, "audio"):
+                teacher = teacher.model_copy(update={"audio": teacher.calibration.located(folders).audio})
+            teachers.append(teacher)
+        return self.model_copy(update={"teachers": teachers, "corrections": str(stored.resolve()) if stored else None})
+
+
 class Recipe(Section):
     """A merge, as `docs/recipe.md` describes it. Make one with `Recipe.load(path)` or `Recipe.parse(mapping)`."""
 
@@ -70,6 +110,7 @@ class Recipe(Section):
     parameters: dict[str, Any] = Field(default_factory=dict)
     models: Models | None = None
     modules: Annotated[dict[str, ModuleEntry], Field(min_length=1)] | None = None
+    refit: Refit | None = None
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -126,6 +167,9 @@ class Recipe(Section):
         block = next(iter(self.blocks().values()))
         return self.reference or self.base_model or block.base or block.models[0]
 
+    def with_refit(self, refit: Refit | None) -> Self:
+        return self.model_copy(update={"refit": refit})
+
     def renamed(self, rename: Callable[[str, Keys], str]) -> Self:
         """With each model reference replaced. `rename` also gets the keys under which the reference stands."""
         content = self.content()
@@ -135,6 +179,8 @@ class Recipe(Section):
                     section[key] = rename(section[key], (*keys, key))
             for index, entry in enumerate(section.get("models", ())):
                 entry["model"] = rename(entry["model"], (*keys, "models", index))
+        for index, teacher in enumerate(content.get("refit", {}).get("teachers", ())):
+            teacher["model"] = rename(teacher["model"], ("refit", "teachers", index))
         return self.parse(content)
 
     def recalibrated(self, replace: Callable[[str, Calibration, Keys], Calibration | None]) -> Self:
@@ -156,7 +202,8 @@ class Recipe(Section):
             with blame(file, *keys):
                 return calibration.located(folders)
 
-        return self.renamed(find).recalibrated(find_calibration)
+        found = self.renamed(find).recalibrated(find_calibration)
+        return found.with_refit(found.refit and found.refit.located(folders, file))
 
 
 def _sections(content: dict[str, Any]) -> dict[Keys, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evomerge.reporting.tables import percent
-from evomerge.store.summary import SPLITS, Split, Summary
+from evomerge.store.summary import SPLITS, ModelResult, Split, Summary
 
 
 def verdict(summary: Summary) -> list[str]:
@@ -14,7 +14,7 @@ def verdict(summary: Summary) -> list[str]:
             "No merge was clearly better than the base model on dev while holding the guards: best/ is the base."
         ]
     else:
-        sentences = [f"The winner is trial {summary.best.trial}, of {summary.trials} scored."]
+        sentences = [f"The winner is trial {_name(summary.best)}, of {summary.trials} scored."]
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
@@ -28,8 +28,12 @@ def verdict(summary: Summary) -> list[str]:
     return sentences + summary.notes
 
 
+def _name(finalist: ModelResult) -> str:
+    return f"{finalist.trial}{' (refitted)' * finalist.refitted}"
+
+
 def _passed_over(summary: Summary) -> Iterator[str]:
-    others = [(f.trial, f.dev.mean, f.dev.winner_gap) for f in summary.finalists if f.dev and not f.dev.broken_guards]
+    others = [(_name(f), f.dev.mean, f.dev.winner_gap) for f in summary.finalists if f.dev and not f.dev.broken_guards]
     for trial, mean, gap in others:
         if gap and gap.mean > 1e-12:
             yield f"Trial {trial} is lower on dev ({percent(mean)}%), but by too little to tell from chance."

@@ -15,6 +15,10 @@ _CAUTION = 1.1
 """Work is begun only if it would still end in time when this much slower than it has been."""
 
 
+class OutOfTime(Exception):
+    pass
+
+
 class Budget:
     def __init__(
         self, problem: Problem, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool, started: float
@@ -25,6 +29,9 @@ class Budget:
         self.seconds = options.minutes and options.minutes * 60
         self._folder, self._record, self._workers = folder, record, workers
         self._origin = started - record.seconds
+        self.reserve = 0.0
+        """The time that is kept for the refit, in utterances at full fidelity."""
+
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
         self._cache = cache
         self._key = hash_values("pace", problem.evaluator.fingerprint, problem.device, os.cpu_count())
@@ -45,10 +52,24 @@ class Budget:
         pace = self._pace
         return None if pace is None else pace * utterances
 
-    def affords(self, utterances: int) -> bool:
+    @property
+    def is_spent(self) -> bool:
+        """But for the reserve."""
+        return not self.affords(self.reserve) if self.reserve else self.seconds_left == 0
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """Even work that is worth finishing past the limit must stop."""
+        return bool(self.seconds and self.elapsed > self.seconds * _CAUTION)
+
+    def affords(self, utterances: float, cautious: bool = True) -> bool:
         """Whether these fit in the time left, after the work that is under way."""
         needed = self.estimate(utterances + self._workers.backlog) or 0.0
-        return self.seconds_left is None or needed * _CAUTION < self.seconds_left
+        return self.seconds_left is None or needed * (_CAUTION if cautious else 1) < self.seconds_left
+
+    def limit_for(self, utterances: float) -> float:
+        """In seconds, a limit that would afford these too."""
+        return (self.elapsed + (self.estimate(utterances) or 0.0)) * _CAUTION
 
     def book(self) -> None:
         """Save the run's record, with the time spent so far."""

@@ -1,5 +1,6 @@
 """The calibration of a study's models: which audio each gets, and the statistics that a run keeps of it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -10,12 +11,16 @@ from evomerge.errors import InputError
 from evomerge.evaluation.calibration import Calibration, CalibrationSet, Manifest
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.merging.from_files import check_pin
+from evomerge.merging.recipe import Teacher
 from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.space import BASE
 from evomerge.searching.study import Study
 from evomerge.searching.worker import Calibrate
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
+
+_LESSON_SECONDS = 200
+"""A refit gets twice the clips that calibration does, as far as they fit in this. That bounds its time and memory."""
 
 
 def assign_calibration(study: Study) -> dict[str, Calibration]:
@@ -47,11 +52,23 @@ class Calibrator:
         evaluator: Evaluator,
         test_clips: set[str],
         statistics: dict[str, Statistics],
+        refits: bool,
     ) -> None:
         """Reads and checks all the audio. `statistics` is filled in by model: for audio, once `place` is called."""
         self._checkpoints, self.statistics = checkpoints, statistics
         self._given: dict[str, Calibration] = {}
         self._sets: dict[str, CalibrationSet] = {}
+        self.lessons: dict[str, tuple[Teacher, CalibrationSet]] = {}
+        """What each model can teach in a refit."""
+
+        def opened(calibration: Calibration) -> CalibrationSet:
+            clips = CalibrationSet(calibration, evaluator)
+            if leaked := sum(clip in test_clips for clip in clips.clips):
+                raise InputError(
+                    f"{leaked} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
+                )
+            return clips
+
         for name, calibration in calibrations.items():
             with blame(file, *(("domains",) if name == BASE else ("models", name, "calibration"))):
                 self._given[name] = calibration = calibration.located([file.parent])
@@ -60,11 +77,11 @@ class Calibrator:
                     stored.check({tensor: info.shape for tensor, info in checkpoints[BASE].tensors.items()})
                     check_pin(stored, calibration.sha256, name)
                     continue
-                self._sets[name] = clips = CalibrationSet(calibration, evaluator)
-                if leaked := sum(clip in test_clips for clip in clips.clips):
-                    raise InputError(
-                        f"{leaked} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
-                    )
+                self._sets[name] = clips = opened(calibration)
+                if refits and calibration.audio:
+                    count = math.ceil(calibration.clips * min(2, _LESSON_SECONDS / clips.seconds))
+                    teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
+                    self.lessons[name] = teacher, opened(teacher.calibration)
 
     def inputs(self) -> dict[str, str]:
         """A hash for each model."""

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -12,16 +13,22 @@ from evomerge.errors import InputError
 from evomerge.evaluation.calibration import Calibration
 from evomerge.files import read_json, staged
 from evomerge.merging.from_files import FileMerge
-from evomerge.merging.recipe import Recipe
+from evomerge.merging.recipe import Recipe, Refit
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.store.summary import Summary
 from evomerge.tensors.device import choose_device
 
+_Pinned = TypeVar("_Pinned", Calibration, Refit)
 
-def standalone(recipe: Recipe, record: RunRecord) -> Recipe:
-    """With paths, hub ids and pinned statistics in place of the study's names. It runs from any directory."""
+
+def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None) -> Recipe:
+    """With paths, hub ids and pinned statistics in place of the study's names. It runs from any directory.
+
+    `refit_of` is its trial, if it is to have that trial's refit.
+    """
+    recipe = recipe.with_refit(None if refit_of is None else Refit.parse(record.refits[refit_of]))
     pinned = recipe.recalibrated(lambda model, *_: Calibration.parse(record.calibrations[model]))
     return pinned.renamed(lambda name, _: record.models[name])
 
@@ -33,15 +40,16 @@ def export_trials(
     # The bits that were scored come only from the kind of device that the run used.
     device = choose_device("cpu" if (device.lower(), record.inputs["device"]) == ("auto", "cpu") else device)
     trials = TrialLog(folder.database).trials
-    numbers = [trial] if trial is not None else _leaders(folder, top)
+    chosen = [(trial, False)] if trial is not None else _leaders(folder, top)
     load = ModelLoader(record.models[BASE])
 
     planned = []
-    for number in numbers:
+    for number, refitted in chosen:
         if not 0 <= number < len(trials):
             raise InputError(f"{folder.path} has no trial {number}. Its {len(trials)} trials are numbered from 0.")
-        recipe = standalone(trials[number].candidate.recipe, record).located([folder.path])
-        merge, model = FileMerge(recipe, load, device), out / f"trial-{number}"
+        recipe = standalone(trials[number].candidate.recipe, record, number if refitted else None)
+        recipe = recipe.located([folder.path])
+        merge, model = FileMerge(recipe, load, device), out / f"trial-{number}{'-refitted' * refitted}"
         check_destination(model, merge.inputs, overwrite)
         if model.with_suffix(".yaml").exists() and not overwrite:
             raise InputError(
@@ -50,28 +58,29 @@ def export_trials(
         planned.append((number, recipe, merge, model))
     for number, recipe, merge, model in planned:
         with merge.built() as (merged, pinned):
-            if merged.fingerprint != trials[number].candidate.fingerprint:
+            if merge.unrefitted(pinned).fingerprint != trials[number].candidate.fingerprint:
                 raise InputError(
                     f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
                     f"that trial. Restore the files of: {', '.join(record.models.values())}."
                 )
             write_checkpoint(merged, model)
             if statistics:
-                recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, out))
+                recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
+                recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))
         recipe.save(model.with_suffix(".yaml"))
     return [model for *_, model in planned]
 
 
-def _copied(calibration: Calibration, out: Path) -> Calibration:
-    name = f"statistics/{str(calibration.sha256)[:16]}.safetensors"
+def _copied(section: _Pinned, key: str, out: Path) -> _Pinned:
+    name = f"statistics/{str(section.sha256)[:16]}.safetensors"
     if not (out / name).exists():
         with staged(out / name) as new:
-            shutil.copyfile(str(calibration.statistics), new)
-    return calibration.model_copy(update={"statistics": name})
+            shutil.copyfile(getattr(section, key), new)
+    return section.model_copy(update={key: name})
 
 
-def _leaders(folder: RunFolder, top: int | None) -> Sequence[int]:
-    """The `top` finalists that hold the guards, or else the winner."""
+def _leaders(folder: RunFolder, top: int | None) -> Sequence[tuple[int, bool]]:
+    """The `top` finalists that hold the guards, or else the winner: the trial, and whether it is refitted."""
     if not folder.summary.exists():
         raise InputError(f"{folder.path} has no results yet. Let the search end, or choose a trial with --trial.")
     try:
@@ -80,11 +89,13 @@ def _leaders(folder: RunFolder, top: int | None) -> Sequence[int]:
         raise InputError(f"{folder.summary} is damaged. Run the search command again to rewrite it.") from None
     if not summary.finalists:
         raise InputError(f"{folder.path}: no merge has been scored on all of dev yet. Resume the search.")
-    numbers = [f.trial for f in summary.finalists if f.trial is not None and f.dev and not f.dev.broken_guards]
-    if not numbers:
+    held = [
+        (f.trial, f.refitted) for f in summary.finalists if f.trial is not None and f.dev and not f.dev.broken_guards
+    ]
+    if not held:
         raise InputError(f"{folder.path}: no fully scored trial holds the guards. Choose a trial with --trial.")
     if top is None and summary.best.trial is None:
         raise InputError(
             f"{folder.path}: no trial was better than the base. To export some anyway, use --top or --trial."
         )
-    return numbers[: top or 1]
+    return held[: top or 1]

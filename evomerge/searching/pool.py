@@ -13,14 +13,14 @@ from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Transcript
 from evomerge.searching.private_ray import private_ray
 from evomerge.searching.seating import fit_gpu_workers, fit_workers
-from evomerge.searching.worker import Calibrate, Done, Equipment, Transcribe, Worker
+from evomerge.searching.worker import Done, Equipment, Task, Transcribe, Worker
 
 _ATTEMPTS = 2
 
 
 @dataclass(eq=False)
 class Batch:
-    task: Transcribe | Calibrate
+    task: Task
     transcripts: list[Transcript] | None = None
     attempts: int = 0
 

@@ -12,7 +12,7 @@ from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import Keys, blame, read_yaml
 from evomerge.errors import InputError, suggest
-from evomerge.evaluation.evaluator import Calibrates, open_evaluator
+from evomerge.evaluation.evaluator import Calibrates, Traces, open_evaluator
 from evomerge.evaluation.normalizers import NORMALIZERS
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import find_path
@@ -77,8 +77,9 @@ class Problem:
         needed = self.space.calibrates or "regmean" in self.baseline_recipes
         clips = {split: {clip for one in sets.values() for clip in one.clips} for split, sets in self.data.items()}
         unseen = clips["test"] - clips["dev"]
+        refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, Traces)
         self.calibrator = Calibrator(
-            calibrations if needed else {}, file, self.checkpoints, self.evaluator, unseen, statistics
+            calibrations if needed else {}, file, self.checkpoints, self.evaluator, unseen, statistics, refits
         )
         uncalibrated = [name for name in study.models if name not in calibrations]
         self.notes = [identity_note(uncalibrated)] if needed and uncalibrated else []

@@ -24,4 +24,4 @@ class Progress:
     """What scoring the baselines and the test sets will add."""
 
     overtime: bool
-    """The time limit has passed, but the first trial and the base are still being scored."""
+    """The time limit has passed, but the first trial, the base or a refit is still being scored."""

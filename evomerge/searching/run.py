@@ -13,9 +13,11 @@ from evomerge.searching.budget import Budget
 from evomerge.searching.driver import Driver
 from evomerge.searching.exporting import standalone
 from evomerge.searching.interrupts import SearchInterrupted, deferred_interrupt
+from evomerge.searching.judging import Judge
 from evomerge.searching.pool import WorkerPool
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.progress import Progress
+from evomerge.searching.refitter import Refitter
 from evomerge.searching.results import Results
 from evomerge.searching.scorer import Scorer
 from evomerge.searching.space import BASE
@@ -78,26 +80,31 @@ class _Run:
                 self._problem.calibrator.complete(self._record, self._cache, self._workers, self._tick)
                 self._folder.save_record(self._record)
                 self._final_work = self._count_final_work(None)
-                self._driver = driver = Driver(
-                    self._problem, self._results, self._scorer, self._log, self._budget, self._record, self._tick
-                )
+                self._driver = driver = self._new_driver()
                 driver.run()
             finally:
                 if self._workers.has_worked:  # Abandoned work took its time too.
                     self._budget.book()
-                if self._driver and self._driver.standings.ranking:
+                if self._driver and self._driver.judge.standings.ranking:
                     self._export_winner(self._driver)
-            self._score_results(driver.standings.ranking[0].candidate)
+            self._score_results(driver.judge.standings.ranking[0].candidate)
         except _Stop:
-            ranked = self._driver if self._driver and self._driver.standings.ranking else None
+            ranked = self._driver if self._driver and self._driver.judge.standings.ranking else None
             raise SearchInterrupted(self._summarise(ranked, complete=False) if ranked else None) from None
         return self._summarise(driver, complete=True)
+
+    def _new_driver(self) -> Driver:
+        problem, results, scorer = self._problem, self._results, self._scorer
+        refitter = Refitter(problem, self._folder, self._record, self._cache, self._workers)
+        judge = Judge(problem, results, scorer, refitter, self._log, self._budget, self._record, self._tick)
+        return Driver(problem, results, scorer, judge, self._log, self._budget, self._record, self._tick)
 
     def _export_winner(self, driver: Driver) -> None:
         self._final_activity = "exporting the winner"
         self._report()
-        folder, winner = self._folder, driver.standings.ranking[0].candidate
-        recipe = standalone(winner.recipe, self._record)
+        folder, leader = self._folder, driver.judge.standings.ranking[0]
+        winner = leader.candidate
+        recipe = standalone(winner.recipe, self._record, leader.trial if leader.refitted else None)
         key = hash_values(recipe.content())
         if self._record.exported != key or not (folder.best_recipe.exists() and holds_weights(folder.best_model)):
             # While the files are replaced, nothing may claim that they are those of an earlier winner.
@@ -141,8 +148,10 @@ class _Run:
 
     def _summarise(self, driver: Driver, complete: bool) -> Summary:
         scored = sum(trial.outcome is not None for trial in self._log.trials)
-        summariser = Summariser(self._problem, self._results, self._folder, driver.standings.ranking)
-        summary = summariser.summary(self._record, scored, driver.failures, self._problem.notes, complete)
+        summariser = Summariser(self._problem, self._results, self._folder, driver.judge.standings.ranking)
+        summary = summariser.summary(
+            self._record, scored, driver.failures, self._problem.notes + driver.judge.notes, complete
+        )
         write_json(self._folder.summary, summary.model_dump())
         return summary
 
@@ -162,13 +171,13 @@ class _Run:
             limits = (budget.seconds_left, driver.seconds_to_trial_limit() if driver else None)
             left = min((limit for limit in limits if limit is not None), default=None)
             final_work = self._final_work
-        base, best = (driver.standings.base, next(iter(driver.standings.ranking), None)) if driver else (None, None)
+        best = next(iter(driver.judge.standings.ranking), None) if driver else None
         self._listener(
             Progress(
-                activity=self._final_activity or (driver.activity if driver else "calibrating"),
+                activity=self._final_activity or (driver.judge.activity if driver else "calibrating"),
                 trials=len(self._log.trials),
                 trial_limit=budget.trials,
-                base=base.mean if base else None,
+                base=driver.judge.base_mean if driver else None,
                 best=best.mean if best else None,
                 seconds=budget.elapsed,
                 seconds_left=left,

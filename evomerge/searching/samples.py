@@ -37,7 +37,8 @@ class Samples:
         self._order = self._drawn({domain: list(range(len(sizes))) for domain, sizes in lengths.items()}, 0)
         self._pool = {domain: order[: self._share << _DOUBLINGS] for domain, order in self._order.items()}
         self.pool = _growing(self._pool, self._share)[-1]
-        self.check = _growing(self._order, 2 * self._share)[0]
+        self.for_base = _growing(self._order, 2 * self._share)
+        self.check = self.for_base[0]
         """On which a shortcut is compared with full decoding."""
 
     def for_screening(self, round_number: int) -> list[Selection]:

@@ -73,6 +73,7 @@ class SearchOptions(Section):
     workers: PositiveInt | None = None
     sample: PositiveInt = 32
     screening: Annotated[Literal["auto", "exact"], _LOWER] = "auto"
+    refit: bool = True
     sampler: Annotated[Literal["cmaes", "random"], _LOWER] = "cmaes"
 
 

@@ -21,9 +21,10 @@ class Summariser:
         self, record: RunRecord, trials: int, failures: Mapping[int, str], notes: list[str], complete: bool
     ) -> Summary:
         def of_finalist(finalist: Finalist, tested: bool) -> ModelResult:
-            seconds = None if finalist.trial is None else record.finalists.get(finalist.trial)
+            times = record.refitted_finalists if finalist.refitted else record.finalists
+            seconds = None if finalist.trial is None else times.get(finalist.trial)
             return self._result(finalist.candidate, tested).model_copy(
-                update={"trial": finalist.trial, "seconds": seconds}
+                update={"trial": finalist.trial, "refitted": finalist.refitted, "seconds": seconds}
             )
 
         study = self._problem.study

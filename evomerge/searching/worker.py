@@ -1,5 +1,6 @@
 """What runs inside each Ray actor."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from evomerge.evaluation.calibration import calibrate
 from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
+from evomerge.merging.refitting import Lesson, refit
 from evomerge.tensors.keeping import release_free_pages
 
 _MEMO_BYTES = 512 * 2**20
@@ -45,6 +47,18 @@ class Calibrate:
 
 
 @dataclass(frozen=True)
+class Correct:
+    recipe: Recipe
+    prepared: Sequence[Sequence[Any]]
+    """For each teacher of its refit."""
+
+    path: Path
+
+
+Task = Transcribe | Calibrate | Correct
+
+
+@dataclass(frozen=True)
 class Done:
     transcripts: list[Transcript]
     seconds: float
@@ -61,11 +75,15 @@ class Worker:
         )
         self._recipe: Recipe | None = None
 
-    def perform(self, task: Transcribe | Calibrate) -> Done:
+    def perform(self, task: Task) -> Done:
         started = time.perf_counter()
-        if isinstance(task, Calibrate):
+        if not isinstance(task, Transcribe):
             self._recipe = None
-            calibrate(self._checkpoints[task.model], self._evaluator, task.prepared, task.path)
+            if isinstance(task, Calibrate):
+                calibrate(self._checkpoints[task.model], self._evaluator, task.prepared, task.path)
+            else:
+                self._correct(task)
+            release_free_pages()
             return Done([], time.perf_counter() - started)
         if task.recipe != self._recipe:
             self._recipe = None  # A load that fails leaves parts of two candidates behind.
@@ -78,3 +96,11 @@ class Worker:
             transcripts = self._evaluator.transcribe(task.prepared, task.drafts)
             release_free_pages()  # Screening has smaller tensors, and tasks too short to pay for new pages.
         return Done(transcripts, time.perf_counter() - started)
+
+    def _correct(self, task: Correct) -> None:
+        """On all the cores, since the other workers wait for it."""
+        settings = task.recipe.refit
+        assert settings
+        teachers = [self._checkpoints[teacher.model] for teacher in settings.teachers]
+        lessons = list(map(Lesson, teachers, task.prepared))
+        refit(settings, self._engine.build(task.recipe), lessons, self._evaluator, os.cpu_count() or 1, task.path)

@@ -35,6 +35,12 @@ class RunRecord(BaseModel):
     finalists: dict[int, float] = {}
     """Their trials, each with the second of the run at which it had been scored."""
 
+    refits: dict[int, dict[str, Any]] = {}
+    """By trial, as a recipe spells them, with paths as above."""
+
+    refitted_finalists: dict[int, float] = {}
+    """As `finalists`."""
+
     exported: str | None = None
     """A hash of the recipe that `best/` was built from."""
 

@@ -35,6 +35,7 @@ class SplitResult(SplitRates):
 
 class ModelResult(_Frozen):
     trial: int | None = None
+    refitted: bool = False
     seconds: float | None = None
     """When, in the run, a finalist had been scored."""
 

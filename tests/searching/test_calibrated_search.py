@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import evomerge
 from evomerge import InputError
 from evomerge.searching.trials import TrialLog
-from tiny import same_files, save_clips
+from tiny import edit_json, edited, same_files, save_clips
 
 TRIALS = 13
 
@@ -56,6 +57,32 @@ def test_the_winner_is_rebuilt_after_a_move(finished, tmp_path):
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "out"), run / "best")
 
 
+def test_the_best_trial_is_refitted_by_the_models_that_have_audio(finished, tmp_path, monkeypatch):
+    run, summary = finished
+    [place] = [place for place, finalist in enumerate(summary.finalists) if finalist.refitted]
+    model = evomerge.export(run, tmp_path / "top", top=9)[place]
+    assert model.name == f"trial-{summary.finalists[place].trial}-refitted"
+    recipe = evomerge.Recipe.load(model.with_suffix(".yaml"))
+    merged = {Path(entry.model).name for module in recipe.modules.values() for entry in module.models}
+    assert {Path(teacher.model).name for teacher in recipe.refit.teachers} == merged - {"c"} | {"base"}
+    scored = evomerge.evaluate(model, recipe.refit.teachers[0].audio[0].path, language="fr", max_new_tokens=5)
+    assert scored.mean == summary.finalists[place].dev.domains["fr"]
+
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    from_audio = recipe.with_refit(recipe.refit.model_copy(update={"corrections": "gone.safetensors"}))
+    assert same_files(evomerge.merge(from_audio, tmp_path / "out"), model)
+
+
+def test_a_refit_that_there_is_no_time_for_is_offered(finished, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    edit_json(run / "run.json", refits={}, refitted_finalists={}, seconds=0, seconds_per_utterance=60)
+    study = finished[0].parent / "study.yaml"
+    summary = evomerge.search(study, run, trials=TRIALS, minutes=15)
+    assert not any(finalist.refitted for finalist in summary.finalists)
+    minutes = int(summary.notes[-1].removesuffix(".").rpartition("--minutes ")[2])
+    assert any(finalist.refitted for finalist in evomerge.search(study, run, trials=TRIALS, minutes=minutes).finalists)
+
+
 def test_the_audio_alone_gives_the_same_bits(exported, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     model, recipe = exported
@@ -72,18 +99,20 @@ def test_statistics_other_than_the_pinned_ones_are_refused(exported, tmp_path):
 def test_an_export_with_statistics_needs_neither_the_run_nor_the_audio(finished, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     run = shutil.copytree(finished[0], tmp_path / "run")
-    evomerge.export(run, tmp_path / "exported", trial=0, statistics=True)
+    evomerge.export(run, tmp_path / "exported", top=9, statistics=True)
     shutil.rmtree(run)
-    recipe = (tmp_path / "exported").rename(tmp_path / "sent") / "trial-0.yaml"
+    [recipe] = (tmp_path / "exported").rename(tmp_path / "sent").glob("*-refitted.yaml")
     recipe.write_text(recipe.read_text().replace(".jsonl", ".gone"))
     assert same_files(evomerge.merge(recipe, tmp_path / "out"), recipe.with_suffix(""))
 
 
 def test_a_run_with_another_seed_finds_statistics_baselines_and_the_pace_in_the_cache(finished, tmp_path, monkeypatch):
     run, first = finished
+    study = edited(run.parent / "study.yaml", tmp_path, "sample: 4", "sample: 4, refit: false")
+    shutil.copytree(run.parent, tmp_path, ignore=shutil.ignore_patterns("run", "study.yaml"), dirs_exist_ok=True)
     monkeypatch.setattr("evomerge.searching.pool.private_ray", lambda: pytest.fail("work was done twice"))
     seen = []
-    second = evomerge.search(run.parent / "study.yaml", tmp_path / "run", trials=1, seed=5, on_progress=seen.append)
+    second = evomerge.search(study, tmp_path / "run", trials=1, seed=5, on_progress=seen.append)
     assert seen[-1].final_seconds is not None
     for name, result in first.baselines.items():
         assert second.baselines[name].test.domains == result.test.domains

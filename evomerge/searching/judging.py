@@ -1,0 +1,171 @@
+"""The scoring at full fidelity that decides the winner: of the first trial, the base, finalists and the refit."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from evomerge.errors import InputError, RunError
+from evomerge.evaluation.evaluator import Shortcut
+from evomerge.searching.budget import Budget, OutOfTime
+from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.racing import Outcome, Race
+from evomerge.searching.refitter import Refitter
+from evomerge.searching.results import Results
+from evomerge.searching.samples import Samples, Selection
+from evomerge.searching.scorer import Scorer, Tick
+from evomerge.searching.space import BASE, Start
+from evomerge.searching.standings import EVIDENCE, Finalist, Standings, best_first
+from evomerge.searching.trials import Trial, TrialLog
+from evomerge.store.run_folder import RunRecord
+
+_FINALIST_SLACK, _BASE_SLACK = 1.0, 2.0
+"""In standard errors."""
+
+
+class Judge:
+    def __init__(
+        self,
+        problem: Problem,
+        results: Results,
+        scorer: Scorer,
+        refitter: Refitter,
+        log: TrialLog,
+        budget: Budget,
+        record: RunRecord,
+        tick: Tick,
+    ) -> None:
+        self._problem, self._results, self._scorer, self._refitter = problem, results, scorer, refitter
+        self._log, self._budget, self._record, self._tick = log, budget, record, tick
+        self._base = problem.baselines[BASE]
+        lengths = {name: data.lengths for name, data in problem.data["dev"].items()}
+        self.samples = Samples(lengths, problem.options.sample, problem.options.seed)
+        self.standings = Standings(results, problem.objective, self._base, len(problem.space.starts))
+        self.activity = "starting"
+        self.notes: list[str] = []
+        self.failures: dict[int, str] = {}
+        self.promoted: set[str] = set()
+        """Fingerprints."""
+
+        self._scheduled: list[Finalist] = []
+        """The finalists that the schedule has reached. One that a limit brought about does not steer later rounds."""
+
+        self._admit_earlier()
+
+    @property
+    def incumbent(self) -> Finalist:
+        return best_first(self._scheduled)[0]
+
+    @property
+    def base_mean(self) -> float | None:
+        results = self._results
+        known = not results.missing(self._base, results.dev)
+        return self._problem.objective.value(results.rates(self._base, results.dev)) if known else None
+
+    def race(self, samples: Sequence[Selection], shortcut: Shortcut | None, slack: float) -> Race:
+        results = self._results
+        base = results.rates(self._base, results.guarded)
+        return Race(results, self._problem.objective, base, self.incumbent.candidate, samples, shortcut, slack)
+
+    def open(self, start: Start) -> None:
+        """Whatever the time limit, the first trial is scored in full, and the base until it is clearly behind."""
+        results, scorer, objective = self._results, self._scorer, self._problem.objective
+        self.latest = candidate = self._problem.candidate(start.label, start.point)
+        self.activity = f"scoring trial 0 ({start.label}) on all of dev"
+        scorer.complete([candidate], results.dev, None, None, self._tick)
+        scorer.complete([self._base], results.guarded, None, candidate, self._tick)
+        if not self._log.trials:
+            rates = results.rates(candidate, results.dev)
+            excess = sum(objective.broken_guards(rates, results.rates(self._base, results.guarded)).values())
+            outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, lead=0.0, finished=True)
+            self._log.append(Trial(0, start.point, candidate, outcome))
+        self._scheduled.append(first := self._admit(0, candidate))
+        self.activity = "scoring the base"
+        race = self.race(self.samples.for_base, None, _BASE_SLACK if first.holds_guards else math.inf)
+        for sample in race.selections(self._base):
+            scorer.complete([self._base], sample, None, candidate, self._tick)
+        if race.outcome(self._base).finished:
+            self._scheduled.append(self.standings.admit(None, self._base))
+        if (work := self._refit_work(candidate)) and self._budget.affords(work, cautious=False):
+            self._budget.reserve = work
+
+    def promote(self, trial: Trial, on_schedule: bool, tick: Tick) -> None:
+        candidate, budget = trial.candidate, self._budget
+        due = len(self._results.missing(candidate, self._results.dev))
+        if trial.is_ahead(EVIDENCE) and not budget.affords(due + budget.reserve):
+            budget.reserve = 0.0  # So clear a gain is worth more than a refit.
+        if not budget.affords(due + budget.reserve):
+            raise OutOfTime
+        self.promoted.add(candidate.fingerprint)
+        self.activity = f"scoring trial {trial.number} on all of dev"
+        race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
+        [(_, error)] = self._scorer.score([(candidate, race.selections(candidate))], None, race.incumbent, tick)
+        if error:
+            self.failures[trial.number] = f"as a finalist, {error}"
+            return
+        self.latest = candidate
+        if race.outcome(candidate).finished:
+            finalist = self._admit(trial.number, candidate)
+            if on_schedule:
+                self._scheduled.append(finalist)
+
+    def refit(self) -> None:
+        leader, budget = self.standings.best_to_refit, self._budget
+        assert leader.trial is not None
+        work = self._refit_work(leader.candidate)
+        if not work or any(f.refitted and f.trial == leader.trial for f in self.standings.ranking):
+            return
+        with suppress(OutOfTime):
+            if leader.trial in self._record.refits or budget.affords(work, cautious=False):
+                return self._score_refit(self._log.trials[leader.trial])
+        minutes = math.ceil(budget.limit_for(work) / 60)
+        self.notes.append(f"There was no time to refit trial {leader.trial}. To have that, use --minutes {minutes}.")
+
+    def _refit_work(self, candidate: Candidate) -> float:
+        """In utterances, with its scoring. Zero if there is nothing to refit."""
+        cost = self._refitter.cost(candidate.recipe)
+        return cost and cost + len(self._results.dev.keys)
+
+    def _score_refit(self, trial: Trial) -> None:
+        def tick() -> None:
+            self._tick()
+            if self._budget.is_overdrawn:
+                raise OutOfTime
+
+        try:
+            self.activity = f"refitting trial {trial.number}"
+            candidate = self._refitter.refitted(trial, tick)
+            self._budget.book()
+            self.activity = f"scoring the refit of trial {trial.number} on all of dev"
+            race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
+            for sample in race.selections(candidate):
+                self._scorer.complete([candidate], sample, None, trial.candidate, tick)
+        except (InputError, RunError) as error:
+            self.notes.append(f"The refit of trial {trial.number} failed: {error}")
+            return
+        if race.outcome(candidate).finished:
+            self._admit(trial.number, candidate, refitted=True)
+
+    def _admit(self, number: int, candidate: Candidate, refitted: bool = False) -> Finalist:
+        times = self._record.refitted_finalists if refitted else self._record.finalists
+        if number not in times:
+            times[number] = round(self._budget.elapsed, 1)
+            self._budget.book()
+        self.promoted.add(candidate.fingerprint)
+        return self.standings.admit(number, candidate, refitted)
+
+    def _admit_earlier(self) -> None:
+        """Earlier finalists count from the outset, in case this command stops before the schedule reaches them."""
+        results, trials = self._results, self._log.trials
+
+        def admit(number: int | None, candidate: Candidate, refitted: bool = False) -> None:
+            if not results.missing(candidate, results.dev):
+                self.standings.admit(number, candidate, refitted)
+
+        if results.missing(self._base, results.guarded):
+            return
+        admit(None, self._base)
+        for number in self._record.finalists:
+            admit(number, trials[number].candidate)
+        for number in self._record.refitted_finalists:
+            if self._refitter.teachers(trials[number].candidate.recipe):
+                admit(number, self._refitter.refitted(trials[number], self._tick), refitted=True)

@@ -1,0 +1,69 @@
+"""The refit of a search's best trial: who teaches it, what that costs, and the corrections that the run keeps."""
+
+import math
+import os
+from collections.abc import Callable
+from statistics import fmean
+
+from evomerge.checkpoints.corrections import Corrections
+from evomerge.errors import InputError
+from evomerge.merging.recipe import Recipe, Refit, Teacher
+from evomerge.merging.refitting import cache_key
+from evomerge.searching.pool import Batch, Job, WorkerPool
+from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.space import BASE
+from evomerge.searching.trials import Trial
+from evomerge.searching.worker import Correct
+from evomerge.store.cache import Cache
+from evomerge.store.run_folder import RunFolder, RunRecord
+
+_PER_TEACHER, _PER_CLIP, _PER_WINDOW = 6.0, 0.15, 3.0
+"""What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
+
+
+class Refitter:
+    def __init__(
+        self, problem: Problem, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool
+    ) -> None:
+        self._problem, self._folder, self._record, self._cache, self._workers = problem, folder, record, cache, workers
+        self._lessons = problem.calibrator.lessons
+
+    def teachers(self, recipe: Recipe) -> list[Teacher]:
+        """Its parents that have audio, and the base if it has. None unless that makes two, since one is the answer."""
+        entries = recipe.models or [entry for module in (recipe.modules or {}).values() for entry in module.models]
+        teachers = []
+        for name, (teacher, _) in self._lessons.items():
+            own = [entry.parameters.get("emphasis", 1) for entry in entries if entry.model == name]
+            if emphasis := round(fmean(own), 4) if own else float(name == BASE):
+                teachers.append(teacher.model_copy(update={"emphasis": emphasis}))
+        return teachers if len(teachers) > 1 else []
+
+    def cost(self, recipe: Recipe) -> float:
+        """In utterances at full fidelity. Each teacher keeps one core busy."""
+        sets = [self._lessons[teacher.model][1] for teacher in self.teachers(recipe)]
+        if not sets:
+            return 0.0
+        window, cores = self._problem.evaluator.longest_clip, os.cpu_count() or 1
+        each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
+        return each * math.ceil(len(sets) / cores) * cores
+
+    def refitted(self, trial: Trial, tick: Callable[[], None]) -> Candidate:
+        """Computes the corrections if neither the run nor the cache has them, and pins them in the record."""
+        problem, refit = self._problem, Refit(teachers=self.teachers(trial.candidate.recipe))
+        recipe, sets = trial.candidate.recipe.with_refit(refit), [self._lessons[t.model][1] for t in refit.teachers]
+        key = cache_key(problem.engine.build(recipe), sets, problem.device)
+        name = self._folder.statistics_name(key)
+        path = self._folder.path.resolve() / name
+        if not (path.exists() or self._cache.fetch(key, path)):
+            task = Correct(recipe, [clips.prepare() for clips in sets], path)
+            [job] = self._workers.run(iter([Job(iter([[Batch(task)]]))]), tick)
+            if job.error:
+                raise job.error
+            self._cache.keep(key, path)
+        digest, known = Corrections(path).digest, self._record.refits.get(trial.number, {})
+        if known.get("corrections") == name and known["sha256"] != digest:
+            raise InputError(f"{path} is not the file that this run scored. Restore it, or use another --out.")
+        pinned = refit.model_copy(update={"corrections": name, "sha256": digest})
+        self._record.refits[trial.number] = pinned.model_dump(exclude_none=True)
+        recipe = recipe.with_refit(pinned.model_copy(update={"corrections": str(path)}))
+        return Candidate(f"{trial.candidate.label}, refitted", recipe, problem.engine.build(recipe).fingerprint)
