@@ -55,7 +55,7 @@ class Teacher(Section):
     model: str
     audio: Manifests
     language: str | None = None
-    clips: PositiveInt = 32
+    clips: PositiveInt = 64
     emphasis: Annotated[float, Field(gt=0, le=1e3)] = 1.0
 
     @property

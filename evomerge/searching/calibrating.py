@@ -19,8 +19,8 @@ from evomerge.searching.worker import Calibrate
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
-_LESSON_SECONDS = 200
-"""A refit gets twice the clips that calibration does, as far as they fit in this. That bounds its time and memory."""
+_MORE_CLIPS, _LESSON_SECONDS = 4, 400
+"""A refit gets so many times calibration's clips, unless at their length they would last longer than this."""
 
 
 def assign_calibration(study: Study) -> dict[str, Calibration]:
@@ -79,7 +79,7 @@ class Calibrator:
                     continue
                 self._sets[name] = clips = opened(calibration)
                 if refits and calibration.audio:
-                    count = math.ceil(calibration.clips * min(2, _LESSON_SECONDS / clips.seconds))
+                    count = math.ceil(calibration.clips * min(_MORE_CLIPS, _LESSON_SECONDS / clips.seconds))
                     teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
                     self.lessons[name] = teacher, opened(teacher.calibration)
 

@@ -1,0 +1,125 @@
+"""Run one search from a cold cache, and record its course, its memory and its results.
+
+    python -m experiments.speed.timed_search STUDY OUT RESULT.json --set search.seed=1
+
+Times are counted from before the searching process starts. Memory is the proportional set size of all its processes
+together, which counts a shared page once. Linux only.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import psutil
+from ruamel.yaml import YAML
+
+from experiments.corpus.studies import read_study, write_study
+
+INTERVAL = 2.0
+
+
+def search(out: Path, started: float, dev_only: bool, final_cache: Path | None) -> dict[str, Any]:
+    os.environ["EVOMERGE_HOME"] = str(out / "home")
+    import evomerge
+    from evomerge.searching.trials import TrialLog
+
+    course: list[dict[str, Any]] = []
+
+    def watch(progress: evomerge.Progress) -> None:
+        if course and course[-1]["winner_fixed"]:
+            return
+        state = {key: getattr(progress, key) for key in ("trials", "best", "activity", "winner_fixed")}
+        if not course or not state.items() <= course[-1].items():
+            course.append({"seconds": round(time.time() - started, 1), **state})
+            print(*course[-1].values(), flush=True)
+        if progress.winner_fixed and dev_only:
+            signal.raise_signal(signal.SIGINT)
+        elif progress.winner_fixed and final_cache and final_cache.exists():
+            shutil.copytree(final_cache, out / "home" / "cache", dirs_exist_ok=True)
+
+    try:
+        summary = evomerge.search(out / "study.yaml", out / "run", on_progress=watch)
+    except evomerge.SearchInterrupted as interruption:
+        if not (dev_only and interruption.summary):
+            raise
+        summary = interruption.summary
+    if final_cache:
+        shutil.copytree(out / "home" / "cache", final_cache, dirs_exist_ok=True)
+    trials = [
+        {"label": t.candidate.label, "utterances": t.outcome.utterances, "value": round(t.outcome.value, 4)}
+        for t in TrialLog(out / "run" / "study.db").trials
+        if t.outcome
+    ]
+    return {"summary": summary.model_dump(), "course": course, "trials": trials}
+
+
+def gigabytes() -> float:
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return round(total / 1e9, 2)
+
+
+def processor() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} x {names[0] if names else 'unknown'}"
+
+
+def write_result(path: Path, result: dict[str, Any]) -> None:
+    """With a line for each key."""
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", type=Path)
+    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("result", type=Path)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY.KEY=YAML", help="change the study")
+    parser.add_argument("--dev-only", action="store_true", help="stop once the winner is fixed")
+    parser.add_argument("--final-cache", type=Path, help="a cache that runs share, once their winner is fixed")
+    args = parser.parse_args()
+    if args.out.exists():
+        parser.error(f"{args.out} exists; name a new folder")
+    study = read_study(args.study)
+    for change in args.set:
+        place, _, value = change.partition("=")
+        section, _, key = place.rpartition(".")
+        (study.setdefault(section, {}) if section else study)[key] = YAML(typ="safe").load(value)
+    args.out.mkdir(parents=True)
+    write_study(args.out, study)
+
+    started, load = time.time(), []
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        job = process.submit(search, args.out, started, args.dev_only, args.final_cache)
+        psutil.cpu_percent()
+        while wait([job], INTERVAL).not_done:
+            load.append((time.time() - started, gigabytes(), psutil.cpu_percent()))
+    result = job.result()
+    for step in result["course"]:
+        step["gigabytes"] = min(load, key=lambda sample: abs(sample[0] - step["seconds"]))[1]
+    busy = [percent for seconds, _, percent in load if seconds <= result["course"][-1]["seconds"]]
+    about = {
+        "processor": processor(),
+        "changes": args.set,
+        "seconds": round(time.time() - started),
+        "peak_gigabytes": max(sample[1] for sample in load),
+        "busy_percent": round(sum(busy) / len(busy)),
+    }
+    write_result(args.result, about | result)
+    print(about)
+
+
+if __name__ == "__main__":
+    main()
