@@ -1,7 +1,7 @@
 """Hugging Face Whisper, kept resident while candidates' weights are swapped in."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import cycle, islice
@@ -33,6 +33,9 @@ from .whisper_sketch import Sketcher
 from .whisper_tracing import Tracer
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
+_ENCODER_BATCH_SIZES = {"cpu": 1, "cuda": 16}
+"""One clip's activations stay in a processor's cache."""
+
 _KEPT_ENCODINGS_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
 _TEMPLATE_FRAMES = 150
 _PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
@@ -206,18 +209,23 @@ class WhisperEvaluator:
         )
         keys = [(way, clip.digest) for clip in prepared]
         found = {key: self._encodings[key] for key in keys if key in self._encodings}
-        for key, clip in zip(keys, prepared, strict=True):
-            # One clip at a time: its activations stay in the processor's cache, and its bits depend on no other clip.
-            if key in found:
-                continue
-            if fidelity.template:
-                if not self._sketcher or self._sketcher[0] != way:
-                    self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
-                encoded = self._sketcher[1].encode(torch.tensor(clip.features))
-            else:
-                encoded = Encoded(encoder(self._window(clip).to(fidelity.dtype)).last_hidden_state[0])
+        missing = {key: clip for key, clip in zip(keys, prepared, strict=True) if key not in found}
+        if fidelity.template and missing and not (self._sketcher and self._sketcher[0] == way):
+            self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
+        if fidelity.template and self._sketcher:
+            fresh: Iterable[Encoded] = (self._sketcher[1].encode(torch.tensor(c.features)) for c in missing.values())
+        else:
+            fresh = self._encode_in_full(encoder, list(missing.values()))
+        for key, encoded in zip(missing, fresh, strict=True):
             self._encodings[key] = found[key] = replace(encoded, states=set_apart(encoded.states))
         return [found[key] for key in keys]
+
+    def _encode_in_full(self, encoder: Any, clips: Sequence[Prepared]) -> Iterator[Encoded]:
+        """Batches are filled up to one size, so that a clip's bits do not depend on how many others were kept."""
+        size = _ENCODER_BATCH_SIZES[self._device]
+        for batch in in_batches(clips, size):
+            windows = torch.cat([self._window(clip) for clip in islice(cycle(batch), size)])
+            yield from map(Encoded, encoder(windows.to(encoder.dtype)).last_hidden_state[: len(batch)])
 
     def _window(self, clip: Prepared) -> torch.Tensor:
         missing = self._extractor.nb_max_frames - clip.features.shape[1]

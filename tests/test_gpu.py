@@ -9,6 +9,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.evaluation.calibration import calibrate
 from evomerge.merging.engine import MergeEngine
+from evomerge.merging.from_files import FileMerge
 from evomerge.merging.recipe import Recipe
 from tiny import Listener, save_clips
 
@@ -43,6 +44,19 @@ def test_calibration_agrees(listeners, family, tmp_path):
     assert torch.allclose(cuda, cpu, atol=1e-3)
     calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(files["cuda"])}}
     assert_same_merge("regmean", family, [calibrated, str(family / "b")])
+
+
+def test_refits_agree(family, tmp_path):
+    manifest = save_clips(tmp_path / "audio.jsonl", [""] * 2)
+    teachers = [{"model": str(family / name), "audio": str(manifest), "language": "fr"} for name in "ab"]
+    models = [{"model": str(family / name), "parameters": {"weight": 1}} for name in "ab"]
+    recipe = Recipe.parse({"merge_method": "linear", "models": models, "refit": {"teachers": teachers}})
+    name = "model.encoder.layers.1.fc2.weight"  # A near-tie in a transcript could part the decoders.
+    with (
+        FileMerge(recipe, ModelLoader(), "cpu").built() as (cpu, _),
+        FileMerge(recipe, ModelLoader(), "cuda").built() as (cuda, _),
+    ):
+        assert torch.allclose(cuda.read(name).cpu(), cpu.read(name), atol=1e-2)
 
 
 def test_transcripts_agree_and_half_precision_comes_close(listeners):

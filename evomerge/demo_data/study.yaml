@@ -17,5 +17,5 @@ domains:                           # dev sets steer the search; test sets are de
 
 evaluator: {normalizer: plain, max_new_tokens: 64}
 
-# This is sized for five minutes. For real work remove `sample`, and give it hundreds of trials or `minutes: 40`.
-search: {trials: 22, sample: 12, seed: 0}
+# This is sized for three minutes. For real work, write `search: {minutes: 30}` instead.
+search: {trials: 20, sample: 12, refit: false}

@@ -6,6 +6,7 @@ rounds alone, so a resumed search walks the same schedule from the top, finds th
 where it stopped. When the trials or the time run out, the winner so far is refitted.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -79,7 +80,11 @@ class Driver:
                 self._check_failures(trials)
                 if best := self._most_promising(trials, 0 if first <= starts else _PROMISING):
                     judge.promote(best, True, self._tick_in_time)
-            if best := self._most_promising((t for t in self._log.trials if (t.value or 0) < judge.incumbent.mean), 0):
+            # A lead on the pool grows, in standard errors, with the root of the utterances that dev has beyond it.
+            lead = _PROMISING * math.sqrt(len(self._samples.pool.keys) / len(self._results.dev.keys))
+            if best := self._most_promising(
+                (t for t in self._log.trials if (t.value or 0) < judge.incumbent.mean), lead
+            ):
                 judge.promote(best, False, self._tick_in_time)
         judge.refit()
 
@@ -119,9 +124,9 @@ class Driver:
         pair, sample = (self.judge.latest, self._problem.baselines[BASE]), self._samples.check
         while self._shortcuts:
             shortcut = self._shortcuts[0]
-            for candidate in (one for one in pair if self._results.missing(one, sample, shortcut)):
+            if unheard := [one for one in pair if self._results.missing(one, sample, shortcut)]:
                 self.judge.activity = f"checking the shortcut {shortcut.name}"
-                self._scorer.complete([candidate], sample, shortcut, candidate, self._tick_in_time)
+                self._scorer.complete(unheard, sample, shortcut, None, self._tick_in_time)
             if is_faithful(self._results, *pair, sample, shortcut):
                 break
             del self._shortcuts[0]

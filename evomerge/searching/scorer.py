@@ -1,5 +1,6 @@
 """Having the workers decode what the results lack."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
@@ -7,7 +8,7 @@ from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Screens, Shortcut, in_batches
 from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.problem import Candidate, Problem
-from evomerge.searching.results import Results
+from evomerge.searching.results import Key, Results
 from evomerge.searching.samples import Selection
 from evomerge.searching.worker import Transcribe
 
@@ -15,6 +16,12 @@ Failure = InputError | RunError | None
 Tick = Callable[[], None]
 
 _KEPT_FEATURES = 1024
+
+
+def _evenly(keys: Sequence[Key], size: int) -> list[Sequence[Key]]:
+    """In an even number of like batches, since a finalist is decoded alone, and a last odd batch would idle workers."""
+    count = min(len(keys), 2 * math.ceil(len(keys) / size / 2))
+    return [keys[len(keys) * part // count : len(keys) * (part + 1) // count] for part in range(count)]
 
 
 class Scorer:
@@ -77,6 +84,7 @@ class Scorer:
             if not shortcut:
                 results.recall(candidate, selection)
             drafts = {**results.of(neighbour, split), **results.of(neighbour, split, shortcut)} if neighbour else {}
+            drafts |= results.of(candidate, split)
             # Some at a time, so that the features of a large set are not all in memory.
             for keys in in_batches(results.missing(candidate, selection, shortcut), _KEPT_FEATURES):
                 batches = [
@@ -88,7 +96,7 @@ class Scorer:
                             shortcut,
                         )
                     )
-                    for some in in_batches(keys, size)
+                    for some in (in_batches(keys, size) if shortcut else _evenly(keys, size))
                 ]
                 yield batches
                 transcripts = [transcript for batch in batches for transcript in batch.transcripts or ()]

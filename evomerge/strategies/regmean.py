@@ -56,6 +56,6 @@ class RegMean(MergeStrategy):
         target = engine.weighted_sum(map(response, range(count)), scales) + summed.double() * ridge
         size = base.shape[1]
         grams = (torch.eye(size, device=base.device) if gram is None else gram for gram in parents.grams)
-        system = engine.weighted_sum((gram.double() for gram in grams), emphases)
+        system = engine.weighted_sum(grams, emphases).double()
         system.diagonal().add_(ridge * total)
         return base + (engine.solve(target, system) * settings.shared["lambda"]).to(base.dtype)

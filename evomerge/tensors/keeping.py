@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def set_apart(tensor: Tensor) -> Tensor:
-    """A contiguous copy in pages of its own. A tensor on a GPU is left where it is.
+    """A contiguous copy in pages of its own. On a GPU, a plain copy.
 
     Kept tensors that lie among temporaries leave holes in the heap, which the allocator cannot join.
     """
     if not (tensor.is_cpu and tensor.nbytes):
-        return tensor
+        return tensor.clone()
     pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 

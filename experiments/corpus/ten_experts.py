@@ -3,8 +3,12 @@
 import argparse
 import random
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
+
+import torch
 
 from evomerge.speech.utterance import Utterance
 from experiments.corpus.studies import manifest_row, read_study, train_sets, write_manifest, write_study
@@ -45,12 +49,15 @@ def main() -> None:
     experts = list(deal(train_sets(study), args.seed))
     if starved := [name for name, _, clips in experts if len(clips) < 2]:
         parser.error(f"the train sets leave fewer than two clips for {', '.join(starved)}")
-    models = {}
+    models, jobs = {}, []
     for index, (name, kind, clips) in enumerate(experts):
         models[name] = {"path": f"experts/{name}", "calibration": f"parts/{name}.jsonl"}
         write_manifest(args.out / models[name]["calibration"], map(manifest_row, clips))
         settings = Training(study["base_model"], args.steps, LEARNING_RATES[kind], args.seed + index, kind != "full")
-        train_into(args.out / models[name]["path"], clips, settings)
+        jobs.append((args.out / models[name]["path"], clips, settings))
+    # An expert on each core is faster than all cores on one, and its weights do not depend on how many there are.
+    with ProcessPoolExecutor(None, get_context("spawn"), torch.set_num_threads, (1,)) as cores:
+        list(cores.map(train_into, *zip(*jobs, strict=True)))
     write_study(args.out, study | {"models": models, "search": {"minutes": 30}})
 
 

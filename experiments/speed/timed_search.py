@@ -7,9 +7,7 @@ together, which counts a shared page once. Linux only.
 """
 
 import argparse
-import json
 import os
-import re
 import shutil
 import signal
 import time
@@ -23,6 +21,7 @@ import psutil
 from ruamel.yaml import YAML
 
 from experiments.corpus.studies import read_study, write_study
+from experiments.speed.records import processor, write_result
 
 INTERVAL = 2.0
 
@@ -68,17 +67,6 @@ def gigabytes() -> float:
         with suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return round(total / 1e9, 2)
-
-
-def processor() -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(os.sched_getaffinity(0))} x {names[0] if names else 'unknown'}"
-
-
-def write_result(path: Path, result: dict[str, Any]) -> None:
-    """With a line for each key."""
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in result.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def main() -> None:

@@ -58,6 +58,13 @@ def test_encodings_are_reused_only_under_the_same_encoder(module, encoded_again,
     assert small.hear() == second != first
 
 
+def test_an_encoder_batch_that_is_filled_up_gives_the_same_text(small, monkeypatch):
+    alone = small.hear()
+    small.evaluator._encodings.clear()
+    monkeypatch.setattr("evomerge_evaluators.whisper._ENCODER_BATCH_SIZES", {"cpu": 3})
+    assert small.hear() == alone
+
+
 @pytest.mark.parametrize(
     ("tokens", "period"),
     [([9] + [1] * 24, 1), ([1] * 23, None), ([1, 2, 3] * 8, 3), ([*range(10)] * 3, None), ([*range(10)] * 4, 10)],
