@@ -42,6 +42,8 @@ class WeightFile:
 
     @cached_property
     def digest(self) -> str:
+        if self.path.is_dir():
+            raise InputError(f"{self.path} is a folder. Name one of its files.")
         return hash_file(self.path)
 
     def _load_pytorch(self) -> Mapping[str, torch.Tensor]:

@@ -113,7 +113,7 @@ class MergedCheckpoint(Checkpoint):
         return self._plan(name).identity
 
     def is_merged(self, name: str) -> bool:
-        """Whether a method has a say in it. What the recipe takes from one model as it is, it has none in."""
+        """Whether it lies in a module that the recipe merges, and is not just taken from the reference model."""
         return self._plan(name).step is not None
 
     def read(self, name: str) -> torch.Tensor:

@@ -76,7 +76,7 @@ class Refit(Section):
 
     def key(self, merge: str, teachers: Sequence[str]) -> str:
         """Given the fingerprints of the models, a hash of all that stored corrections must have been made for."""
-        lessons = [(teacher.clips, teacher.emphasis) for teacher in self.teachers]
+        lessons = [(t.clips, t.emphasis, [one.language or t.language for one in t.audio]) for t in self.teachers]
         return hash_values(merge, teachers, lessons, self.catch_up, self.ridge)
 
     def located(self, folders: Sequence[Path], file: Path | None) -> Self:

@@ -19,8 +19,11 @@ from evomerge.searching.worker import Calibrate
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
-_MORE_CLIPS, _LESSON_SECONDS = 4, 400
-"""A refit gets so many times calibration's clips, unless at their length they would last longer than this."""
+_MORE_CLIPS = 4
+"""A refit gets so many times calibration's clips, as far as the limits allow."""
+
+_LESSON_SECONDS, _ALL_LESSONS_SECONDS = 400, 2000
+"""For one teacher, and for all. The activations of all this audio are in memory at once."""
 
 
 def assign_calibration(study: Study) -> dict[str, Calibration]:
@@ -76,10 +79,12 @@ class Calibrator:
                     self.statistics[name] = stored = Statistics(Path(calibration.statistics))
                     stored.check({tensor: info.shape for tensor, info in checkpoints[BASE].tensors.items()})
                     check_pin(stored, calibration.sha256, name)
-                    continue
-                self._sets[name] = clips = opened(calibration)
+                else:
+                    self._sets[name] = opened(calibration)
                 if refits and calibration.audio:
-                    count = math.ceil(calibration.clips * min(_MORE_CLIPS, _LESSON_SECONDS / clips.seconds))
+                    seconds = (self._sets.get(name) or opened(calibration)).seconds
+                    most = min(_LESSON_SECONDS, _ALL_LESSONS_SECONDS / len(calibrations))
+                    count = math.ceil(calibration.clips * min(_MORE_CLIPS, most / seconds))
                     teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
                     self.lessons[name] = teacher, opened(teacher.calibration)
 

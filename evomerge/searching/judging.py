@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Shortcut
@@ -41,7 +40,7 @@ class Judge:
         self.samples = Samples(lengths, problem.options.sample, problem.options.seed)
         self.standings = Standings(results, problem.objective, self._base, len(problem.space.starts))
         self.activity = "starting"
-        self.notes: list[str] = []
+        self._notes: list[str] = []
         self.failures: dict[int, str] = {}
         self.promoted: set[str] = set()
         """Fingerprints."""
@@ -54,6 +53,17 @@ class Judge:
     @property
     def incumbent(self) -> Finalist:
         return best_first(self._scheduled)[0]
+
+    @property
+    def notes(self) -> list[str]:
+        refit = self.standings.ranking[0].candidate.recipe.refit
+        if not (refit and (share := self._refitter.share_of_dev(refit))):
+            return self._notes
+        return [
+            f"The refit heard {share:.0%} of the dev clips, without their transcripts. "
+            "That flatters the winner on dev, guards included.",
+            *self._notes,
+        ]
 
     @property
     def base_mean(self) -> float | None:
@@ -85,16 +95,15 @@ class Judge:
             scorer.complete([self._base], sample, None, candidate, self._tick)
         if race.outcome(self._base).finished:
             self._scheduled.append(self.standings.admit(None, self._base))
-        if (work := self._refit_work(candidate)) and self._budget.affords(work, cautious=False):
-            self._budget.reserve = work
+        self._reserve_for_refit()
 
     def promote(self, trial: Trial, on_schedule: bool, tick: Tick) -> None:
         candidate, budget = trial.candidate, self._budget
         due = len(self._results.missing(candidate, self._results.dev))
-        if trial.is_ahead(EVIDENCE) and not budget.affords(due + budget.reserve):
+        if due and not budget.affords(due + budget.reserve):
+            if not (trial.is_ahead(EVIDENCE) and budget.affords(due)):
+                raise OutOfTime
             budget.reserve = 0.0  # So clear a gain is worth more than a refit.
-        if not budget.affords(due + budget.reserve):
-            raise OutOfTime
         self.promoted.add(candidate.fingerprint)
         self.activity = f"scoring trial {trial.number} on all of dev"
         race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
@@ -107,22 +116,41 @@ class Judge:
             finalist = self._admit(trial.number, candidate)
             if on_schedule:
                 self._scheduled.append(finalist)
+            self._reserve_for_refit()
 
     def refit(self) -> None:
-        leader, budget = self.standings.best_to_refit, self._budget
-        assert leader.trial is not None
-        work = self._refit_work(leader.candidate)
-        if not work or any(f.refitted and f.trial == leader.trial for f in self.standings.ranking):
-            return
-        with suppress(OutOfTime):
-            if leader.trial in self._record.refits or budget.affords(work, cautious=False):
-                return self._score_refit(self._log.trials[leader.trial])
-        minutes = math.ceil(budget.limit_for(work) / 60)
-        self.notes.append(f"There was no time to refit trial {leader.trial}. To have that, use --minutes {minutes}.")
+        number, work, budget = self.standings.best_to_refit.trial, self._refit_work(), self._budget
+        assert number is not None
+        try:
+            if work and not (number in self._record.refits or budget.affords(work, cautious=False)):
+                raise OutOfTime
+            if work:
+                self._score_refit(self._log.trials[number])
+        except OutOfTime:
+            minutes = math.ceil(budget.limit_for(work) / 60)
+            self._notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
+        except (InputError, RunError) as error:
+            self._notes.append(f"The refit of trial {number} failed: {error}")
+        if number in self._record.lost_refits:
+            self._notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
 
-    def _refit_work(self, candidate: Candidate) -> float:
-        """In utterances, with its scoring. Zero if there is nothing to refit."""
-        cost = self._refitter.cost(candidate.recipe)
+    def settle_base(self) -> None:
+        """The results need the base on all of dev anyway. If it lost its race by a fluke, it wins now."""
+        self._scorer.complete([self._base], self._results.dev, None, self.standings.ranking[0].candidate, self._tick)
+        self.standings.admit(None, self._base)
+
+    def _reserve_for_refit(self) -> None:
+        work = self._refit_work()
+        self._budget.reserve = work if self._budget.affords(work, cautious=False) else 0.0
+
+    def _refit_work(self) -> float:
+        """In utterances, with its scoring. Zero if the leader cannot be refitted, or has been."""
+        leader = self.standings.best_to_refit
+        if leader.trial in self._record.lost_refits or any(
+            f.refitted and f.trial == leader.trial for f in self.standings.ranking
+        ):
+            return 0.0
+        cost = self._refitter.cost(leader.candidate.recipe)
         return cost and cost + len(self._results.dev.keys)
 
     def _score_refit(self, trial: Trial) -> None:
@@ -131,19 +159,17 @@ class Judge:
             if self._budget.is_overdrawn:
                 raise OutOfTime
 
-        try:
-            self.activity = f"refitting trial {trial.number}"
-            candidate = self._refitter.refitted(trial, tick)
-            self._budget.book()
-            self.activity = f"scoring the refit of trial {trial.number} on all of dev"
-            race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
-            for sample in race.selections(candidate):
-                self._scorer.complete([candidate], sample, None, trial.candidate, tick)
-        except (InputError, RunError) as error:
-            self.notes.append(f"The refit of trial {trial.number} failed: {error}")
-            return
+        self.activity = f"refitting trial {trial.number}"
+        candidate = self._refitter.refitted(trial, tick)
+        self._budget.book()
+        self.activity = f"scoring the refit of trial {trial.number} on all of dev"
+        race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
+        for sample in race.selections(candidate):
+            self._scorer.complete([candidate], sample, None, trial.candidate, tick)
         if race.outcome(candidate).finished:
             self._admit(trial.number, candidate, refitted=True)
+        else:
+            self._record.lost_refits.append(trial.number)
 
     def _admit(self, number: int, candidate: Candidate, refitted: bool = False) -> Finalist:
         times = self._record.refitted_finalists if refitted else self._record.finalists
@@ -167,5 +193,4 @@ class Judge:
         for number in self._record.finalists:
             admit(number, trials[number].candidate)
         for number in self._record.refitted_finalists:
-            if self._refitter.teachers(trials[number].candidate.recipe):
-                admit(number, self._refitter.refitted(trials[number], self._tick), refitted=True)
+            admit(number, self._refitter.refitted(trials[number], self._tick), refitted=True)

@@ -13,7 +13,7 @@ from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Transcript
 from evomerge.searching.private_ray import private_ray
 from evomerge.searching.seating import fit_gpu_workers, fit_workers
-from evomerge.searching.worker import Done, Equipment, Task, Transcribe, Worker
+from evomerge.searching.worker import Correct, Done, Equipment, Task, Transcribe, Worker
 
 _ATTEMPTS = 2
 
@@ -71,6 +71,8 @@ class WorkerPool:
         self._jobs: list[Job] = []
         self._timed_seconds, self._timed_utterances = 0.0, 0
         self.exact_utterances_done = 0
+        self.lanes = 0
+        """How many things the workers can do at once. Zero until they have started."""
 
     @property
     def has_worked(self) -> bool:
@@ -104,6 +106,9 @@ class WorkerPool:
                     yield job
         finally:
             self._jobs.clear()
+            for seat in self._seats:
+                if seat.task and isinstance(seat.task[2].task, Correct):  # It would hold all the cores for long.
+                    self._replace(seat)
 
     def close(self) -> None:
         for seat in self._seats:
@@ -152,14 +157,17 @@ class WorkerPool:
         raised = isinstance(failure, self._ray.exceptions.RayTaskError)
         cause = failure.cause if raised else failure  # type: ignore[attr-defined]
         if not raised:
-            self._ray.kill(seat.actor)
-            seat.actor, seat.warm = self._new_actor(), False
+            self._replace(seat)
         batch.attempts += 1
         if batch.attempts < _ATTEMPTS and not job.error:
             job.waiting.appendleft(batch)
         else:
             job.error = cause if isinstance(cause, InputError) else RunError(f"{type(cause).__name__}: {cause}")
             job.waiting.clear()
+
+    def _replace(self, seat: _Seat) -> None:
+        self._ray.kill(seat.actor)
+        seat.actor, seat.task, seat.warm = self._new_actor(), None, False
 
     def _start(self) -> list[_Seat]:
         self._ray = self._stack.enter_context(private_ray())
@@ -175,10 +183,11 @@ class WorkerPool:
             memory = torch.cuda.get_device_properties(0).total_memory
             wanted, self._gpu_share = fit_gpu_workers(cores, gpus, memory, model_bytes, wanted)
         workers, self._threads = fit_workers(cores, resources["memory"], model_bytes, wanted)
+        self.lanes = workers * (1 if self._gpu_share else self._threads)
         self._seats = [_Seat(self._new_actor()) for _ in range(workers)]
         return self._seats
 
     def _new_actor(self) -> Any:
         # Threads are shared out here, so Ray is asked for no CPUs: more workers than cores must not wait for ever.
         actor = self._ray.remote(Worker).options(num_cpus=0, num_gpus=self._gpu_share)
-        return actor.remote(self._equipment, self._threads)
+        return actor.remote(self._equipment, self._threads, self.lanes)

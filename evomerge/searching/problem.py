@@ -108,6 +108,8 @@ class Problem:
         }
         for name, keys in self._model_keys().items():
             inputs[".".join(map(str, keys))] = self.checkpoints[name].fingerprint
+        if not self.options.refit:
+            inputs["search.refit"] = False
         if self.space.calibrates:
             inputs |= {f"calibration of {name}": digest for name, digest in self.calibrator.inputs().items()}
         for name, domain in study.domains.items():

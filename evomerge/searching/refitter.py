@@ -1,12 +1,12 @@
 """The refit of a search's best trial: who teaches it, what that costs, and the corrections that the run keeps."""
 
 import math
-import os
 from collections.abc import Callable
 from statistics import fmean
 
 from evomerge.checkpoints.corrections import Corrections
 from evomerge.errors import InputError
+from evomerge.merging.blocks import Block
 from evomerge.merging.recipe import Recipe, Refit, Teacher
 from evomerge.merging.refitting import cache_key
 from evomerge.searching.pool import Batch, Job, WorkerPool
@@ -21,6 +21,14 @@ _PER_TEACHER, _PER_CLIP, _PER_WINDOW = 6.0, 0.15, 3.0
 """What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
 
 
+def _shares(block: Block) -> dict[str, float]:
+    """How much each model counts in a module: its emphasis, or else its weight beside the largest."""
+    name = "emphasis" if block.strategy.calibrated else "weight"
+    sizes = [max(0.0, fmean(rules[name][0].knots)) if name in rules else 1.0 for rules in block.model_rules]
+    unit = 1.0 if block.strategy.calibrated else max(sizes, default=0.0) or 1.0
+    return {model: size / unit for model, size in zip(block.models, sizes, strict=True)}
+
+
 class Refitter:
     def __init__(
         self, problem: Problem, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool
@@ -30,11 +38,10 @@ class Refitter:
 
     def teachers(self, recipe: Recipe) -> list[Teacher]:
         """Its parents that have audio, and the base if it has. None unless that makes two, since one is the answer."""
-        entries = recipe.models or [entry for module in (recipe.modules or {}).values() for entry in module.models]
+        shares = [_shares(block) for block in recipe.blocks().values()]
         teachers = []
         for name, (teacher, _) in self._lessons.items():
-            own = [entry.parameters.get("emphasis", 1) for entry in entries if entry.model == name]
-            if emphasis := round(fmean(own), 4) if own else float(name == BASE):
+            if emphasis := round(fmean(own.get(name, name == BASE) for own in shares), 4):
                 teachers.append(teacher.model_copy(update={"emphasis": emphasis}))
         return teachers if len(teachers) > 1 else []
 
@@ -43,9 +50,13 @@ class Refitter:
         sets = [self._lessons[teacher.model][1] for teacher in self.teachers(recipe)]
         if not sets:
             return 0.0
-        window, cores = self._problem.evaluator.longest_clip, os.cpu_count() or 1
+        window, cores = self._problem.evaluator.longest_clip, self._workers.lanes or 1
         each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
         return each * math.ceil(len(sets) / cores) * cores
+
+    def share_of_dev(self, refit: Refit) -> float:
+        heard = {clip for teacher in refit.teachers for clip in self._lessons[teacher.model][1].clips}
+        return fmean(clip in heard for data in self._problem.data["dev"].values() for clip in data.clips)
 
     def refitted(self, trial: Trial, tick: Callable[[], None]) -> Candidate:
         """Computes the corrections if neither the run nor the cache has them, and pins them in the record."""

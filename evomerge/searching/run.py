@@ -20,7 +20,6 @@ from evomerge.searching.progress import Progress
 from evomerge.searching.refitter import Refitter
 from evomerge.searching.results import Results
 from evomerge.searching.scorer import Scorer
-from evomerge.searching.space import BASE
 from evomerge.searching.summarising import Summariser
 from evomerge.searching.trials import TrialLog
 from evomerge.searching.worker import Equipment
@@ -87,6 +86,7 @@ class _Run:
                     self._budget.book()
                 if self._driver and self._driver.judge.standings.ranking:
                     self._export_winner(self._driver)
+            self._settle_base(driver)
             self._score_results(driver.judge.standings.ranking[0].candidate)
         except _Stop:
             ranked = self._driver if self._driver and self._driver.judge.standings.ranking else None
@@ -119,6 +119,14 @@ class _Run:
             folder.save_record(self._record)
         self._summarise(driver, complete=False)
 
+    def _settle_base(self, driver: Driver) -> None:
+        leader = driver.judge.standings.ranking[0].candidate
+        self._final_work, self._counted_at = self._count_final_work(leader), self._workers.exact_utterances_done
+        self._final_activity = "scoring the base on the rest of dev"
+        driver.judge.settle_base()
+        if driver.judge.standings.ranking[0].candidate != leader:
+            self._export_winner(driver)
+
     def _score_results(self, winner: Candidate) -> None:
         """The only place where test sets are decoded. The winner is fixed by now."""
         results, baselines = self._results, list(self._problem.baselines.values())
@@ -136,8 +144,7 @@ class _Run:
         """In utterances. Before the winner is known, it is a rough count that reads nothing of the test sets."""
         results, models = self._results, {c.fingerprint: c for c in self._problem.baselines.values()}
         if winner is None:
-            scored = self._problem.baselines[BASE], self._problem.candidate("", self._problem.space.starts[0].point)
-            unscored = models.keys() - {candidate.fingerprint for candidate in scored}
+            unscored = models.keys() - {self._problem.candidate("", self._problem.space.starts[0].point).fingerprint}
             return len(unscored) * len(results.dev.keys) + (len(models) + 1) * len(results.test.keys)
         work = 0
         for candidate in (models | {winner.fingerprint: winner}).values():

@@ -1,6 +1,5 @@
 """What runs inside each Ray actor."""
 
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +66,9 @@ class Done:
 class Worker:
     """Holds one model in memory, and builds each candidate straight into it."""
 
-    def __init__(self, equipment: Equipment, threads: int) -> None:
+    def __init__(self, equipment: Equipment, threads: int, lanes: int) -> None:
+        """`threads` are its own, and `lanes` those of all the workers."""
+        self._lanes = lanes
         torch.set_num_threads(threads)
         self._checkpoints, self._evaluator = equipment.checkpoints, equipment.evaluator
         self._engine = MergeEngine(
@@ -103,4 +104,4 @@ class Worker:
         assert settings
         teachers = [self._checkpoints[teacher.model] for teacher in settings.teachers]
         lessons = list(map(Lesson, teachers, task.prepared))
-        refit(settings, self._engine.build(task.recipe), lessons, self._evaluator, os.cpu_count() or 1, task.path)
+        refit(settings, self._engine.build(task.recipe), lessons, self._evaluator, self._lanes, task.path)

@@ -41,6 +41,9 @@ class RunRecord(BaseModel):
     refitted_finalists: dict[int, float] = {}
     """As `finalists`."""
 
+    lost_refits: list[int] = []
+    """Trials whose refit was raced out."""
+
     exported: str | None = None
     """A hash of the recipe that `best/` was built from."""
 

@@ -17,7 +17,7 @@ import torch
 from evomerge.evaluation.evaluator import in_batches, open_evaluator
 from evomerge.searching.problem import Problem
 from evomerge.searching.samples import Samples
-from evomerge.searching.space import BASE, Continuous, Point
+from evomerge.searching.space import BASE, REFERENCE, Continuous, Point
 from evomerge_evaluators.whisper import Fidelity
 from experiments.speed.records import processor, write_result
 
@@ -37,7 +37,9 @@ def measure(
     problem: Problem, clips: Sequence[Any], points: Sequence[Point], drafted: bool, way: Fidelity | None
 ) -> tuple[dict[str, float], list[str]]:
     """The first point is the incumbent, which is not timed. The evaluator is new, so that it has nothing kept."""
-    evaluator = open_evaluator(problem.checkpoints[BASE], problem.study.evaluator, problem.device)
+    evaluator = open_evaluator(
+        problem.checkpoints.get(REFERENCE, problem.checkpoints[BASE]), problem.study.evaluator, problem.device
+    )
     drafts, texts, building, decoding = [()] * len(clips), [], 0.0, 0.0
     for index, point in enumerate(points):
         started = perf_counter()
@@ -64,10 +66,12 @@ def main() -> None:
     dev = problem.data["dev"]
     [sample, *_] = Samples({name: data.lengths for name, data in dev.items()}, 32, 0).for_screening(0)
     clips = [dev[name].prepare(index) for name, index in sample.keys]
-    [start] = [start.point for start in problem.space.starts if start.label == "ties"]
+    start = next((start.point for start in problem.space.starts if start.label == "ties"), None)
+    shortcuts = problem.evaluator.shortcuts(clips)[::-1]
+    if not (start and shortcuts):
+        parser.error("the study needs `ties` among its methods, and a model that decodes by plain arg-max")
     apart, alike = ([start, *neighbours(problem, start, stage)] for stage in ("encoder", "decoder"))
 
-    shortcuts = problem.evaluator.shortcuts(clips)[::-1]
     ways = {
         "greedy decoding": (False, None),
         "drafts": (True, None),

@@ -13,6 +13,7 @@ import signal
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
+from functools import reduce
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,8 @@ def main() -> None:
     study = read_study(args.study)
     for change in args.set:
         place, _, value = change.partition("=")
-        section, _, key = place.rpartition(".")
-        (study.setdefault(section, {}) if section else study)[key] = YAML(typ="safe").load(value)
+        *sections, key = place.split(".")
+        reduce(lambda section, name: section.setdefault(name, {}), sections, study)[key] = YAML(typ="safe").load(value)
     args.out.mkdir(parents=True)
     write_study(args.out, study)
 

@@ -10,6 +10,7 @@ import evomerge
 from evomerge import InputError, Recipe
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.from_files import FileMerge
+from evomerge_evaluators.whisper import WhisperEvaluator
 from tiny import Listener, edit_json, same_files, save_clips, save_fine_tune, save_whisper, weights
 
 LANGUAGES = {"a": "fr", "b": "it"}
@@ -84,12 +85,20 @@ def test_a_trace_sees_what_the_models_own_layers_do(school, tmp_path):
 
 def test_the_bits_do_not_depend_on_the_threads(school, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
-    threads = torch.get_num_threads()
+    threads, seen, trace = torch.get_num_threads(), set(), WhisperEvaluator.trace
+
+    def watched(*arguments):  # So narrow a model's products would not be split among threads anyway.
+        for stop in trace(*arguments):
+            seen.add(torch.get_num_threads())
+            yield stop
+
+    monkeypatch.setattr(WhisperEvaluator, "trace", watched)
     for count in (1, 3):
         torch.set_num_threads(count)
         evomerge.merge(recipe(school), tmp_path / str(count))
     torch.set_num_threads(threads)
     assert same_files(tmp_path / "1", tmp_path / "3")
+    assert seen == {1}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +108,7 @@ def test_the_bits_do_not_depend_on_the_threads(school, tmp_path, monkeypatch):
         ({}, {"out_dtype": "float16"}, "computed for another recipe"),
         ({"sha256": "0" * 64}, {}, "not those that its `sha256` pins"),
         ({"corrections": "a/model.safetensors", "sha256": None}, {}, "not a refit's corrections"),
+        ({"corrections": "a"}, {}, "is a folder"),
     ],
 )
 def test_corrections_that_are_not_the_recipes_own_are_refused(refit, merge, message, school, tmp_path, monkeypatch):

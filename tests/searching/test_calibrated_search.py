@@ -52,8 +52,11 @@ def test_only_the_baselines_asked_for_are_scored_and_any_checkpoint_can_be_one(f
     assert baselines["joint"].test.domains["fr"] == alone.mean
 
 
-def test_the_winner_is_rebuilt_after_a_move(finished, tmp_path):
+def test_a_refitted_winner_is_rebuilt_after_a_move_from_the_runs_own_files(finished, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "moved")
+    assert finished[1].best.refitted
+    assert any(note.startswith("The refit heard 100% of the dev clips") for note in finished[1].notes)
+    assert Path(evomerge.Recipe.load(run / "best.yaml").refit.corrections).is_relative_to(run)
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "out"), run / "best")
 
 

@@ -1,0 +1,108 @@
+"""What the judge makes of given errors. They are all stored beforehand, so no worker starts."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from evomerge.evaluation.evaluator import Transcript
+from evomerge.merging.recipe import Recipe, Teacher
+from evomerge.searching.budget import Budget, OutOfTime
+from evomerge.searching.judging import Judge
+from evomerge.searching.pool import WorkerPool
+from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.racing import Outcome
+from evomerge.searching.refitter import Refitter
+from evomerge.searching.results import Results
+from evomerge.searching.scorer import Scorer
+from evomerge.searching.trials import Trial, TrialLog
+from evomerge.store.cache import Cache
+from evomerge.store.run_folder import RunFolder, RunRecord
+from tiny import save_clips
+
+SIZE, WORDS, COST = 40, 10, 20
+
+
+@pytest.fixture(scope="module")
+def problem(family, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("judging")
+    save_clips(folder / "dev.jsonl", ["yes " * WORDS] * SIZE)
+    (folder / "study.yaml").write_text(f"""\
+base_model: {family}/base
+models: {{a: {family}/a, b: {family}/b}}
+domains: {{main: {{dev: dev.jsonl}}}}
+search: {{sample: 4, minutes: 10}}
+""")
+    return Problem(folder / "study.yaml", {})
+
+
+@pytest.fixture
+def court(problem, tmp_path, monkeypatch):
+    """Trial 0 has five errors in each utterance, and the base nine in those of its first sample."""
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    monkeypatch.setattr("evomerge.searching.pool.private_ray", lambda: pytest.fail("more was scored than is needed"))
+    folder, cache, workers = RunFolder(tmp_path), Cache(), WorkerPool(None, 1)
+    record = RunRecord(inputs={}, models={}, versions={}, seconds_per_utterance=1)
+    results, log = Results(problem, folder, cache), TrialLog(folder.database, problem.space.dimensions)
+    start, refit = problem.space.starts[0], Candidate("refit", Recipe.model_construct(), "refit")
+    refitter = SimpleNamespace(cost=lambda _: COST, refitted=lambda *_: refit)
+
+    def hear(candidate, errors, indices=range(SIZE)):
+        text = Transcript("no " * errors + "yes " * (WORDS - errors), ())
+        results.add(candidate, "dev", None, ((("main", index), text) for index in indices))
+
+    def opened(seconds_left):
+        started = time.monotonic() - (600 - seconds_left - record.seconds)
+        budget, scorer = Budget(problem, folder, record, cache, workers, started), Scorer(problem, results, workers)
+        judge = Judge(problem, results, scorer, refitter, log, budget, record, lambda: None)
+        hear(problem.candidate("", start.point), 5)
+        hear(problem.baselines["base"], 9, judge.samples.check.indices["main"])
+        judge.open(start)
+        return judge, budget
+
+    return SimpleNamespace(hear=hear, opened=opened, refit=refit, refitter=refitter)
+
+
+def test_a_base_that_lost_its_race_by_a_fluke_still_wins(court, problem):
+    judge, _ = court.opened(500)
+    assert [finalist.trial for finalist in judge.standings.ranking] == [0]
+    court.hear(problem.baselines["base"], 0, set(range(SIZE)) - set(judge.samples.check.indices["main"]))
+    judge.settle_base()
+    assert [finalist.trial for finalist in judge.standings.ranking] == [None, 0]
+
+
+@pytest.mark.parametrize(("left", "reserve"), [(70, SIZE + COST), (50, 0)])
+def test_time_is_kept_for_a_refit_only_if_it_would_do(left, reserve, court):
+    assert court.opened(left)[1].reserve == reserve
+
+
+@pytest.mark.parametrize(("lead", "ending"), [(1.5, OutOfTime), (2.5, pytest.fail.Exception)])
+def test_only_a_clear_lead_may_take_the_refits_time(lead, ending, court, problem):
+    judge, budget = court.opened(80)
+    candidate = problem.candidate("", problem.space.starts[1].point)
+    with pytest.raises(ending):  # The one that may goes on to the workers.
+        judge.promote(Trial(9, {}, candidate, Outcome(32, 0.4, lead, True)), True, lambda: None)
+    assert budget.reserve == (SIZE + COST if ending is OutOfTime else 0)
+
+
+def test_a_refit_that_loses_is_named_and_not_tried_again(court):
+    judge, _ = court.opened(500)
+    court.hear(court.refit, 7, judge.samples.pool.indices["main"])
+    judge.refit()
+    court.refitter.refitted = None
+    again, budget = court.opened(500)
+    again.refit()
+    assert judge.notes == again.notes == ["The refit of trial 0 fell behind on a part of dev, and was dropped."]
+    assert (again.standings.ranking[0].refitted, budget.reserve) == (False, 0)
+
+
+def test_teachers_count_as_they_do_in_the_merge(problem, monkeypatch):
+    lessons = {name: (Teacher(model=name, audio="clips.jsonl"), None) for name in ("a", "b", "c", "base")}
+    monkeypatch.setattr(problem.calibrator, "lessons", lessons)
+    weighted = [{"model": "a", "parameters": {"weight": 2}}, {"model": "b", "parameters": {"weight": [0.1, 0.3]}}]
+    modules = {
+        "encoder": {"merge_method": "ties", "parameters": {"density": 0.5}, "models": weighted},
+        "decoder": {"merge_method": "regmean", "models": [{"model": "a", "parameters": {"emphasis": 2}}]},
+    }
+    teachers = Refitter(problem, *[None] * 4).teachers(Recipe.parse({"base_model": "base", "modules": modules}))
+    assert {one.model: one.emphasis for one in teachers} == {"a": 1.5, "b": 0.05, "base": 1}
