@@ -22,7 +22,7 @@ from evomerge.store.run_folder import RunFolder, RunRecord
 _MORE_CLIPS = 4
 """A refit gets so many times calibration's clips, as far as the limits allow."""
 
-_LESSON_SECONDS, _ALL_LESSONS_SECONDS = 400, 2000
+_LESSON_SECONDS, _ALL_LESSONS_SECONDS = 400, 1400
 """For one teacher, and for all. The activations of all this audio are in memory at once."""
 
 

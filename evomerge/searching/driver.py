@@ -26,8 +26,9 @@ from evomerge.searching.space import BASE, Start
 from evomerge.searching.trials import Trial, TrialLog, best_trial
 from evomerge.store.run_folder import RunRecord
 
-_SCREENING_SLACK = 0.25
-"""In standard errors. A loser still teaches the sampler, so screening is quick to let go."""
+_SCREENING_SLACK, _PROBE_SLACK = 0.25, 1.0
+"""In standard errors. A loser still teaches the sampler, so screening is quick to let go. But a probe is tried only
+once, and one that is let go by bad luck may leave a harmful parent in."""
 
 _PROMISING = 1.0
 """The lead, in standard errors, for which a trial is made a finalist while the search goes on."""
@@ -96,7 +97,8 @@ class Driver:
         shortcut = self._faithful_shortcut()
         if not due:
             return
-        race = self.judge.race(self._samples.for_screening(round_number), shortcut, _SCREENING_SLACK)
+        slack = _PROBE_SLACK if points[0].is_probe else _SCREENING_SLACK
+        race = self.judge.race(self._samples.for_screening(round_number), shortcut, slack)
         self.judge.activity = "racing"
         self._scorer.complete([race.incumbent], self._samples.pool, shortcut, race.incumbent, self._tick_in_time)
         self._pace_from = self._pace_from or (len(log.trials), budget.elapsed)

@@ -1,6 +1,8 @@
 """What a search tries, round by round: the starting points, probes round the best of them, then CMA-ES."""
 
+from collections import ChainMap
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,15 +25,23 @@ def propose(space: SearchSpace, sampler: str, seed: int) -> Rounds:
     unrivalled = not any(trial.outcome and trial.outcome.finished for trial in trials[1:])
 
     origin = best_trial(trials)
-    probes = yield space.probes(origin.point)
+    probes = yield [replace(probe, is_probe=True) for probe in space.probes(origin.point)]
     gains = [probe for probe in probes if probe.is_ahead(0) and best_trial([origin, probe]) is probe]
     if len(gains) > 1:
-        together = dict(origin.point)
-        for probe in sorted(gains, key=lambda probe: -(probe.value or 0)):
-            together |= {name: value for name, value in probe.point.items() if value != origin.point[name]}
-        gains += yield [Start("the best probes together", together)]
+        gains += yield _combinations(origin.point, sorted(gains, key=lambda probe: probe.value or 0))
     start = best_trial([origin, *gains]).point
-    yield from _evolve(space.dimensions, start, seed, _CLEAR_LEAD if unrivalled else None)
+    # What a probe switched off stays off. Any step of the sampler would let a harmful parent back in.
+    free = [d for d in space.dimensions if start[d.name] != 0 or origin.point[d.name] == 0]
+    yield from _evolve(free, start, seed, _CLEAR_LEAD if unrivalled else None)
+
+
+def _combinations(origin: Point, gains: Sequence[Trial]) -> list[Start]:
+    """The best two together, the best three, and so on. A lesser gain may be luck, or undo a greater one."""
+    changes = [{name: value for name, value in gain.point.items() if value != origin[name]} for gain in gains]
+    return [
+        Start(f"the best {count} probes together", dict(ChainMap(*changes[:count], dict(origin))), is_probe=True)
+        for count in range(2, len(changes) + 1)
+    ]
 
 
 def _evolve(dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float | None) -> Rounds:

@@ -17,7 +17,7 @@ from evomerge.searching.worker import Correct
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
-_PER_TEACHER, _PER_CLIP, _PER_WINDOW = 6.0, 0.15, 3.0
+_PER_TEACHER, _PER_CLIP, _PER_WINDOW = 9.0, 0.15, 3.0
 """What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
 
 

@@ -64,6 +64,7 @@ Dimension = Continuous | Categorical
 class Start:
     label: str
     point: Point
+    is_probe: bool = False
 
 
 class SearchSpace(Protocol):

@@ -49,11 +49,13 @@ class RegMean(MergeStrategy):
 
         def response(index: int) -> Tensor:
             """τG."""
-            tau, gram = taus[index].double(), parents.grams[index]
-            return tau if gram is None else parents.remember("response", lambda: engine.product(tau, gram), index)
+            tau, gram = taus[index], parents.grams[index]
+            if gram is None:
+                return tau
+            return parents.remember("response", lambda: engine.product(tau, gram).to(tau.dtype), index)
 
         ridge = settings.shared["ridge"] / count
-        target = engine.weighted_sum(map(response, range(count)), scales) + summed.double() * ridge
+        target = engine.weighted_sum(map(response, range(count)), scales).double() + summed.double() * ridge
         size = base.shape[1]
         grams = (torch.eye(size, device=base.device) if gram is None else gram for gram in parents.grams)
         system = engine.weighted_sum(grams, emphases).double()

@@ -1,7 +1,9 @@
 """A search that starts from regmean, on real Ray actors, and what can be rebuilt from it."""
 
 import json
+import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -53,9 +55,19 @@ def test_only_the_baselines_asked_for_are_scored_and_any_checkpoint_can_be_one(f
 
 
 def test_a_refitted_winner_is_rebuilt_after_a_move_from_the_runs_own_files(finished, tmp_path):
-    run = shutil.copytree(finished[0], tmp_path / "moved")
-    assert finished[1].best.refitted
-    assert any(note.startswith("The refit heard 100% of the dev clips") for note in finished[1].notes)
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    [stored] = [run / finalist.dev.utterances for finalist in finished[1].finalists if finalist.refitted]
+    stored.write_text(re.sub(r'("(substitutions|deletions|insertions)"): \d+', r"\1: 0", stored.read_text()))
+
+    def stop_once_exported(progress):
+        if progress.activity == "exporting the winner":
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(evomerge.SearchInterrupted) as ending:
+        evomerge.search(finished[0].parent / "study.yaml", run, trials=TRIALS, on_progress=stop_once_exported)
+    assert ending.value.summary.best.refitted
+    assert ending.value.summary.notes[-1].startswith("The refit heard 100% of the dev clips")
+    run = run.rename(tmp_path / "moved")
     assert Path(evomerge.Recipe.load(run / "best.yaml").refit.corrections).is_relative_to(run)
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "out"), run / "best")
 
