@@ -24,7 +24,8 @@ from ruamel.yaml import YAML
 from experiments.corpus.studies import read_study, write_study
 from experiments.speed.records import processor, write_result
 
-INTERVAL = 2.0
+INTERVAL = 5.0
+"""Reading the sizes takes a tenth of a second, from the cores that the search needs."""
 
 
 def search(out: Path, started: float, dev_only: bool, final_cache: Path | None) -> dict[str, Any]:
