@@ -17,5 +17,5 @@ domains:                           # dev sets steer the search; test sets are de
 
 evaluator: {normalizer: plain, max_new_tokens: 64}
 
-# This is sized for three minutes. For real work, write `search: {minutes: 30}` instead.
+# This is sized for a few minutes. For real work, write `search: {minutes: 30}` instead.
 search: {trials: 20, sample: 12, refit: false}
