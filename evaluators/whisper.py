@@ -27,14 +27,15 @@ from .drafts import runaway_period
 from .whisper_attention import Encoded
 from .whisper_calibration import GramRecorder
 from .whisper_decoding import decode, detect_language
+from .whisper_encoding import encode
 from .whisper_prompts import Prompts
 from .whisper_resident import Resident
 from .whisper_sketch import Sketcher
 from .whisper_tracing import Tracer
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
-_ENCODER_BATCH_SIZES = {"cpu": 1, "cuda": 16}
-"""One clip's activations stay in a processor's cache."""
+_GPU_ENCODER_BATCH = 16
+"""A processor takes one clip at a time, whose activations stay in its cache."""
 
 _KEPT_ENCODINGS_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
 _TEMPLATE_FRAMES = 150
@@ -117,7 +118,11 @@ class WhisperEvaluator:
         self._prompts.language_token(language)
 
     def prepare(self, audio: Waveform, language: str | None) -> Prepared:
-        features = self._extractor(audio, sampling_rate=self.sample_rate, return_tensors="np").input_features[0]
+        # Once the analysis window has passed the audio, all frames are alike.
+        length = min(self._extractor.n_samples, len(audio) + 2 * self._extractor.n_fft)
+        [features] = self._extractor(
+            audio, sampling_rate=self.sample_rate, max_length=length, return_tensors="np"
+        ).input_features
         varying = np.flatnonzero((features != features[:, -1:]).any(axis=0))
         return Prepared(features[:, : varying.max(initial=-1) + 2].copy(), self._prompts.language_token(language))
 
@@ -165,7 +170,7 @@ class WhisperEvaluator:
         recorder, encoded = GramRecorder(model), []
         for clip in prepared:
             with recorder.listening(clip.features.shape[1] // 2):
-                encoded.append(Encoded(model.get_encoder()(self._window(clip)).last_hidden_state[0]))
+                encoded.append(encode(model.get_encoder(), torch.tensor(clip.features)))
         for clip, heard, tokens in zip(prepared, encoded, self._own_words(prepared, encoded), strict=True):
             with recorder.listening(clip.features.shape[1] // 2):
                 fed = torch.tensor([tokens], device=self._device)
@@ -214,17 +219,18 @@ class WhisperEvaluator:
             self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
         if fidelity.template and self._sketcher:
             fresh: Iterable[Encoded] = (self._sketcher[1].encode(torch.tensor(c.features)) for c in missing.values())
+        elif self._device == "cpu":
+            fresh = (encode(encoder, torch.tensor(clip.features)) for clip in missing.values())
         else:
-            fresh = self._encode_in_full(encoder, list(missing.values()))
+            fresh = self._encode_in_batches(encoder, list(missing.values()))
         for key, encoded in zip(missing, fresh, strict=True):
             self._encodings[key] = found[key] = replace(encoded, states=set_apart(encoded.states))
         return [found[key] for key in keys]
 
-    def _encode_in_full(self, encoder: Any, clips: Sequence[Prepared]) -> Iterator[Encoded]:
-        """Batches are filled up to one size, so that a clip's bits do not depend on how many others were kept."""
-        size = _ENCODER_BATCH_SIZES[self._device]
-        for batch in in_batches(clips, size):
-            windows = torch.cat([self._window(clip) for clip in islice(cycle(batch), size)])
+    def _encode_in_batches(self, encoder: Any, clips: Sequence[Prepared]) -> Iterator[Encoded]:
+        """They are filled up to one size, so that a clip's bits do not depend on how many others were kept."""
+        for batch in in_batches(clips, _GPU_ENCODER_BATCH):
+            windows = torch.cat([self._window(clip) for clip in islice(cycle(batch), _GPU_ENCODER_BATCH)])
             yield from map(Encoded, encoder(windows.to(encoder.dtype)).last_hidden_state[: len(batch)])
 
     def _window(self, clip: Prepared) -> torch.Tensor:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evomerge.tensors.products import cross_product
+
 _MARGIN, _PADDING_STRIDE = 10, 16
 """Of the encoder's frames, those that count are the speech, ten more, and every sixteenth of the padding."""
 
@@ -31,7 +33,7 @@ class GramRecorder:
 
     @contextmanager
     def listening(self, speech_frames: int) -> Iterator[None]:
-        """To passes of one clip through the model's own `forward`."""
+        """To passes of one clip through the model."""
         frames = torch.arange(self._window)
         counted = frames[(frames < speech_frames + _MARGIN) | (frames % _PADDING_STRIDE == 0)]
         with ExitStack() as hooks:
@@ -41,10 +43,10 @@ class GramRecorder:
             yield
 
     def _record(self, names: tuple[str, ...], rows: Tensor | slice, _: object, inputs: tuple[Tensor]) -> None:
-        x = inputs[0][0, rows]
+        x = inputs[0].flatten(end_dim=-2)[rows]
         if names not in self.grams:
             self.grams[names] = x.new_zeros(x.shape[1], x.shape[1])
-        self.grams[names].addmm_(x.T, x)
+        self.grams[names].add_(cross_product(x, x))
 
 
 def _input_of(layer: str) -> str:

@@ -1,5 +1,6 @@
 """The Whisper model that stays in memory while candidates' weights are swapped in."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,11 @@ import transformers
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
 from evomerge.files import hash_values
+from evomerge.tensors.products import linear
+
+
+def _apply(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    return linear(x, layer.weight, layer.bias)
 
 
 class Resident:
@@ -57,6 +63,9 @@ class Resident:
             model = model.to_empty(device=self._device).eval().requires_grad_(False)
             model.proj_out.weight = model.get_input_embeddings().weight
             model.generation_config = self._generation
+            for module in model.modules():
+                if isinstance(module, torch.nn.Linear):
+                    module.forward = partial(_apply, module)  # type: ignore[method-assign]
             self._models[dtype], self._held[dtype] = model, {}
         model = self._models[dtype]
         if self._untied and model.proj_out.weight is model.get_input_embeddings().weight:

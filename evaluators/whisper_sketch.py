@@ -5,14 +5,14 @@ padding, above all to a few frames of very large norm. But the padding's states 
 computed once for each encoder, after a short template clip, and every clip attends to a thinned copy of them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv1d, gelu, pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from .whisper_attention import Encoded, by_head, feed_forward, keys_and_values
+from .whisper_attention import Encoded
+from .whisper_encoding import embed, through
 
 _MARGIN = 24
 """Frames after the speech that are still computed."""
@@ -34,7 +34,7 @@ class Sketcher:
         x = embed(encoder.get_parameter, template, self.window)
         prominence = torch.zeros(self.window)
         for layer in encoder.layers:
-            x, memory = _through(layer, x, None, None)
+            x, memory = through(layer, x, None, None)
             self._memories.append(memory)
             norms = x.float().norm(dim=1).cpu()
             prominence = torch.maximum(prominence, norms / norms.median())
@@ -49,7 +49,7 @@ class Sketcher:
         kept, bias = self.padding(own)
         x = embed(self._encoder.get_parameter, features, own)
         for layer, memory in zip(self._encoder.layers, self._memories, strict=True):
-            x, _ = _through(layer, x, memory[:, :, kept], bias)
+            x, _ = through(layer, x, memory[:, :, kept], bias)
         return Encoded(torch.cat([self._encoder.layer_norm(x), self._output[kept]]), bias)
 
     def own_frames(self, features: Tensor) -> int:
@@ -63,26 +63,3 @@ class Sketcher:
         middles = others[(edges[:-1] + edges[1:]) // 2]
         bias = pad(edges.diff().log(), (own + len(landmarks), 0))[None]
         return torch.cat([landmarks, middles]), bias.to(self._output)
-
-
-def embed(read: Callable[[str], Tensor], features: Tensor, frames: int) -> Tensor:
-    """What the first layer receives for so many frames. `read` gives the encoder's weights by name."""
-    positions = read("embed_positions.weight")
-    # Two more than are needed, so that the convolutions' own zero padding shows only at the window's true end.
-    length = min(2 * frames + 2, 2 * len(positions))
-    x = pad(features[None], (0, length - features.shape[1]), mode="replicate").to(positions)
-    for name, stride in (("conv1", 1), ("conv2", 2)):
-        x = gelu(conv1d(x, read(f"{name}.weight"), read(f"{name}.bias"), stride, padding=1))
-    return x[0].T[:frames] + positions[:frames]
-
-
-def _through(layer: Any, x: Tensor, padding: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The layer's output, and the keys and values that it attended to."""
-    attention, normed = layer.self_attn, layer.self_attn_layer_norm(x)
-    memory = keys_and_values(attention, normed)
-    if padding is not None:
-        memory = torch.cat([memory, padding], dim=2)
-    query = by_head(attention, attention.q_proj(normed))
-    heard = scaled_dot_product_attention(query[None], memory[:1], memory[1:], attn_mask=bias)[0]
-    x = x + attention.out_proj(heard.transpose(0, 1).flatten(1))
-    return x + feed_forward(layer, x), memory

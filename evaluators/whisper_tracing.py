@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear, scaled_dot_product_attention
+from torch.nn.functional import layer_norm
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.evaluation.evaluator import Shortfall
+from evomerge.tensors.products import attend, linear
 
 from .whisper_attention import Encoded, by_head
-from .whisper_sketch import Sketcher, embed
+from .whisper_encoding import embed
+from .whisper_sketch import Sketcher
 
 _SPEECH_STRIDE, _PADDING_STRIDE = 2, 4
 """Neighbouring frames are much alike, so only every so many are fitted."""
@@ -133,14 +135,14 @@ class Tracer:
             yield self._shortfall([key, value], *audio)
         source = audio[0] if audio else normed
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        def mix(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             heard = []
             for own, view in zip(queries.split(sizes), views, strict=True):
-                q, k, v = (by_head(module, part)[None] for part in (own, keys[view.indices], values[view.indices]))
-                heard.append(scaled_dot_product_attention(q, k, v, attn_mask=view.bias, is_causal=view.causal)[0])
+                q, k, v = (by_head(module, part) for part in (own, keys[view.indices], values[view.indices]))
+                heard.append(attend(q, k, v, view.bias, view.causal))
             return torch.cat(heard, dim=1).transpose(0, 1).flatten(1)
 
-        mixed = _Pair(*map(attend, self._linear(query, normed), self._linear(key, source), self._linear(value, source)))
+        mixed = _Pair(*map(mix, self._linear(query, normed), self._linear(key, source), self._linear(value, source)))
         yield self._shortfall([f"{name}.out_proj"], mixed, rows, x)
         return x.plus(self._linear(f"{name}.out_proj", mixed))
 

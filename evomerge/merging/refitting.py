@@ -26,6 +26,7 @@ from evomerge.files import hash_values
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.merging.recipe import Refit
 from evomerge.tensors.engine import TensorEngine, fixed_order
+from evomerge.tensors.products import cross_product
 
 
 class Lesson(NamedTuple):
@@ -75,6 +76,6 @@ def _next_sums(trace: Iterator[Shortfall]) -> _Sums | None:
     if (shortfall := next(trace, None)) is None:
         return None
     x = shortfall.inputs
-    gram = x.T @ x
+    gram = cross_product(x, x)
     scale = len(gram) / (float(gram.trace()) or 1)
-    return _Sums(gram * scale, {name: errors.T @ x * scale for name, errors in shortfall.errors.items()})
+    return _Sums(gram * scale, {name: cross_product(errors, x) * scale for name, errors in shortfall.errors.items()})

@@ -67,9 +67,8 @@ class Judge:
 
     @property
     def base_mean(self) -> float | None:
-        results = self._results
-        known = not results.missing(self._base, results.dev)
-        return self._problem.objective.value(results.rates(self._base, results.dev)) if known else None
+        """Once it is known on all of dev."""
+        return next((finalist.mean for finalist in self.standings.ranking if finalist.trial is None), None)
 
     def race(self, samples: Sequence[Selection], shortcut: Shortcut | None, slack: float) -> Race:
         results = self._results
@@ -121,16 +120,17 @@ class Judge:
     def refit(self) -> None:
         number, work, budget = self.standings.best_to_refit.trial, self._refit_work(), self._budget
         assert number is not None
+        in_time = number in self._record.refits or budget.affords(work, cautious=False)
         try:
-            if work and not (number in self._record.refits or budget.affords(work, cautious=False)):
-                raise OutOfTime
-            if work:
+            if work and in_time:
                 self._score_refit(self._log.trials[number])
         except OutOfTime:
-            minutes = math.ceil(budget.limit_for(work) / 60)
-            self._notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
+            in_time = False
         except (InputError, RunError) as error:
             self._notes.append(f"The refit of trial {number} failed: {error}")
+        if work and not in_time:
+            minutes = math.ceil(budget.limit_for(work) / 60)
+            self._notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
         if number in self._record.lost_refits:
             self._notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
 

@@ -20,6 +20,9 @@ _SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # One for the process: Ray keeps the first that it reads.
 }
+_WORKER_SETTINGS = {"THP_MEM_ALLOC_ENABLE": "1"}
+"""PyTorch then asks for huge pages. With small ones, a quarter of decoding's time goes to page faults."""
+
 _OBJECT_STORE_BYTES = 256 * 2**20
 _LONGEST_TEMP_PATH = 24
 """Ray puts Unix sockets some 80 characters below the temporary folder, and their paths may have only 107."""
@@ -47,7 +50,7 @@ def private_ray() -> Iterator[ModuleType]:
                     address="local",
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": {"HOME": real_home}},
+                    runtime_env={"env_vars": {"HOME": real_home, **_WORKER_SETTINGS}},
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                     _temp_dir=home,

@@ -121,7 +121,7 @@ class _Run:
 
     def _settle_base(self, driver: Driver) -> None:
         leader = driver.judge.standings.ranking[0].candidate
-        self._final_work, self._counted_at = self._count_final_work(leader), self._workers.exact_utterances_done
+        self._counted_at = self._workers.exact_utterances_done
         self._final_activity = "scoring the base on the rest of dev"
         driver.judge.settle_base()
         if driver.judge.standings.ranking[0].candidate != leader:

@@ -101,9 +101,12 @@ def replay(study: Path, out: Path, trials: int, threads: int) -> None:
         if "base" not in record:
             rates, drafts = score(None, "dev", {})
             record["base"] = {"dev": rates, "mean": objective.value(rates)}
-        # Stored trials are told to a fresh sampler, so a resumed path is that of an unbroken run.
+        # Stored trials are told to a fresh sampler. Another processor may draw other points from the same distribution.
         for number in range(max(trials, len(done))):
+            if 0 < number < len(done):
+                search.enqueue_trial(done[number]["parameters"])
             trial = search.ask(space.ranges(models))
+            _ = trial.relative_params  # Reading these makes an enqueued trial a member of its generation.
             if number == len(done):
                 rates, tokens = score(trial.params, "dev", drafts)
                 mean, broken = objective.value(rates), objective.broken_guards(rates, record["base"]["dev"])
@@ -115,7 +118,7 @@ def replay(study: Path, out: Path, trials: int, threads: int) -> None:
                 write_json(out, record)
                 print(number, result, flush=True)
             elif done[number]["parameters"] != trial.params:
-                raise SystemExit(f"{out} comes from another study or Optuna version. Name another file.")
+                raise SystemExit(f"{out} comes from another study. Name another file.")
             search.tell(trial, done[number]["value"])
 
         best = min((trial for trial in done if trial["guards_hold"]), key=lambda trial: trial["mean"], default=None)

@@ -7,6 +7,7 @@ from evomerge.evaluation.normalizers import plain
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge_evaluators.drafts import runaway_period
+from evomerge_evaluators.whisper_encoding import encode
 from evomerge_evaluators.whisper_sketch import Sketcher
 from tiny import DEMO, WHISPER, Listener, save_clips
 
@@ -50,7 +51,7 @@ def test_encodings_are_reused_only_under_the_same_encoder(module, encoded_again,
 
     load("b")
     first, passes = small.hear(), []
-    small.evaluator._resident.model().get_encoder().register_forward_hook(lambda *_: passes.append(1))
+    small.evaluator._resident.model().get_encoder().layer_norm.register_forward_hook(lambda *_: passes.append(1))
     load("c")
     second = small.hear()
     assert len(passes) == encoded_again
@@ -58,11 +59,12 @@ def test_encodings_are_reused_only_under_the_same_encoder(module, encoded_again,
     assert small.hear() == second != first
 
 
-def test_an_encoder_batch_that_is_filled_up_gives_the_same_text(small, monkeypatch):
-    alone = small.hear()
-    small.evaluator._encodings.clear()
-    monkeypatch.setattr("evomerge_evaluators.whisper._ENCODER_BATCH_SIZES", {"cpu": 3})
-    assert small.hear() == alone
+@torch.inference_mode()
+def test_the_encoders_own_batches_give_what_one_clip_at_a_time_does(small, monkeypatch):
+    monkeypatch.setattr("evomerge_evaluators.whisper._GPU_ENCODER_BATCH", 3)
+    encoder = small.evaluator._resident.model().get_encoder()
+    for clip, batched in zip(small.prepared, small.evaluator._encode_in_batches(encoder, small.prepared), strict=True):
+        assert torch.allclose(encode(encoder, torch.tensor(clip.features)).states, batched.states, atol=1e-4)
 
 
 @pytest.mark.parametrize(

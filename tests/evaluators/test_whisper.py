@@ -188,13 +188,13 @@ def test_an_english_only_model_takes_english_and_refuses_the_rest(family, noises
         evomerge.evaluate(model, noises, language="fr")
 
 
-@pytest.mark.parametrize("seconds", [0.01, 3, 30])
-def test_features_are_stored_short_and_restored_exactly(seconds, small):
+@pytest.mark.parametrize("seconds", [0.01, 3, 3.007, 29.97, 30])
+def test_features_are_stored_short_and_restored(seconds, small):
     evaluator = small[0].evaluator
     audio = np.random.default_rng(0).normal(0, 0.1, int(16000 * seconds)).astype(np.float32)
     clip = evaluator.prepare(audio, "en")
     stock = WhisperFeatureExtractor.from_pretrained(whisper_files())(audio, sampling_rate=16000, return_tensors="pt")
-    assert torch.equal(evaluator._window(clip), stock.input_features)
+    assert torch.allclose(evaluator._window(clip), stock.input_features, rtol=0, atol=1e-6)
     assert clip.features.shape[1] <= 100 * seconds + 4
 
 
