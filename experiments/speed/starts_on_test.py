@@ -2,38 +2,57 @@
 
     python -m experiments.speed.starts_on_test OUT RESULT.json --rival OTHER_OUT
 
-The folders are those of `timed_search`, for the same models and data.
+The folders are those of `timed_search`, for the same models and data. A start is scored on growing samples, until the
+winner is clearly ahead of it.
 """
 
 import argparse
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from evomerge.evaluation.counts import Edits
 from evomerge.evaluation.paired import difference
 from evomerge.files import read_json
+from evomerge.searching.objective import Objective
 from evomerge.searching.pool import WorkerPool
 from evomerge.searching.problem import Problem
 from evomerge.searching.results import Results
+from evomerge.searching.samples import Selection
 from evomerge.searching.scorer import Scorer
 from evomerge.searching.worker import Equipment
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
 from experiments.speed.records import write_result
 
+SHARES = (8, 16, 32, None)
+CLEAR_LEAD = 3.0
+"""In standard errors."""
 
-def winner_edits(problem: Problem, out: Path) -> dict[str, list[Edits]]:
+Heard = dict[str, list[Edits]]
+
+
+def winner_edits(problem: Problem, out: Path) -> Heard:
     folder = RunFolder(out / "run")
     name = Path(read_json(folder.summary)["best"]["test"]["utterances"]).name
-    edits: dict[str, list[Edits]] = {}
+    edits: Heard = {}
     for row in folder.read_results(name.partition(".")[0], "test"):
         unit = "words" if problem.study.domains[row["domain"]].metric == "wer" else "characters"
         edits.setdefault(row["domain"], []).append(Edits(**row[unit]))
     return edits
 
 
-def start_edits(problem: Problem, out: Path) -> dict[str, dict[str, list[Edits]]]:
+def compare(objective: Objective, winner: Heard, other: Heard) -> dict[str, Any]:
+    """On the first utterances of each domain, as many as the other model has."""
+    rates = {name: sum(e.errors for e in own) / sum(e.length for e in own) for name, own in other.items()}
+    gap = objective.difference({name: difference(winner[name][: len(own)], own) for name, own in other.items()})
+    return {"utterances": sum(map(len, other.values())), "mean": objective.mean(rates), "winner_gap": asdict(gap)}
+
+
+def against_starts(problem: Problem, out: Path, winner: Heard) -> Iterator[tuple[str, dict[str, Any]]]:
     folder = RunFolder(out / "run")
     problem.calibrator.place(folder, problem.device)
     starts = [problem.candidate(start.label, start.point) for start in problem.space.starts]
@@ -41,9 +60,14 @@ def start_edits(problem: Problem, out: Path) -> dict[str, dict[str, list[Edits]]
     equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device)
     with closing(WorkerPool(equipment, None)) as workers:
         scorer = Scorer(problem, results, workers)
-        for some in (starts[:1], starts):
-            scorer.complete(some, results.test, None, starts[0], lambda: None)
-    return {start.label: results.edits(start, results.test, None) for start in starts}
+        for start in starts:
+            for share in SHARES:
+                sample = Selection("test", {name: own[:share] for name, own in results.test.indices.items()})
+                scorer.complete([start], sample, None, starts[0], lambda: None)
+                row = compare(problem.objective, winner, results.edits(start, sample, None))
+                if -row["winner_gap"]["mean"] > CLEAR_LEAD * row["winner_gap"]["standard_error"]:
+                    break
+            yield start.label, row
 
 
 def main() -> None:
@@ -53,14 +77,12 @@ def main() -> None:
     parser.add_argument("--rival", type=Path, action="append", default=[])
     args = parser.parse_args()
     problem = Problem(args.out / "study.yaml", {})
-    winner = winner_edits(problem, args.out)
-    models = {"winner": winner} | {rival.name: winner_edits(problem, rival) for rival in args.rival}
-    result = {}
-    for label, edits in (models | start_edits(problem, args.out)).items():
-        rates = {name: sum(e.errors for e in own) / sum(e.length for e in own) for name, own in edits.items()}
-        gap = problem.objective.difference({name: difference(winner[name], edits[name]) for name in winner})
-        result[label] = {"mean": problem.objective.mean(rates), "domains": rates, "winner_gap": asdict(gap)}
-        print(f"{label}: {result[label]['mean']:.1%}, winner {gap.mean:+.1%} ({gap.standard_error:.1%})")
+    winner, result = winner_edits(problem, args.out), {}
+    winners = {"winner": winner} | {rival.name: winner_edits(problem, rival) for rival in args.rival}
+    rows = ((label, compare(problem.objective, winner, edits)) for label, edits in winners.items())
+    for label, row in chain(rows, against_starts(problem, args.out, winner)):
+        result[label] = row
+        print(label, row, flush=True)
     write_result(args.result, result)
 
 

@@ -78,6 +78,7 @@ def main() -> None:
     parser.add_argument("result", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="KEY.KEY=YAML", help="change the study")
     parser.add_argument("--dev-only", action="store_true", help="stop once the winner is fixed")
+    parser.add_argument("--warm-cache", type=Path, help="a cache to start from, where times do not matter")
     parser.add_argument("--final-cache", type=Path, help="a cache that runs share, once their winner is fixed")
     args = parser.parse_args()
     if args.out.exists():
@@ -89,6 +90,8 @@ def main() -> None:
         reduce(lambda section, name: section.setdefault(name, {}), sections, study)[key] = YAML(typ="safe").load(value)
     args.out.mkdir(parents=True)
     write_study(args.out, study)
+    if args.warm_cache:
+        shutil.copytree(args.warm_cache, args.out / "home" / "cache")
 
     started, load = time.time(), []
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
@@ -103,6 +106,7 @@ def main() -> None:
     about = {
         "processor": processor(),
         "changes": args.set,
+        "cache": "warm" if args.warm_cache else "cold",
         "seconds": round(time.time() - started),
         "peak_gigabytes": max(sample[1] for sample in load),
         "busy_percent": round(sum(busy) / len(busy)),
