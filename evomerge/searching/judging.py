@@ -164,8 +164,9 @@ class Judge:
         self._budget.book()
         self.activity = f"scoring the refit of trial {trial.number} on all of dev"
         race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
+        # Whatever the time: a machine that has slowed down would otherwise waste all the time that was kept for this.
         for sample in race.selections(candidate):
-            self._scorer.complete([candidate], sample, None, trial.candidate, tick)
+            self._scorer.complete([candidate], sample, None, trial.candidate, self._tick)
         if race.outcome(candidate).finished:
             self._admit(trial.number, candidate, refitted=True)
         else:

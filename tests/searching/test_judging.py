@@ -96,6 +96,31 @@ def test_a_refit_that_loses_is_named_and_not_tried_again(court):
     assert (again.standings.ranking[0].refitted, budget.reserve) == (False, 0)
 
 
+def test_a_refit_that_is_ready_is_scored_however_late_it_is(court):
+    judge, budget = court.opened(70)
+
+    def slowly(*_):
+        budget.seconds = 1
+        return court.refit
+
+    court.refitter.refitted = slowly
+    court.hear(court.refit, 4)
+    judge.refit()
+    assert judge.standings.ranking[0].refitted
+
+
+def test_a_refit_that_is_far_too_late_is_given_up_and_offered(court):
+    judge, budget = court.opened(70)
+
+    def slowly(_, tick):
+        budget.seconds = 1
+        tick()
+
+    court.refitter.refitted = slowly
+    judge.refit()
+    assert judge.notes[0].startswith("There was no time to refit trial 0.")
+
+
 def test_teachers_count_as_they_do_in_the_merge(problem, monkeypatch):
     lessons = {name: (Teacher(model=name, audio="clips.jsonl"), None) for name in ("a", "b", "c", "base")}
     monkeypatch.setattr(problem.calibrator, "lessons", lessons)
