@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +72,10 @@ class Worker:
         self._lanes = lanes
         torch.set_num_threads(threads)
         self._checkpoints, self._evaluator = equipment.checkpoints, equipment.evaluator
-        self._engine = MergeEngine(
-            self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device, _MEMO_BYTES
+        self._new_engine = partial(
+            MergeEngine, self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device
         )
+        self._engine = self._new_engine(_MEMO_BYTES)
         self._recipe: Recipe | None = None
 
     def perform(self, task: Task) -> Done:
@@ -100,6 +102,9 @@ class Worker:
 
     def _correct(self, task: Correct) -> None:
         """On all the cores, since the other workers wait for it."""
+        # The refit is the search's peak in memory, and the races that the memo served are over.
+        self._engine = self._new_engine(0)
+        release_free_pages()
         settings = task.recipe.refit
         assert settings
         teachers = [self._checkpoints[teacher.model] for teacher in settings.teachers]
