@@ -26,9 +26,9 @@ from evomerge.searching.space import BASE, Start
 from evomerge.searching.trials import Trial, TrialLog, best_trial
 from evomerge.store.run_folder import RunRecord
 
-_SCREENING_SLACK, _PROBE_SLACK = 0.25, 1.0
+_SCREENING_SLACK, _PROBE_SLACK, _START_SLACK = 0.25, 1.0, 2.0
 """In standard errors. A loser still teaches the sampler, so screening is quick to let go. But a probe is tried only
-once, and one that is let go by bad luck may leave a harmful parent in."""
+once, and one that is let go by bad luck may leave a harmful parent in. All else builds on the best starting point."""
 
 _PROMISING = 1.0
 """The lead, in standard errors, for which a trial is made a finalist while the search goes on."""
@@ -97,7 +97,8 @@ class Driver:
         shortcut = self._faithful_shortcut()
         if not due:
             return
-        slack = _PROBE_SLACK if points[0].is_probe else _SCREENING_SLACK
+        later = _PROBE_SLACK if points[0].is_probe else _SCREENING_SLACK
+        slack = _START_SLACK if first < len(self._problem.space.starts) else later
         race = self.judge.race(self._samples.for_screening(round_number), shortcut, slack)
         self.judge.activity = "racing"
         self._scorer.complete([race.incumbent], self._samples.pool, shortcut, race.incumbent, self._tick_in_time)

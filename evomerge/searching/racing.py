@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from evomerge.evaluation.counts import Edits
 from evomerge.evaluation.evaluator import Shortcut
 from evomerge.searching.objective import Objective, Rates
@@ -13,6 +16,9 @@ from evomerge.searching.samples import Selection
 
 _MOST_NOISE = 0.5
 """What a shortcut may add to two models' differences, as a share of their sum of squares."""
+
+_LEAST_KEPT = 0.5
+"""The share of those differences that must survive it, as the slope of the screened ones on the exact ones."""
 
 
 @dataclass(frozen=True)
@@ -77,17 +83,19 @@ class Race:
 def is_faithful(results: Results, first: Candidate, second: Candidate, sample: Selection, shortcut: Shortcut) -> bool:
     """Whether a shortcut tells two models apart, utterance by utterance, as full decoding does.
 
-    One that erases their differences fails, and so does one whose own noise would drown them.
+    One that erases their differences fails, and so does one whose own noise would drown them. Races are run between
+    models like the first, so noise that is the second's alone is forgiven: an untuned base wavers far more.
     """
+    (ours, theirs), (ours_screened, theirs_screened) = (
+        [_capped(results.edits(candidate, sample, way)) for candidate in (first, second)] for way in (None, shortcut)
+    )
+    exact, screened = ours - theirs, ours_screened - theirs_screened
+    signal, noise = exact @ exact, np.square(exact - screened).sum()
+    if exact @ screened >= _LEAST_KEPT * signal:
+        noise = min(noise, 2 * np.square(ours - ours_screened).sum())
+    return bool(noise <= _MOST_NOISE * signal)
 
-    def gaps(way: Shortcut | None) -> list[int]:
-        ours, theirs = (_capped(results.edits(candidate, sample, way)) for candidate in (first, second))
-        return [a - b for a, b in zip(ours, theirs, strict=True)]
 
-    exact = gaps(None)
-    return math.dist(exact, gaps(shortcut)) ** 2 <= _MOST_NOISE * math.hypot(*exact) ** 2
-
-
-def _capped(edits: Mapping[str, Sequence[Edits]]) -> list[int]:
+def _capped(edits: Mapping[str, Sequence[Edits]]) -> NDArray[np.int64]:
     """So that one runaway transcript does not decide the matter."""
-    return [min(one.errors, one.length) for domain in edits.values() for one in domain]
+    return np.array([min(one.errors, one.length) for domain in edits.values() for one in domain])

@@ -103,3 +103,11 @@ def test_a_shortcut_that_erases_or_drowns_a_difference_is_unfaithful(heard, fait
     model("tuned", heard, shortcut=SHORTCUT)
     model("base", [5] * 4, shortcut=SHORTCUT)
     assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful
+
+
+@pytest.mark.parametrize(("base_heard", "faithful"), [([9, 1, 9, 1], True), ([1] * 4, False)])
+def test_a_base_may_waver_under_a_shortcut_if_the_difference_survives(base_heard, faithful, results, model):
+    pair = model("tuned", [1] * 4), model("base", [5] * 4)
+    model("tuned", [1] * 4, shortcut=SHORTCUT)
+    model("base", base_heard, shortcut=SHORTCUT)
+    assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful
