@@ -1,5 +1,6 @@
 """The limits of a search, counted over all the commands that have worked on the run."""
 
+import json
 import os
 import time
 from contextlib import suppress
@@ -36,8 +37,8 @@ class Budget:
         self._cache = cache
         self._key = hash_values("pace", problem.evaluator.fingerprint, problem.device, os.cpu_count())
         if record.seconds_per_utterance is None and (path := cache.find(self._key)):
-            with suppress(OSError, ValueError):
-                record.seconds_per_utterance = float(path.read_text())
+            with suppress(OSError, TypeError, ValueError):
+                record.seconds_per_utterance, record.lanes = json.loads(path.read_text())
 
     @property
     def elapsed(self) -> float:
@@ -46,6 +47,11 @@ class Budget:
     @property
     def seconds_left(self) -> float | None:
         return max(0.0, self.seconds - self.elapsed) if self.seconds else None
+
+    @property
+    def lanes(self) -> int:
+        """How many things the workers can do at once. Until they have started, as many as last time."""
+        return self._workers.lanes or self._record.lanes
 
     def estimate(self, utterances: float) -> float | None:
         """Seconds to score so many at full fidelity, once the speed is known."""
@@ -74,8 +80,9 @@ class Budget:
     def book(self) -> None:
         """Save the run's record, with the time spent so far."""
         if self._pace != self._record.seconds_per_utterance:
-            self._cache.keep(self._key, str(self._pace))
+            self._cache.keep(self._key, json.dumps([self._pace, self.lanes]))
         self._record.seconds, self._record.seconds_per_utterance = self.elapsed, self._pace
+        self._record.lanes = self.lanes
         self._folder.save_record(self._record)
 
     @property

@@ -150,7 +150,7 @@ class Judge:
             f.refitted and f.trial == leader.trial for f in self.standings.ranking
         ):
             return 0.0
-        cost = self._refitter.cost(leader.candidate.recipe)
+        cost = self._refitter.cost(leader.candidate.recipe, self._budget.lanes)
         return cost and cost + len(self._results.dev.keys)
 
     def _score_refit(self, trial: Trial) -> None:

@@ -45,14 +45,14 @@ class Refitter:
                 teachers.append(teacher.model_copy(update={"emphasis": emphasis}))
         return teachers if len(teachers) > 1 else []
 
-    def cost(self, recipe: Recipe) -> float:
-        """In utterances at full fidelity. Each teacher keeps one core busy."""
+    def cost(self, recipe: Recipe, lanes: int) -> float:
+        """In utterances at full fidelity. Each teacher keeps one lane busy."""
         sets = [self._lessons[teacher.model][1] for teacher in self.teachers(recipe)]
         if not sets:
             return 0.0
-        window, cores = self._problem.evaluator.longest_clip, self._workers.lanes or 1
+        window = self._problem.evaluator.longest_clip
         each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
-        return each * math.ceil(len(sets) / cores) * cores
+        return each * math.ceil(len(sets) / lanes) * lanes
 
     def share_of_dev(self, refit: Refit) -> float:
         heard = {clip for teacher in refit.teachers for clip in self._lessons[teacher.model][1].clips}

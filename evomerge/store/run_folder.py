@@ -49,6 +49,8 @@ class RunRecord(BaseModel):
 
     seconds: float = 0.0
     seconds_per_utterance: float | None = None
+    lanes: int = 1
+    """How many things the workers could do at once, at that pace."""
 
 
 class RunFolder:

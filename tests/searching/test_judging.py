@@ -45,7 +45,7 @@ def court(problem, tmp_path, monkeypatch):
     record = RunRecord(inputs={}, models={}, versions={}, seconds_per_utterance=1)
     results, log = Results(problem, folder, cache), TrialLog(folder.database, problem.space.dimensions)
     start, refit = problem.space.starts[0], Candidate("refit", Recipe.model_construct(), "refit")
-    refitter = SimpleNamespace(cost=lambda _: COST, refitted=lambda *_: refit)
+    refitter = SimpleNamespace(cost=lambda _, lanes: COST * lanes, refitted=lambda *_: refit)
 
     def hear(candidate, errors, indices=range(SIZE)):
         text = Transcript("no " * errors + "yes " * (WORDS - errors), ())
@@ -60,7 +60,7 @@ def court(problem, tmp_path, monkeypatch):
         judge.open(start)
         return judge, budget
 
-    return SimpleNamespace(hear=hear, opened=opened, refit=refit, refitter=refitter)
+    return SimpleNamespace(hear=hear, opened=opened, refit=refit, refitter=refitter, workers=workers)
 
 
 def test_a_base_that_lost_its_race_by_a_fluke_still_wins(court, problem):
@@ -74,6 +74,24 @@ def test_a_base_that_lost_its_race_by_a_fluke_still_wins(court, problem):
 @pytest.mark.parametrize(("left", "reserve"), [(70, SIZE + COST), (50, 0)])
 def test_time_is_kept_for_a_refit_only_if_it_would_do(left, reserve, court):
     assert court.opened(left)[1].reserve == reserve
+
+
+def test_a_resumed_run_prices_the_refit_for_its_workers_before_they_start(court):
+    court.workers.lanes = 8
+    assert court.opened(500)[1].reserve == SIZE + 8 * COST
+    court.workers.lanes = 0
+    assert court.opened(500)[1].reserve == SIZE + 8 * COST
+
+
+def test_a_new_run_knows_the_pace_and_the_workers_from_the_cache(problem, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOMERGE_HOME", str(tmp_path / "home"))
+
+    def budget(workers):
+        return Budget(problem, RunFolder(tmp_path), RunRecord(inputs={}, models={}, versions={}), Cache(), workers, 0)
+
+    budget(SimpleNamespace(seconds_per_utterance=0.5, lanes=8)).book()
+    later = budget(WorkerPool(None, 1))
+    assert (later.estimate(10), later.lanes) == (5, 8)
 
 
 @pytest.mark.parametrize(("lead", "ending"), [(1.5, OutOfTime), (2.5, pytest.fail.Exception)])
