@@ -1,7 +1,8 @@
 """What each way of scoring costs on one worker, per utterance, as the levers are added one by one.
 
-    python -m experiments.speed.levers STUDY RESULT.json [--device cuda]
+    THP_MEM_ALLOC_ENABLE=1 python -m experiments.speed.levers STUDY RESULT.json [--device cuda]
 
+The variable gives huge pages, as a search's workers have them.
 The candidates lie one step of the sampler from TIES. Building them is timed apart. Needs neither Ray nor Optuna.
 """
 

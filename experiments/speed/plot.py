@@ -32,10 +32,13 @@ def main() -> None:
     parser.add_argument("searches", nargs="+", metavar="LABEL=RESULT")
     parser.add_argument("--loop", type=Path, nargs=2, required=True, metavar=("REPLAY", "PRICE"))
     args = parser.parse_args()
+    if "best" not in read_json(args.loop[0]):
+        parser.error(f"{args.loop[0]} is not finished")
     curves = {label: of_search(Path(file)) for label, _, file in (given.rpartition("=") for given in args.searches)}
     loop = of_loop(*args.loop)
     total, goal = loop[-1]
-    print(f"The loop reaches {goal:.2%} in {len(loop)} trials and {total:.0f} s.")
+    found = next(seconds for seconds, rate in loop if rate == goal)
+    print(f"The loop takes {total:.0f} s for {len(loop)} trials. Its best is {goal:.2%}, found after {found:.0f} s.")
     for label, curve in curves.items():
         seconds = next((seconds for seconds, rate in curve if rate <= goal), None)
         print(f"{label}:", f"after {seconds:.0f} s, {total / seconds:.1f} times sooner" if seconds else "never")

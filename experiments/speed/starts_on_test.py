@@ -37,7 +37,9 @@ Heard = dict[str, list[Edits]]
 
 def winner_edits(problem: Problem, out: Path) -> Heard:
     folder = RunFolder(out / "run")
-    name = Path(read_json(folder.summary)["best"]["test"]["utterances"]).name
+    if not (test := read_json(folder.summary)["best"]["test"]):
+        raise SystemExit(f"The winner in {out} was not scored on test.")
+    name = Path(test["utterances"]).name
     edits: Heard = {}
     for row in folder.read_results(name.partition(".")[0], "test"):
         unit = "words" if problem.study.domains[row["domain"]].metric == "wer" else "characters"

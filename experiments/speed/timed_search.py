@@ -107,6 +107,7 @@ def main() -> None:
         "processor": processor(),
         "changes": args.set,
         "cache": "warm" if args.warm_cache else "cold",
+        "final_scoring": "none" if args.dev_only else "shared cache" if args.final_cache else "own cache",
         "seconds": round(time.time() - started),
         "peak_gigabytes": max(sample[1] for sample in load),
         "busy_percent": round(sum(busy) / len(busy)),
