@@ -13,12 +13,16 @@ from evomerge.searching.results import Results
 from evomerge.searching.samples import Samples, Selection
 from evomerge.searching.scorer import Scorer, Tick
 from evomerge.searching.space import BASE, Start
-from evomerge.searching.standings import EVIDENCE, Finalist, Standings, best_first
+from evomerge.searching.standings import Finalist, Standings, best_first
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunRecord
 
 _FINALIST_SLACK, _BASE_SLACK = 1.0, 2.0
 """In standard errors."""
+
+_WORTH_THE_REFIT = 3.0
+"""The lead for which a trial may take the refit's time. The luckiest of a few dozen trials leads a race by two standard
+errors, then falls short of that at full fidelity, and the run would end with neither."""
 
 
 class Judge:
@@ -100,7 +104,7 @@ class Judge:
         candidate, budget = trial.candidate, self._budget
         due = len(self._results.missing(candidate, self._results.dev))
         if due and not budget.affords(due + budget.reserve):
-            if not (trial.is_ahead(EVIDENCE) and budget.affords(due)):
+            if not (trial.is_ahead(_WORTH_THE_REFIT) and budget.affords(due)):
                 raise OutOfTime
             budget.reserve = 0.0  # So clear a gain is worth more than a refit.
         self.promoted.add(candidate.fingerprint)

@@ -94,7 +94,7 @@ def test_a_new_run_knows_the_pace_and_the_workers_from_the_cache(problem, tmp_pa
     assert (later.estimate(10), later.lanes) == (5, 8)
 
 
-@pytest.mark.parametrize(("lead", "ending"), [(1.5, OutOfTime), (2.5, pytest.fail.Exception)])
+@pytest.mark.parametrize(("lead", "ending"), [(2.5, OutOfTime), (3.5, pytest.fail.Exception)])
 def test_only_a_clear_lead_may_take_the_refits_time(lead, ending, court, problem):
     judge, budget = court.opened(80)
     candidate = problem.candidate("", problem.space.starts[1].point)
