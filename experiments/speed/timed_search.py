@@ -7,6 +7,7 @@ together, which counts a shared page once. Linux only.
 """
 
 import argparse
+import math
 import os
 import shutil
 import signal
@@ -28,21 +29,24 @@ INTERVAL = 5.0
 """Reading the sizes takes a tenth of a second, from the cores that the search needs."""
 
 
-def search(out: Path, started: float, dev_only: bool, final_cache: Path | None) -> dict[str, Any]:
+def search(out: Path, started: float, dev_only: float | None, final_cache: Path | None) -> dict[str, Any]:
     os.environ["EVOMERGE_HOME"] = str(out / "home")
     import evomerge
     from evomerge.searching.trials import TrialLog
 
     course: list[dict[str, Any]] = []
+    stopping = False
 
     def watch(progress: evomerge.Progress) -> None:
+        nonlocal stopping
         if course and course[-1]["winner_fixed"]:
             return
         state = {key: getattr(progress, key) for key in ("trials", "best", "activity", "winner_fixed")}
         if not course or not state.items() <= course[-1].items():
             course.append({"seconds": round(time.time() - started, 1), **state})
             print(*course[-1].values(), flush=True)
-        if progress.winner_fixed and dev_only:
+        if dev_only and not stopping and (progress.winner_fixed or time.time() > started + 60 * dev_only):
+            stopping = True
             signal.raise_signal(signal.SIGINT)
         elif progress.winner_fixed and final_cache and final_cache.exists():
             shutil.copytree(final_cache, out / "home" / "cache", dirs_exist_ok=True)
@@ -77,7 +81,8 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("result", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="KEY.KEY=YAML", help="change the study")
-    parser.add_argument("--dev-only", action="store_true", help="stop once the winner is fixed")
+    stop = "stop once the winner is fixed, or after so many minutes"
+    parser.add_argument("--dev-only", nargs="?", type=float, const=math.inf, metavar="MINUTES", help=stop)
     parser.add_argument("--warm-cache", type=Path, help="a cache to start from, where times do not matter")
     parser.add_argument("--final-cache", type=Path, help="a cache that runs share, once their winner is fixed")
     args = parser.parse_args()
