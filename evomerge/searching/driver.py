@@ -80,13 +80,13 @@ class Driver:
                     break
                 self._check_failures(trials)
                 if best := self._most_promising(trials, 0 if first <= starts else _PROMISING):
-                    judge.promote(best, True, self._tick_in_time)
+                    self._promote(best, on_schedule=True)
             # A lead on the pool grows, in standard errors, with the root of the utterances that dev has beyond it.
             lead = _PROMISING * math.sqrt(len(self._samples.pool.keys) / len(self._results.dev.keys))
             if best := self._most_promising(
                 (t for t in self._log.trials if (t.value or 0) < judge.incumbent.mean), lead
             ):
-                judge.promote(best, False, self._tick_in_time)
+                self._promote(best, on_schedule=False)
         judge.refit()
 
     def _race(self, round_number: int, first: int, points: Sequence[Start]) -> None:
@@ -121,6 +121,10 @@ class Driver:
             while len(log.trials) in ended:
                 log.append(ended.pop(len(log.trials)))
             budget.book()
+
+    def _promote(self, trial: Trial, on_schedule: bool) -> None:
+        if self.judge.confirms(trial, next(iter(self._shortcuts), None), self._tick_in_time):
+            self.judge.promote(trial, on_schedule, self._tick_in_time)
 
     def _faithful_shortcut(self) -> Shortcut | None:
         """The fastest that has held for every finalist so far."""

@@ -13,7 +13,7 @@ from evomerge.searching.results import Results
 from evomerge.searching.samples import Samples, Selection
 from evomerge.searching.scorer import Scorer, Tick
 from evomerge.searching.space import BASE, Start
-from evomerge.searching.standings import Finalist, Standings, best_first
+from evomerge.searching.standings import EVIDENCE, Finalist, Standings, best_first
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunRecord
 
@@ -47,7 +47,7 @@ class Judge:
         self._notes: list[str] = []
         self.failures: dict[int, str] = {}
         self.promoted: set[str] = set()
-        """Fingerprints."""
+        """Fingerprints of those that have had their chance to become finalists."""
 
         self._scheduled: list[Finalist] = []
         """The finalists that the schedule has reached. One that a limit brought about does not steer later rounds."""
@@ -99,6 +99,25 @@ class Judge:
         if race.outcome(self._base).finished:
             self._scheduled.append(self.standings.admit(None, self._base))
         self._reserve_for_refit()
+
+    def confirms(self, trial: Trial, shortcut: Shortcut | None, tick: Tick) -> bool:
+        """Whether its lead holds beyond the pool, by the shortcut. On a large dev set a finalist costs many races."""
+        candidate, samples = trial.candidate, self.samples
+        if not shortcut or len(self._results.dev.keys) <= 2 * len(samples.pool.keys):
+            return True
+        self.activity = f"racing trial {trial.number} on more of dev"
+        race = self.race(samples.for_finalists()[1:], shortcut, 0.0)
+        for sample in race.selections(candidate):
+            self._scorer.complete([race.incumbent], sample, shortcut, race.incumbent, tick)
+            [(_, error)] = self._scorer.score([(candidate, [sample])], shortcut, race.incumbent, tick)
+            if error:
+                self.failures[trial.number] = f"on more of dev, {error}"
+                break
+        else:
+            if race.outcome(candidate).lead > (0.0 if trial.number < len(self._problem.space.starts) else EVIDENCE):
+                return True
+        self.promoted.add(candidate.fingerprint)
+        return False
 
     def promote(self, trial: Trial, on_schedule: bool, tick: Tick) -> None:
         candidate, budget = trial.candidate, self._budget

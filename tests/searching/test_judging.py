@@ -14,6 +14,7 @@ from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.racing import Outcome
 from evomerge.searching.refitter import Refitter
 from evomerge.searching.results import Results
+from evomerge.searching.samples import Samples
 from evomerge.searching.scorer import Scorer
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.cache import Cache
@@ -47,9 +48,9 @@ def court(problem, tmp_path, monkeypatch):
     start, refit = problem.space.starts[0], Candidate("refit", Recipe.model_construct(), "refit")
     refitter = SimpleNamespace(cost=lambda _, lanes: COST * lanes, refitted=lambda *_: refit)
 
-    def hear(candidate, errors, indices=range(SIZE)):
+    def hear(candidate, errors, indices=range(SIZE), shortcut=None):
         text = Transcript("no " * errors + "yes " * (WORDS - errors), ())
-        results.add(candidate, "dev", None, ((("main", index), text) for index in indices))
+        results.add(candidate, "dev", shortcut, ((("main", index), text) for index in indices))
 
     def opened(seconds_left):
         started = time.monotonic() - (600 - seconds_left - record.seconds)
@@ -101,6 +102,23 @@ def test_only_a_clear_lead_may_take_the_refits_time(lead, ending, court, problem
     with pytest.raises(ending):  # The one that may goes on to the workers.
         judge.promote(Trial(9, {}, candidate, Outcome(32, 0.4, lead, True)), True, lambda: None)
     assert budget.reserve == (SIZE + COST if ending is OutOfTime else 0)
+
+
+@pytest.mark.parametrize(
+    ("number", "fewer", "heard", "confirmed"),
+    [(99, 1, 40, False), (99, 9, 40, True), (1, 1, 40, True), (99, -1, 16, False), (1, -1, 16, False)],
+)
+def test_on_a_large_dev_set_a_lead_must_hold_by_the_shortcut_first(number, fewer, heard, confirmed, court, problem):
+    """The trial has one error fewer in so many utterances. One that falls behind needs no more than it has heard."""
+    judge, _ = court.opened(500)
+    judge.samples = Samples({"main": [WORDS] * SIZE}, 1, 0)
+    sample = {len(one.keys): one.indices["main"] for one in judge.samples.for_finalists()}
+    candidate, shortcut = problem.candidate("", problem.space.starts[1].point), SimpleNamespace(name="quick")
+    for one in (judge.incumbent.candidate, candidate):
+        court.hear(one, 5, sample[heard], shortcut)
+    court.hear(candidate, 4 if fewer > 0 else 6, sample[16][: abs(fewer)], shortcut)
+    assert judge.confirms(Trial(number, {}, candidate, Outcome(8, 0.4, 1.5, True)), shortcut, lambda: None) is confirmed
+    assert (candidate.fingerprint in judge.promoted) is not confirmed
 
 
 def test_a_refit_that_loses_is_named_and_not_tried_again(court):
