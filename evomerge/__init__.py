@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from evomerge.api import Method, demo, evaluate, export, merge, methods, search
+    from evomerge.api.merges import merge
+    from evomerge.api.scoring import evaluate
+    from evomerge.api.searches import demo, export, search
+    from evomerge.api.strategies import Method, methods
     from evomerge.errors import InputError, RunError
     from evomerge.evaluation.single_model import Evaluation
     from evomerge.merging.recipe import Recipe
@@ -32,13 +35,24 @@ __all__ = [
     "search",
 ]
 
-_HOMES = {"RunError": "evomerge.errors", "SearchInterrupted": "evomerge.searching.interrupts"}
+_HOMES = {
+    "api.checks": ("CheckReport", "check"),
+    "api.espnet": ("espnet_export", "espnet_rebuild", "espnet_split"),
+    "api.merges": ("BlendReport", "Recipe", "blend", "merge"),
+    "api.models": ("RegisteredModel", "add_model", "find_model", "list_models", "save_task_vector"),
+    "api.scoring": ("Evaluation", "evaluate"),
+    "api.searches": ("Progress", "Summary", "demo", "export", "search"),
+    "api.strategies": ("Method", "methods"),
+    "errors": ("InputError", "RunError"),
+    "searching.interrupts": ("SearchInterrupted",),
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module 'evomerge' has no attribute '{name}'")
-    return getattr(import_module(_HOMES.get(name, "evomerge.api")), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"evomerge.{home}"), name)
+    raise AttributeError(f"module 'evomerge' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:

@@ -13,7 +13,9 @@ import typer
 from typer import Argument, Option
 
 import evomerge
+from evomerge.cli import checks, espnet, merges, models
 from evomerge.cli.display import describe, print_table, status_line
+from evomerge.cli.options import Device, Overwrite
 from evomerge.errors import InputError, RunError
 from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.reporting.tables import TextTable, percent, result_tables
@@ -30,8 +32,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")]
-Device = Annotated[str, Option(help="auto, cpu or cuda.")]
+for group in (merges, checks, espnet, models):
+    app.add_typer(group.app)
 
 
 @app.command()
@@ -55,17 +57,6 @@ def search(
     folder = out or default_run_folder(study)
     call = partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed)
     _search(partial(call, device=device), folder)
-
-
-@app.command()
-def merge(
-    recipe: Annotated[Path, Argument(help="The recipe file.")],
-    out: Annotated[Path, Argument(help="Folder for the merged model.")],
-    overwrite: Overwrite = False,
-    device: Device = "auto",
-) -> None:
-    """Build one recipe."""
-    typer.echo(evomerge.merge(recipe, out, overwrite=overwrite, device=device))
 
 
 @app.command()

@@ -77,7 +77,8 @@ def make_block(
         if models.setdefault(reference, level) is not level:
             raise Mistake(f"{reference} is listed twice. Remove one entry.", *level.keys)
 
-    if strategy.base_role == "origin":
+    has_origin = strategy.base_role == "origin" or (strategy.base_role == "optional" and base is not None)
+    if has_origin:
         if base is None:
             raise Mistake(
                 f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *module.keys
@@ -87,17 +88,16 @@ def make_block(
             models[base] = anchor
     elif strategy.base_role == "first" and base is not None:
         models = {base: Level(module.keys, {}), **models}
-    if strategy.model_count not in (None, len(models)):
-        raise Mistake(
-            f"{strategy.name} merges exactly {strategy.model_count} models, `base_model` included, not {len(models)}.",
-            *module.keys,
-            "models",
-        )
+    if strategy.model_count not in (None, len(models)) or len(models) < strategy.fewest_models:
+        count = f"exactly {strategy.model_count}" if strategy.model_count else f"at least {strategy.fewest_models}"
+        base_too = " beside `base_model`" if has_origin else ", `base_model` included" * (strategy.base_role == "first")
+        noun = "model" if strategy.model_count == 1 else "models"
+        raise Mistake(f"{strategy.name} merges {count} {noun}{base_too}, not {len(models)}.", *module.keys, "models")
 
     per_model = [parameter for parameter in strategy.parameters if parameter.per_model]
     return Block(
         strategy,
-        base if strategy.base_role == "origin" else None,
+        base if has_origin else None,
         tuple(models),
         tuple({p.name: _rules(p, [level, module, top]) for p in per_model} for level in models.values()),
         {p.name: _rules(p, [module, top]) for p in strategy.parameters if not p.per_model},

@@ -97,7 +97,8 @@ class MergeEngine:
             return TensorPlan(name, info, sources, _dtype(recipe.dtype), None)
         files = (self.statistics(str(given.statistics)) if given else None for given in block.calibrations)
         statistics = tuple(file if file and name in file else None for file in files)
-        step = Step(block.strategy, block.settings(name, position, recipe.seed), block.base is not None, statistics)
+        settings = block.settings(name, position, recipe.seed)
+        step = Step(block.strategy, settings, block.base is not None, statistics, scope=id(block))
         return TensorPlan(name, info, sources, _dtype(recipe.dtype), step)
 
 

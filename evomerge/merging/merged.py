@@ -1,6 +1,6 @@
 """A planned merge, whose tensors are computed as they are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
@@ -26,6 +26,9 @@ class Step:
     has_base: bool
     statistics: tuple[Statistics | None, ...]
     """For each model, those that cover this tensor."""
+
+    scope: Hashable
+    """Tensors with one scope are one model to a method that looks at the whole model."""
 
     @property
     def digests(self) -> list[str | None]:
@@ -117,6 +120,10 @@ class MergedCheckpoint(Checkpoint):
         return self._plan(name).step is not None
 
     def read(self, name: str) -> torch.Tensor:
+        return self.read_with_inputs(name)[0]
+
+    def read_with_inputs(self, name: str) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        """The tensor, and what it was made from: one input for a copy, else the base (if any) and each model."""
         plan = self._plan(name)
         tensors = [self._input(source, plan) for source in plan.sources[: 1 if plan.is_copy else None]]
         result = tensors[0]
@@ -130,7 +137,7 @@ class MergedCheckpoint(Checkpoint):
             raise InputError(
                 f"the merged {name} overflows {plan.info.dtype}. Use smaller weights or a wider `out_dtype`."
             )
-        return result
+        return result, tensors
 
     def _plan(self, name: str) -> TensorPlan:
         return self._plans[self._ties.get(name, name)]

@@ -54,11 +54,14 @@ class MergeStrategy(ABC):
     parameters: ClassVar[tuple[Parameter, ...]]
     aliases: ClassVar[tuple[str, ...]] = ()
 
-    base_role: ClassVar[Literal["none", "origin", "first"]]
-    """What `base_model` is to the method: nothing unless listed, the origin of task vectors, or the first model."""
+    base_role: ClassVar[Literal["none", "origin", "optional", "first"]]
+    """What `base_model` is to the method: nothing unless listed, the origin of task vectors, that origin if there is
+    one, or the first model."""
 
     model_count: ClassVar[int | None] = None
     """The number of models that it merges, if that is fixed."""
+
+    fewest_models: ClassVar[int] = 0
 
     calibrated: ClassVar[bool] = False
     """Whether it uses the models' calibration statistics."""

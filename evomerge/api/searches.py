@@ -1,0 +1,74 @@
+"""Running a search, and exporting its trials."""
+
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from evomerge.errors import InputError
+from evomerge.files import staged
+from evomerge.places import DEMO_FOLDER, default_run_folder
+from evomerge.searching.exporting import export_trials
+from evomerge.searching.problem import Problem
+from evomerge.searching.progress import Progress
+from evomerge.searching.run import run_search
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.summary import Summary
+
+_DEMO_DATA = Path(__file__).parents[1] / "demo_data"
+
+
+def search(
+    study: str | Path,
+    out: str | Path | None = None,
+    *,
+    trials: int | None = None,
+    minutes: float | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Summary:
+    """Find the best merge for a study file, and write it to the run folder `out` (by default `runs/STUDY_NAME`).
+
+    The limits override the study's, and are totals: calling again resumes or extends the run. Ctrl-C exports the best
+    so far, then raises SearchInterrupted.
+    """
+    started = time.monotonic()
+    problem = Problem(Path(study), {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}, device)
+    return run_search(problem, Path(out or default_run_folder(study)), started, on_progress)
+
+
+def demo(out: str | Path = DEMO_FOLDER, *, on_progress: Callable[[Progress], None] | None = None) -> Summary:
+    """A small search on bundled synthetic speech. `out` becomes its run folder, and gets its `study.yaml` and data."""
+    out = Path(out)
+    study = out / "study.yaml"
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        with staged(out / "data") as data:
+            shutil.copytree(_DEMO_DATA, data, ignore=shutil.ignore_patterns(study.name), copy_function=shutil.copyfile)
+        shutil.copyfile(_DEMO_DATA / study.name, study)
+    elif not (study.is_file() and (out / "data" / "experts").is_dir()):
+        raise InputError(f"{out} already holds something other than the demo. Choose a new folder with --out.")
+    return search(study, out, on_progress=on_progress)
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    trial: int | None = None,
+    top: int | None = None,
+    overwrite: bool = False,
+    statistics: bool = False,
+    device: str = "auto",
+) -> list[Path]:
+    """Write `out/trial-N/` and `out/trial-N.yaml` for one trial, or for the `top` finalists (by default the best).
+
+    Returns the model folders, best first. There are fewer than `top` if fewer finalists hold the guards. With
+    `statistics`, the calibration statistics are copied too, so that the recipes need neither the run nor its audio.
+    """
+    if trial is not None and top is not None:
+        raise InputError("give either --trial or --top, not both.")
+    if top is not None and top < 1:
+        raise InputError(f"--top must be 1 or more, not {top}.")
+    return export_trials(RunFolder(Path(run)), Path(out), trial, top, overwrite, statistics, device)

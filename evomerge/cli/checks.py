@@ -1,0 +1,5 @@
+"""The `check` command."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The `espnet` commands."""
+
+import typer
+
+app = typer.Typer(name="espnet")
