@@ -2,14 +2,45 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from evomerge.files import hash_values
+
+Format = Literal["safetensors", "pytorch", "openai", "gguf"]
+
+# Copied as they are, since converters such as whisper.cpp's read files that Transformers no longer writes.
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a model lay in its files, so that what is made from it can be written alike."""
+
+    format: Format = "safetensors"
+
+    path: Path | None = None
+    """A GGUF file, whose metadata and quantisation types carry over."""
+
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """What the files call each tensor that `tensors` lists under another name."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +88,17 @@ class Checkpoint(ABC):
     @abstractmethod
     def identity(self, name: str) -> str:
         """A key for `read(name)` that does not depend on paths: equal keys mean equal values."""
+
+    @property
+    def stored_as(self) -> Storage:
+        """A checkpoint that is made from others gives that of its reference."""
+        return Storage()
+
+    def companions(self) -> Mapping[str, Path | bytes]:
+        """What is written beside the weights and the config, by file name: a file to copy, or its content."""
+        if self.folder is None:
+            return {}
+        return {name: self.folder / name for name in COMPANIONS if (self.folder / name).is_file()}
 
     @cached_property
     def fingerprint(self) -> str:
