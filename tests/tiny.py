@@ -139,9 +139,9 @@ def merge_tensors(folder, method, models, base=None, per_model=None, **recipe):
 
 
 def same_files(a, b):
-    return {file.name: file.read_bytes() for file in a.iterdir()} == {
-        file.name: file.read_bytes() for file in b.iterdir()
-    }
+    """But for the record, which tells how each was made."""
+    first, second = ({f.name: f.read_bytes() for f in one.iterdir() if f.name != "evomerge.json"} for one in (a, b))
+    return first == second
 
 
 def edited(study, folder, old, new):
