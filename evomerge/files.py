@@ -5,12 +5,20 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from evomerge.errors import InputError
+
+_DIGEST_FORMAT = 1
+_WORTH_REMEMBERING = 2**24
+_CLOCK_TICK_SECONDS = 2
+"""That of the coarsest file systems."""
 
 
 def read_text(path: Path) -> str:
@@ -55,7 +63,10 @@ def staged(target: Path) -> Iterator[Path]:
     """A path at which to build a file or folder. It replaces `target` only if the block succeeds."""
     target = target.resolve()
     make_folder(target.parent)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
+    try:
+        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
+    except PermissionError as error:
+        raise InputError(f"{target.parent}: cannot write here ({error.strerror}). Choose another place.") from None
     new, old = scratch / "new", scratch / "old"
     try:
         yield new
@@ -79,9 +90,28 @@ def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
+def cache_folder() -> Path:
+    home = os.environ.get("EVOMERGE_HOME")
+    return Path(home).expanduser() / "cache" if home else user_cache_path("evomerge")
+
+
 def hash_file(path: Path) -> str:
+    """Its SHA-256. That of a large file is remembered between commands, for as long as the file is untouched."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        stat = os.fstat(file.fileno())
+        # No program can set the change time back. A write within one tick of the last could leave it as it is.
+        settled = time.time() - stat.st_ctime > _CLOCK_TICK_SECONDS
+        if stat.st_size < _WORTH_REMEMBERING or not settled or os.environ.get("EVOMERGE_CACHE_GB") == "0":
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        note = cache_folder() / "digests" / hash_values(str(path.resolve()))
+        stamp = [_DIGEST_FORMAT, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        with suppress(InputError):
+            if (known := read_json(note)).get("stamp") == stamp:
+                return known["sha256"]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError, InputError):
+        write_json(note, {"stamp": stamp, "sha256": digest})
+    return digest
 
 
 def hash_values(*values: object) -> str:

@@ -1,5 +1,7 @@
 """The one view of a model that the rest of the package has."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,6 +30,7 @@ COMPANIONS = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_LAYER = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,25 @@ class Storage:
     """A GGUF file, whose metadata and quantisation types carry over."""
 
     spellings: Mapping[str, str] = field(default_factory=dict)
-    """What the files call each tensor that `tensors` lists under another name."""
+    """What the files call each tensor. Empty if that is what `tensors` calls it."""
+
+    def spell(self, name: str) -> str:
+        """A tensor in a layer that the files do not have is spelled like its fellow in another layer."""
+        if name not in self.spellings and (layer := _LAYER.search(name)):
+            for known, spelling in self.spellings.items():
+                if _LAYER.sub(layer[0], known, count=1) == name:
+                    return _LAYER.sub(layer[0], spelling, count=1)
+        return self.spellings.get(name, name)
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Checkpoint(ABC):

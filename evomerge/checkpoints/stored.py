@@ -3,27 +3,38 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
 from evomerge.checkpoints.layout import TIED_NAMES
+from evomerge.checkpoints.openai_whisper import transformers_config, transformers_names
 from evomerge.checkpoints.sources import Source
+from evomerge.checkpoints.spellings import standard, unwrapped
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
 from evomerge.files import read_json
 
-WEIGHT_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-"""In the order in which Transformers looks for them."""
+__all__ = ["WEIGHT_NAMES", "StoredCheckpoint"]
+
+
+class _Home(NamedTuple):
+    file: WeightFile
+    key: str
+    """The tensor's name in the file."""
+
+    spelling: str
+    """Its name in what is written from this checkpoint."""
+
+    def read(self) -> torch.Tensor:
+        return self.file.tensors[self.key]
 
 
 class StoredCheckpoint(Checkpoint):
+    """Its tensors have their standard names; `stored_as` keeps those of the files."""
+
     def __init__(self, source: Source) -> None:
         self.label = source.label
         self.folder = source.path if (source.path / "config.json").is_file() else None
@@ -31,60 +42,78 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
-        return read_json(self.folder / "config.json") if self.folder else {}
+        if self.folder:
+            return read_json(self.folder / "config.json")
+        return transformers_config(self._first.dims, self._first.path) if self._is_openai else {}
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
-        held = {name: self._homes[name].tensors[name] for name in sorted(self._homes)}
-        return {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in held.items()}
+        return {name: home.file.info(home.key) for name, home in self._homes.items()}
 
     @cached_property
     def ties(self) -> Mapping[str, str]:
-        held = {name: home.tensors[name] for name, home in self._homes.items()}
+        homes, may_omit = self._homes, self.config.get("tie_word_embeddings", True)
         ties = {
             second: first
             for second, first in TIED_NAMES.items()
-            if first in held and (second not in held or torch.equal(held[second], held[first]))
+            if first in homes and (_equal(homes[second], homes[first]) if second in homes else may_omit)
         }
         # PyTorch files keep tied tensors as views of one storage.
         owners: dict[object, str] = {}
-        for name, tensor in sorted(held.items()):
-            if name not in ties and tensor.numel():
+        for name in sorted(homes.keys() - ties.keys()):
+            if homes[name].file.format == "pytorch" and (tensor := homes[name].read()).numel():
                 owner = owners.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), name)
                 if owner != name:
                     ties[name] = owner
-        return ties
+        return {second: ties.get(first, first) for second, first in ties.items()}
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(dict.fromkeys(home.path for home in self._homes.values()))
-
-    def read(self, name: str) -> torch.Tensor:
-        name = self.ties.get(name, name)
-        return self._homes[name].tensors[name]
-
-    def identity(self, name: str) -> str:
-        name = self.ties.get(name, name)
-        return f"{self._homes[name].digest}:{name}"
+        return tuple(dict.fromkeys(home.file.path for home in self._homes.values()))
 
     @cached_property
-    def _homes(self) -> dict[str, WeightFile]:
-        """The file that holds each tensor."""
-        source = self._source
-        path = source.path if source.path.is_file() else next(filter(None, map(source.fetch, WEIGHT_NAMES)), None)
-        if path is None:
-            raise InputError(f"{self.label}: no weights here. Name a model folder or a .safetensors or .pt file.")
-        if path.suffix == ".json":
-            return self._read_index(path)
-        file = WeightFile(path)
-        return dict.fromkeys(file.tensors, file)
+    def stored_as(self) -> Storage:
+        spellings = {name: home.spelling for name, home in self._homes.items()}
+        return Storage(
+            "openai" if self._is_openai else self._first.format,
+            self._first.path if self._first.format == "gguf" else None,
+            spellings if list(spellings) != list(spellings.values()) else {},
+        )
 
-    def _read_index(self, index: Path) -> dict[str, WeightFile]:
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not all(isinstance(s, str) and Path(s).name == s for s in names.values()):
-            raise InputError(f"{index}: `weight_map` must name files in the same folder. Save the model again.")
-        shards = {name: WeightFile(self._source.fetch(name) or index.parent / name) for name in set(names.values())}
-        for name, shard in names.items():
-            if name not in shards[shard].tensors:
-                raise InputError(f"{index}: {shard} does not hold {name}. Copy or download the model again.")
-        return {name: shards[shard] for name, shard in names.items()}
+    def read(self, name: str) -> torch.Tensor:
+        tensor = self._homes[self.ties.get(name, name)].read()
+        # PyTorch's old form stores tensors at any offset, and compiled kernels expect them aligned.
+        return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+    def identity(self, name: str) -> str:
+        home = self._homes[self.ties.get(name, name)]
+        return f"{home.file.digest}:{home.key}"
+
+    @property
+    def _first(self) -> WeightFile:
+        return next(iter(self._homes.values())).file
+
+    @property
+    def _is_openai(self) -> bool:
+        if self.folder or self._source.repository or self._first.dims is None:
+            return False
+        return bool(transformers_names(set(unwrapped(self._first.tensors).values())))
+
+    @cached_property
+    def _homes(self) -> dict[str, _Home]:
+        files = find_tensors(self._source)
+        if not files:
+            raise InputError(f"{self.label}: it holds no tensors. Name a model's weights.")
+        bare = unwrapped(files)
+        names = standard(dict.fromkeys(bare.values()))
+        # Transformers would find no weights under a wrapper's prefix, so only a bare file keeps it.
+        homes = {names[bare[key]]: _Home(file, key, bare[key] if self.folder else key) for key, file in files.items()}
+        for second, first in TIED_NAMES.items():
+            # Of two tied tensors, safetensors' `save_model` may keep the second, and notes that in the metadata.
+            if first not in homes and second in homes and homes[second].file.metadata.get(first) == second:
+                homes[first] = homes[second]._replace(spelling=first)
+        return homes
+
+
+def _equal(a: _Home, b: _Home) -> bool:
+    return a.file.info(a.key) == b.file.info(b.key) and torch.equal(a.read(), b.read())

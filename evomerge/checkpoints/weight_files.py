@@ -1,44 +1,73 @@
 """Single files of tensors. They are read by mapping them into memory."""
 
-import pickle
-import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
+from evomerge.checkpoints.checkpoint import Format, TensorInfo
+from evomerge.checkpoints.pytorch_files import read_pytorch
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_file, staged
 
 PYTORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+
+_AGAIN = "Copy or download the model again."
+_LOOKALIKES = {
+    (b"lmgg", b"fmgg", b"tjgg"): (
+        "this is a ggml file, such as whisper.cpp uses, which is older than GGUF and cannot be read. "
+        "Merge the checkpoints that it was converted from, and convert the result."
+    ),
+    (b"version https://git-lfs",): "this is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
+}
+
+
+@dataclass(frozen=True)
+class _Content:
+    format: Format
+    tensors: Mapping[str, torch.Tensor]
+    infos: Mapping[str, TensorInfo] | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    dims: object = None
 
 
 class WeightFile:
-    """A `.safetensors` or PyTorch file. Opening it maps the weights without reading them, and runs no pickled code."""
+    """A safetensors, PyTorch or GGUF file, known by its first bytes.
+
+    Opening it maps the weights without reading them, and runs no pickled code. Names are as in the file.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    @cached_property
+    @property
+    def format(self) -> Format:
+        return self._content.format
+
+    @property
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        try:
-            return load_file(self.path) if self.path.suffix.lower() == ".safetensors" else self._load_pytorch()
-        except FileNotFoundError:
-            raise InputError(f"{self.path}: this weight file is missing. Copy or download the model again.") from None
-        except pickle.UnpicklingError:
-            raise InputError(
-                f"{self.path}: it is damaged, or holds objects that only running its code could load. "
-                "Save the model's state dict alone, or use safetensors."
-            ) from None
-        except (SafetensorError, OSError, RuntimeError, EOFError, KeyError, IndexError, ValueError) as error:
-            raise InputError(
-                f"{self.path}: not a readable weight file ({error}). Copy or download the model again."
-            ) from None
+        """In the file's order, or for safetensors by name. Each look-up of a quantised tensor dequantises it."""
+        return self._content.tensors
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """That of a safetensors header."""
+        return self._content.metadata
+
+    @property
+    def dims(self) -> object:
+        """What a PyTorch file holds under that key, as OpenAI's Whisper files do."""
+        return self._content.dims
+
+    def info(self, name: str) -> TensorInfo:
+        if self._content.infos:
+            return self._content.infos[name]
+        return TensorInfo(tuple(self.tensors[name].shape), self.tensors[name].dtype)
 
     @cached_property
     def digest(self) -> str:
@@ -46,17 +75,41 @@ class WeightFile:
             raise InputError(f"{self.path} is a folder. Name one of its files.")
         return hash_file(self.path)
 
-    def _load_pytorch(self) -> Mapping[str, torch.Tensor]:
-        content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
-        if isinstance(content, dict):
-            content = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), dict)), content)
-        if not (isinstance(content, dict) and content and all(map(torch.is_tensor, content.values()))):
-            raise InputError(f"{self.path}: it holds no state dict. Save the model's `state_dict()` with torch.save.")
-        return {name: tensor.detach() for name, tensor in content.items()}
+    @cached_property
+    def _content(self) -> _Content:
+        try:
+            return self._open()
+        except FileNotFoundError:
+            raise InputError(f"{self.path}: this weight file is missing. {_AGAIN}") from None
+        except InputError:
+            raise
+        except Exception as error:  # Damaged bytes can make these parsers raise nearly anything.
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise InputError(f"{self.path}: not a readable weight file ({cause}). {_AGAIN}") from None
+
+    def _open(self) -> _Content:
+        with self.path.open("rb") as file:
+            start = file.read(32)
+        for signatures, message in _LOOKALIKES.items():
+            if start.startswith(signatures):
+                raise InputError(f"{self.path}: {message}")
+        if start.startswith(b"GGUF"):
+            from evomerge.checkpoints.gguf_files import GgufTensors  # The package is slow to import.
+
+            quantised = GgufTensors(self.path)
+            return _Content("gguf", quantised, quantised.infos)
+        if start[4:9] == b"\0\0\0\0{":
+            with safe_open(self.path, "pt") as opened:
+                tensors = {name: opened.get_tensor(name) for name in sorted(opened.keys())}
+                return _Content("safetensors", tensors, metadata=opened.metadata() or {})
+        if start.startswith((b"PK", b"\x80")):
+            tensors, dims = read_pytorch(self.path)
+            return _Content("pytorch", tensors, dims=dims)
+        raise ValueError("it is not safetensors, PyTorch or GGUF" if start else "it is empty")
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""
-        return {key: value for key, value in vars(self).items() if key != "tensors"}
+        return {key: value for key, value in vars(self).items() if key != "_content"}
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:

@@ -1,20 +1,37 @@
-"""Writing a checkpoint as a model folder."""
+"""Writing a checkpoint as a model folder or as one file, a tensor at a time."""
 
+import logging
+import shutil
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-
 from evomerge.checkpoints.checkpoint import COMPANIONS, Checkpoint
-from evomerge.errors import InputError, RunError
+from evomerge.checkpoints.openai_whisper import write_openai
+from evomerge.checkpoints.pytorch_files import write_pytorch
+from evomerge.checkpoints.shards import write_safetensors, write_shards
+from evomerge.errors import InputError, RunError, suggest
 from evomerge.files import staged, write_json
 
+_log = logging.getLogger("evomerge")
+
 RECORD_NAME = "evomerge.json"
-_MODEL_FILES = (*COMPANIONS, RECORD_NAME, "config.json", "model*.safetensors", "pytorch_model*.bin", "*.index.json")
+_NAME_IN_FOLDER = {
+    "safetensors": "model.safetensors",
+    "pytorch": "pytorch_model.bin",
+    "openai": "model.pt",
+    "gguf": "model.gguf",
+}
+_SUFFIX_FORMATS = {
+    ".safetensors": ("safetensors",),
+    ".pt": ("pytorch", "openai"),
+    ".pth": ("pytorch", "openai"),
+    ".gguf": ("gguf",),
+}
+_WEIGHTS = (*_NAME_IN_FOLDER.values(), "model*.safetensors", "pytorch_model*.bin")
+_MODEL_FILES = (*_WEIGHTS, *COMPANIONS, RECORD_NAME, "config.json", "*.index.json")
 
 
 @dataclass(frozen=True)
@@ -27,13 +44,38 @@ class Destination:
 
     max_shard_gib: float = 5.0
 
+    def __post_init__(self) -> None:
+        if self.format is not None and self.format not in _NAME_IN_FOLDER:
+            raise InputError(f"there is no format '{self.format}'. {suggest(self.format, _NAME_IN_FOLDER)}")
+        if self.format and self.format not in self._formats:
+            suffix = next(suffix for suffix, formats in _SUFFIX_FORMATS.items() if self.format in formats)
+            raise InputError(f"{self.path} is no name for the format {self.format}. End it in {suffix}.")
+        if not self.max_shard_gib > 0:
+            raise InputError(f"--max-shard-gib is {self.max_shard_gib}. Give a size above 0.")
+
     @property
     def is_file(self) -> bool:
-        return self.path.suffix.lower() in (".safetensors", ".pt", ".pth", ".gguf")
+        return self.path.suffix.lower() in _SUFFIX_FORMATS
 
     @property
     def record_path(self) -> Path:
         return self.path.with_name(f"{self.path.name}.{RECORD_NAME}") if self.is_file else self.path / RECORD_NAME
+
+    def format_for(self, checkpoint: Checkpoint) -> str:
+        stored = checkpoint.stored_as.format
+        # OpenAI's form carries over only to a file: a folder is expected to be one that Transformers loads.
+        inherited = stored in self._formats and (self.is_file or stored == "gguf")
+        chosen = self.format or (stored if inherited else self._formats[0])
+        if chosen == "gguf" and stored != "gguf":
+            raise InputError(
+                f"{self.path}: GGUF is written only from a reference that is a GGUF file, whose metadata it takes. "
+                "Write a folder, and convert that with the script of the program that is to run it."
+            )
+        return chosen
+
+    @property
+    def _formats(self) -> tuple[str, ...]:
+        return _SUFFIX_FORMATS.get(self.path.suffix.lower(), tuple(_NAME_IN_FOLDER))
 
 
 def foreign_entries(folder: Path) -> list[Path]:
@@ -43,23 +85,28 @@ def foreign_entries(folder: Path) -> list[Path]:
 
 
 def holds_weights(folder: Path) -> bool:
-    return (folder / "model.safetensors").is_file()
+    return any(path.is_file() for pattern in _WEIGHTS for path in folder.glob(pattern))
 
 
 def check_destination(out: Path | Destination, inputs: Iterable[Path], overwrite: bool) -> None:
     """Refuse a destination at which writing would destroy something."""
-    out = out.path if isinstance(out, Destination) else out
-    if not out.exists():
+    out = _destination(out)
+    path = out.path
+    _check_inputs_are_spared(out, list(inputs))
+    if not path.exists():
         return
-    if not out.is_dir():
-        raise InputError(f"{out} is a file. Name a folder to write the model in.")
-    # A hub snapshot's files are links, so both a file and the folder that names it count.
-    if any(place.resolve().is_relative_to(out.resolve()) for file in inputs for place in (file, file.parent)):
-        raise InputError(f"{out} holds one of the models being merged. Choose another folder.")
-    if foreign := foreign_entries(out):
-        raise InputError(f"{out} holds other things than a model, such as {foreign[0].name}. Choose a new folder.")
-    if any(out.iterdir()) and not overwrite:
-        raise InputError(f"{out} already holds a model. Choose a new folder, or replace it with --overwrite.")
+    if out.is_file:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, but its name is that of a file. Choose another name.")
+        if not overwrite:
+            raise InputError(f"{path} already exists. Choose a new name, or replace it with --overwrite.")
+        return
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Name a folder to write the model in.")
+    if foreign := foreign_entries(path):
+        raise InputError(f"{path} holds other things than a model, such as {foreign[0].name}. Choose a new folder.")
+    if any(path.iterdir()) and not overwrite:
+        raise InputError(f"{path} already holds a model. Choose a new folder, or replace it with --overwrite.")
 
 
 def write_checkpoint(
@@ -73,22 +120,79 @@ def write_checkpoint(
     `record` is called once every tensor is written, and may raise to abandon the output. Its result is stored as
     JSON at the destination's `record_path`. `metadata` goes in the header of safetensors files.
     """
-    out = out.path if isinstance(out, Destination) else out
-    with staged(out) as folder:
-        folder.mkdir()
-        # Safetensors refuses tensors that share memory, as tied ones and those of one mapped file may.
-        tensors = {
-            name: checkpoint.read(name).to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name in checkpoint.tensors
-        }
-        try:
-            save_file(tensors, folder / "model.safetensors", metadata={"format": "pt", **(metadata or {})})
-        except SafetensorError as error:
-            raise RunError(f"{out} could not be written ({error}). Free some disk space, and try again.") from None
-        (folder / "model.safetensors").chmod(folder.stat().st_mode & 0o666)  # It is created for its owner only.
-        if checkpoint.folder:
-            write_json(folder / "config.json", checkpoint.config)
-        for name, content in checkpoint.companions().items():
-            (folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
-        if record:
-            write_json(folder / RECORD_NAME, record())
+    out = _destination(out)
+    format = out.format_for(checkpoint)
+    _check_inputs_are_spared(out, checkpoint.files)
+    try:
+        with ExitStack() as outputs:
+            # Staged first, a file's record appears last.
+            record_path = outputs.enter_context(staged(out.record_path)) if record and out.is_file else None
+            new = outputs.enter_context(staged(out.path))
+            if not out.is_file:
+                new.mkdir()
+            _write_weights(
+                checkpoint, out, format, new if out.is_file else new / _NAME_IN_FOLDER[format], metadata or {}
+            )
+            if not out.is_file and format in ("safetensors", "pytorch"):
+                _write_companions(checkpoint, new)
+            if record:
+                write_json(record_path or new / RECORD_NAME, record())
+        if not record:
+            out.record_path.unlink(missing_ok=True)  # It would describe the file that was replaced.
+    except OSError as error:
+        cause = error.strerror or error
+        raise RunError(f"{out.path} could not be written ({cause}). Free some disk space, and try again.") from None
+
+
+def _destination(out: Path | Destination) -> Destination:
+    return out if isinstance(out, Destination) else Destination(out)
+
+
+def _check_inputs_are_spared(out: Destination, inputs: Iterable[Path]) -> None:
+    path = out.path.resolve()
+    for file in inputs:
+        if not out.is_file:
+            # A hub snapshot's files are links, so both a file and the folder that names it count.
+            if path.is_dir() and any(place.resolve().is_relative_to(path) for place in (file, file.parent)):
+                raise InputError(f"{out.path} holds one of the models being merged. Choose another folder.")
+        elif path.exists() and file.exists() and path.samefile(file):
+            raise InputError(f"{out.path} is one of the models being merged. Choose another name.")
+        elif path == file.parent.resolve() / "model.safetensors" and path.with_name("config.json").exists():
+            raise InputError(f"{out.path} would hide the weights of a model being merged. Choose another name.")
+
+
+def _write_weights(
+    checkpoint: Checkpoint, out: Destination, format: str, path: Path, metadata: Mapping[str, str]
+) -> None:
+    storage = checkpoint.stored_as
+    for_transformers = storage.format == "openai" and not out.is_file
+    names = {name: name if for_transformers else storage.spell(name) for name in checkpoint.tensors}
+    if format == "openai":
+        write_openai(checkpoint, path)
+    elif format == "gguf":
+        from evomerge.checkpoints.gguf_files import write_gguf  # The package is slow to import.
+
+        write_gguf(checkpoint, names, path)
+    elif format == "pytorch":
+        # A folder leaves out its tied head, which `load_state_dict` would miss.
+        heads = {name: name for name in checkpoint.ties if name not in names} if checkpoint.folder else {}
+        write_pytorch(checkpoint, names | heads, path)
+    elif out.is_file:
+        write_safetensors(checkpoint, names, path, metadata)
+    else:
+        write_shards(checkpoint, names, path.parent, metadata, out.max_shard_gib * 2**30)
+
+
+def _write_companions(checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.config:
+        write_json(folder / "config.json", checkpoint.config)
+    for name, content in checkpoint.companions().items():
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            shutil.copyfile(content, folder / name)
+    if checkpoint.stored_as.format == "openai":
+        _log.warning(
+            "An OpenAI file has no tokenizer or generation config, so this folder has none. "
+            "To get them, make a Whisper folder of the same size the `reference`."
+        )
