@@ -37,6 +37,8 @@ class Reference(Inert):
 
 
 class _Unpickler(pickle.Unpickler):
+    references: list[Reference]
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
@@ -44,11 +46,11 @@ class _Unpickler(pickle.Unpickler):
             return lambda *_: self.find_class("", "attribute")
         return type("Inert", (Inert,), {"origin": f"{module}.{name}"})
 
-    def persistent_load(self, pid: Any) -> Reference:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # PyTorch's old form stores a module's class with its source.
+            return pid[1]
         self.references.append(Reference(*pid))
         return self.references[-1]
-
-    references: list[Reference]
 
 
 def load_inert(file: IO[bytes]) -> tuple[Any, list[Reference]]:

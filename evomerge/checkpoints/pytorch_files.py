@@ -130,7 +130,7 @@ def _open_legacy(path: Path) -> tuple[Any, _Storages]:
             raise InputError(f"{path}: this is a pickle that torch.save did not make. {_RESAVE}")
         _, _, (content, references), (keys, _) = (load_inert(file) for _ in range(4))
         start = file.tell()
-    found = {reference.arguments[2]: reference for reference in references if reference.arguments[0] == "storage"}
+    found = {reference.arguments[2]: reference for reference in references}
     for key in keys:
         size = found[key].arguments[4] * _dtype(found[key]).itemsize
         storages[key] = _part(mapped, start + 8, size)
