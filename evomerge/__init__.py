@@ -42,7 +42,15 @@ _HOMES = {
     "api.models": ("RegisteredModel", "add_model", "find_model", "list_models", "save_task_vector"),
     "api.scoring": ("Evaluation", "evaluate"),
     "api.searches": ("Progress", "Summary", "demo", "export", "search"),
-    "api.strategies": ("Method", "methods"),
+    "api.strategies": (
+        "MergeStrategy",
+        "Method",
+        "Parameter",
+        "SearchRange",
+        "load_methods",
+        "methods",
+        "unload_method",
+    ),
     "errors": ("InputError", "RunError"),
     "searching.interrupts": ("SearchInterrupted",),
 }

@@ -1,4 +1,4 @@
-"""Evaluators and search spaces are found by entry point, ours exactly as a third party's."""
+"""Plug-ins are found by entry point: our evaluators and search spaces exactly as a third party's."""
 
 from importlib.metadata import entry_points
 from typing import Any
@@ -7,6 +7,7 @@ from evomerge.errors import InputError, suggest
 
 EVALUATORS = "evomerge.evaluators"
 SEARCH_SPACES = "evomerge.search_spaces"
+STRATEGIES = "evomerge.strategies"
 
 
 def plugin_names(group: str) -> list[str]:

@@ -5,11 +5,14 @@ from typing import Any
 
 from evomerge.errors import InputError
 from evomerge.merging.recipe import Recipe
-from evomerge.searching.space import BASE, Categorical, Continuous, Dimension, Point, SpaceOptions, Start
+from evomerge.searching.space import ALL_METHODS, BASE, Categorical, Continuous, Dimension, Point, SpaceOptions, Start
 from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.strategies.strategy import MergeStrategy
 
 _SIMPLE_MERGES = {"regmean": "regmean", "linear": "soup", "ties": "ties", "task_arithmetic": "task arithmetic"}
+_USUAL = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_linear", "dare_ties", "ties_dare", "regmean")
+"""Every further method thins out the trials that each gets."""
+
 _SILENCERS = ("weight", "emphasis")
 """A model for which either is zero is left out."""
 
@@ -22,12 +25,17 @@ class PerModuleSpace:
     def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str] = ()) -> None:
         self._parents, self._calibrated = list(parents), calibrated
         self._modules = options.modules or ["encoder", "decoder"]
-        usable = (s for s in all_strategies() if self._fits(s) and (calibrated or not s.calibrated))
-        self._strategies = {s.name: s for s in (map(find_strategy, options.methods) if options.methods else usable)}
+        strategies = list(
+            all_strategies() if options.methods == ALL_METHODS else map(find_strategy, options.methods or _USUAL)
+        )
+        if options.methods in (None, ALL_METHODS):
+            strategies = [s for s in strategies if self._fits(s) and (calibrated or not s.calibrated)]
+        self._strategies = {strategy.name: strategy for strategy in strategies}
         for name, strategy in self._strategies.items():
             if not self._fits(strategy):
+                count = strategy.model_count or f"at least {strategy.fewest_models}"
                 raise InputError(
-                    f"{name} merges {strategy.model_count} models, and the study has {len(parents)}. "
+                    f"{name} merges {count} model{'s' * (count != 1)}, and the study has {len(parents)}. "
                     "Remove it from `methods`."
                 )
         self.calibrates = any(strategy.calibrated for strategy in self._strategies.values())
@@ -52,7 +60,7 @@ class PerModuleSpace:
 
     def _fits(self, strategy: MergeStrategy) -> bool:
         counts = {None, len(self._parents), len(self._parents) + (strategy.base_role == "first")}
-        return strategy.model_count in counts
+        return strategy.model_count in counts and len(self._parents) >= strategy.fewest_models
 
     def _dimensions_of(self, module: str, stage: str) -> Iterator[Dimension]:
         yield Categorical(coordinate(module, "method"), tuple(self._strategies), stage)
@@ -66,7 +74,8 @@ class PerModuleSpace:
 
     def _starts(self) -> Iterator[Start]:
         simple = [method for method in _SIMPLE_MERGES if method in self._strategies]
-        for method in simple or self._strategies:
+        unusual = [method for method in self._strategies if method not in _USUAL]
+        for method in [*simple, *unusual] if simple else self._strategies:
             yield Start(_SIMPLE_MERGES.get(method, method), self._centre(method))
         if "linear" in self._strategies and len(self._parents) > 1:
             for parent in self._parents:
@@ -84,15 +93,18 @@ class PerModuleSpace:
         strategy = self._strategies[str(point[coordinate(module, "method")])]
 
         def values(owner: str | None) -> dict[str, float]:
-            return {
+            own = [p for p in strategy.parameters if p.per_model == (owner is not None)]
+            return {p.name: p.in_search for p in own if p.in_search is not None} | {
                 p.name: rounded(p.search.at(float(point[name]), len(self._parents)))
-                for p in strategy.parameters
+                for p in own
                 if p.search and (name := coordinate(module, p.name, owner)) in point
             }
 
         own = {parent: values(parent) for parent in self._parents}
-        own = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in _SILENCERS)}
-        if not own:
+        heard = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in _SILENCERS)}
+        if not strategy.model_count and len(heard) >= strategy.fewest_models:
+            own = heard
+        if not heard:
             return {
                 "merge_method": "linear",
                 "parameters": {},
@@ -105,8 +117,8 @@ class PerModuleSpace:
             if strategy.calibrated and model["model"] in self._calibrated:
                 model["calibration"] = {"statistics": model["model"]}
         entry = {"merge_method": strategy.name, "parameters": values(None), "models": models}
-        if strategy.base_role == "first" and len(models) == strategy.model_count:
-            entry["base_model"] = self._parents[0]
+        if strategy.base_role == "first" and strategy.model_count in (None, len(models)):
+            entry["base_model"] = models[0]["model"]
         return entry
 
 
@@ -115,4 +127,5 @@ def coordinate(module: str, parameter: str, owner: str | None = None) -> str:
 
 
 def rounded(value: float) -> float:
-    return round(value, 4)
+    """To four decimals, or for a small value to two digits."""
+    return round(value, 4) if abs(value) >= 1e-3 else float(f"{value:.2g}")

@@ -1,9 +1,15 @@
-"""The merge methods."""
+"""The merge methods, and what it takes to add one."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from evomerge.strategies.parameters import Parameter
-from evomerge.strategies.registry import all_strategies
+from evomerge.plugins import STRATEGIES, plugin_names
+from evomerge.strategies import registry
+from evomerge.strategies.loading import PluginFile
+from evomerge.strategies.parameters import Parameter, SearchRange
+from evomerge.strategies.strategy import MergeStrategy
+
+__all__ = ["MergeStrategy", "Method", "Parameter", "SearchRange", "load_methods", "methods", "unload_method"]
 
 
 @dataclass(frozen=True)
@@ -17,4 +23,21 @@ class Method:
 
 def methods() -> list[Method]:
     """The merge methods and their parameters."""
-    return [Method(s.name, s.aliases, s.summary, s.base_role == "origin", s.parameters) for s in all_strategies()]
+    return [_describe(strategy) for strategy in registry.all_strategies()]
+
+
+def load_methods(source: str | Path) -> list[Method]:
+    """Add the methods of a Python file, which is run, or the installed one of this name. Returns them."""
+    if source in plugin_names(STRATEGIES):
+        return [_describe(registry.load_installed(str(source)))]
+    return [_describe(strategy) for strategy in registry.load_file(PluginFile.read(Path(source)))]
+
+
+def unload_method(name: str) -> None:
+    """Remove a plug-in's method from this process."""
+    registry.unload(name)
+
+
+def _describe(strategy: MergeStrategy) -> Method:
+    needs_base = strategy.base_role == "origin"
+    return Method(strategy.name, strategy.aliases, strategy.summary, needs_base, tuple(strategy.parameters))

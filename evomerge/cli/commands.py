@@ -15,8 +15,8 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli import checks, espnet, merges, models
 from evomerge.cli.display import describe, print_table, status_line
-from evomerge.cli.options import Device, Overwrite
-from evomerge.errors import InputError, RunError
+from evomerge.cli.options import Device, Overwrite, Plugins
+from evomerge.errors import InputError, RunError, suggest
 from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.reporting.tables import TextTable, percent, result_tables
 from evomerge.reporting.verdict import verdict
@@ -52,6 +52,7 @@ def search(
     workers: Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")] = None,
     seed: Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")] = None,
+    plugins: Plugins = None,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
     folder = out or default_run_folder(study)
@@ -102,6 +103,7 @@ def export(
     overwrite: Overwrite = False,
     statistics: Annotated[bool, Option("--statistics", help="Copy the calibration statistics too.")] = False,
     device: Device = "auto",
+    plugins: Plugins = None,
 ) -> None:
     """Write the recipes and models of a run's trials."""
     models = evomerge.export(run, out, trial=trial, top=top, overwrite=overwrite, statistics=statistics, device=device)
@@ -111,9 +113,15 @@ def export(
 
 
 @app.command()
-def methods() -> None:
+def methods(
+    names: Annotated[list[str] | None, Argument(help="[default: all]")] = None, plugins: Plugins = None
+) -> None:
     """List the merge methods and their parameters."""
-    for method in evomerge.methods():
+    known = {spelling: method for method in evomerge.methods() for spelling in (method.name, *method.aliases)}
+    for name in names or ():
+        if name.lower() not in known:
+            raise InputError(f"unknown merge method '{name}'. {suggest(name, known)}")
+    for method in dict.fromkeys(known[name.lower()] for name in names or known):
         rows = [
             [
                 p.name,

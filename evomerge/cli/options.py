@@ -1,8 +1,22 @@
 """Options that several commands have."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+import evomerge
+
+
+def _load(files: list[Path] | None) -> list[Path] | None:
+    for file in files or ():
+        evomerge.load_methods(file)
+    return files
+
+
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option("--plugin", callback=_load, help="Run this Python file, and add its merge methods. May be repeated."),
+]

@@ -15,7 +15,7 @@ from evomerge.evaluation.evaluator import Calibrates, Evaluator
 from evomerge.evaluation.speech_set import checked_audio, hash_audio
 from evomerge.files import find_path, hash_values
 from evomerge.speech.nemo import read_manifest
-from evomerge.tensors.engine import fixed_order
+from evomerge.tensors.threads import fixed_order
 
 _CANDIDATES_PER_CLIP = 4
 

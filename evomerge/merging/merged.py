@@ -1,20 +1,23 @@
 """A planned merge, whose tensors are computed as they are read."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.corrections import Corrections
 from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.statistics import Statistics
-from evomerge.errors import InputError
+from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values
-from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
+from evomerge.strategies.parents import Parents, WholeModel
+from evomerge.strategies.strategy import MergeStrategy, Settings
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.memo import Memo
 
@@ -62,9 +65,8 @@ class TensorPlan:
         if self.step is None or self.is_copy:
             return hash_values(self.inputs[0], str(self.info.dtype))
         step = self.step
-        return hash_values(
-            self.name, self.inputs, str(self.info.dtype), step.strategy.name, vars(step.settings), step.digests
-        )
+        method = step.strategy.name + step.strategy.version
+        return hash_values(self.name, self.inputs, str(self.info.dtype), method, vars(step.settings), step.digests)
 
 
 class MergedCheckpoint(Checkpoint):
@@ -84,6 +86,8 @@ class MergedCheckpoint(Checkpoint):
         self.inputs, self.refit_key = inputs, refit_key
         self._reference, self._plans, self._ties = reference, plans, ties
         self._engine, self._memo, self._corrections = engine, memo, corrections
+        self._scope_identities: dict[Hashable, str] = {}
+        self._surveys: dict[Hashable, dict[Hashable, Any]] = {}
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -110,10 +114,21 @@ class MergedCheckpoint(Checkpoint):
     def files(self) -> tuple[Path, ...]:
         return tuple(dict.fromkeys(file for model in self.inputs for file in model.files))
 
+    @property
+    def stored_as(self) -> Storage:
+        return self._reference.stored_as
+
+    def companions(self) -> Mapping[str, Path | bytes]:
+        return self._reference.companions()
+
     def identity(self, name: str) -> str:
+        plan = self._plan(name)
+        identity = plan.identity
+        if plan.step and plan.step.strategy.whole_model and not plan.is_copy:
+            identity = hash_values(identity, self._scope_identity(plan.step.scope))
         if self._corrections and name in self._corrections.tensors:
-            return hash_values(self._plan(name).identity, name, self._corrections.digest)
-        return self._plan(name).identity
+            return hash_values(identity, name, self._corrections.digest)
+        return identity
 
     def is_merged(self, name: str) -> bool:
         """Whether it lies in a module that the recipe merges, and is not just taken from the reference model."""
@@ -125,11 +140,11 @@ class MergedCheckpoint(Checkpoint):
     def read_with_inputs(self, name: str) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         """The tensor, and what it was made from: one input for a copy, else the base (if any) and each model."""
         plan = self._plan(name)
-        tensors = [self._input(source, plan) for source in plan.sources[: 1 if plan.is_copy else None]]
+        tensors = self._inputs(plan, 1 if plan.is_copy else len(plan.sources))
         result = tensors[0]
-        frozen = len(tensors) > 1 and all(torch.equal(result, other) for other in tensors[1:])
-        if plan.step and not (plan.is_copy or frozen):
-            result = plan.step.strategy.merge(self._parents(plan, plan.step, tensors), plan.step.settings, self._engine)
+        frozen = len(tensors) > 1 and all(_equal(result, other) for other in tensors[1:])
+        if plan.step and result.numel() and not (plan.is_copy or frozen):
+            result = self._merge(plan, plan.step, tensors)
         result = result.to(plan.info.dtype)
         if self._corrections and (correction := self._corrections.tensors.get(name)) is not None:
             result = (self._engine.widen(result) + self._engine.widen(correction)).to(plan.info.dtype)
@@ -142,15 +157,64 @@ class MergedCheckpoint(Checkpoint):
     def _plan(self, name: str) -> TensorPlan:
         return self._plans[self._ties.get(name, name)]
 
+    def _merge(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        parents = self._parents(plan, step, tensors)
+        result = step.strategy.merge(parents, step.settings)
+        if not isinstance(result, torch.Tensor) or result.shape != parents.shape:
+            given = f"the shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else "no tensor"
+            raise RunError(f"{step.strategy.name} gave {given} for {plan.name}, which is {plan.info.shape}.")
+        return result.reshape(plan.info.shape)
+
     def _parents(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> Parents:
-        wide, inputs = [self._engine.widen(tensor) for tensor in tensors], list(plan.inputs)
-        base, origin = (wide.pop(0), inputs.pop(0)) if step.has_base else (None, None)
+        stored, inputs = [torch.atleast_1d(tensor) for tensor in tensors], list(plan.inputs)
+        base, origin = (stored.pop(0), inputs.pop(0)) if step.has_base else (None, None)
         grams = [self._engine.widen(file.read(plan.name)) if file else None for file in step.statistics]
         identities = [f"{origin} {own} {digest}" for own, digest in zip(inputs, step.digests, strict=True)]
-        return Parents(plan.name, wide, base, grams, identities, self._memo)
+        whole = WholeModel(
+            partial(self._all_parents, step.scope),
+            partial(self._scope_size, step.scope),
+            partial(self._scope_identity, step.scope),
+            self._memo,
+            self._surveys.setdefault(step.scope, {}),
+        )
+        return Parents(plan.name, stored, base, grams, identities, self._engine, self._memo, whole)
 
-    def _input(self, source: Checkpoint, plan: TensorPlan) -> torch.Tensor:
-        tensor = source.read(plan.name)
-        if not self._engine.is_finite(tensor):
-            raise InputError(f"{source.label}: {plan.name} holds NaN or infinity. Use a checkpoint that is not broken.")
-        return tensor.to(plan.rounding or tensor.dtype)
+    @cached_property
+    def _scopes(self) -> Mapping[Hashable, Sequence[TensorPlan]]:
+        scopes = defaultdict(list)
+        for plan in self._plans.values():
+            if plan.step and math.prod(plan.info.shape):
+                scopes[plan.step.scope].append(plan)
+        return scopes
+
+    def _all_parents(self, scope: Hashable) -> Iterator[Parents]:
+        for plan in self._scopes[scope]:
+            assert plan.step
+            yield self._parents(plan, plan.step, self._inputs(plan, len(plan.sources)))
+
+    def _scope_size(self, scope: Hashable) -> int:
+        return sum(math.prod(plan.info.shape) for plan in self._scopes[scope])
+
+    def _scope_identity(self, scope: Hashable) -> str:
+        if scope not in self._scope_identities:
+            self._scope_identities[scope] = hash_values([plan.inputs for plan in self._scopes[scope]])
+        return self._scope_identities[scope]
+
+    def _inputs(self, plan: TensorPlan, count: int) -> list[torch.Tensor]:
+        tensors = []
+        for source, identity in zip(plan.sources[:count], plan.inputs, strict=False):
+            tensor = source.read(plan.name)
+            if not self._memo.get(("finite", identity), partial(self._engine.is_finite, tensor)):
+                raise InputError(
+                    f"{source.label}: {plan.name} holds NaN or infinity. Use a checkpoint that is not broken."
+                )
+            # The arithmetic is float32 anyway, and a chunk at a time needs no wider copy of each parent.
+            keeps = plan.rounding is None or (plan.rounding == torch.float32 and tensor.dtype != torch.float64)
+            tensors.append(tensor if keeps else tensor.to(plan.rounding))
+        return tensors
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Most tensors that differ do so at once, and `torch.equal` may read far before it notices."""
+    first = (tensor[:1] if tensor.ndim > 1 else tensor for tensor in (a, b))
+    return torch.equal(*first) and torch.equal(a, b)

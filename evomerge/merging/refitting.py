@@ -25,8 +25,9 @@ from evomerge.evaluation.evaluator import Evaluator, Shortfall, Traces
 from evomerge.files import hash_values
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.merging.recipe import Refit
-from evomerge.tensors.engine import TensorEngine, fixed_order
+from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.products import cross_product
+from evomerge.tensors.threads import fixed_order
 
 
 class Lesson(NamedTuple):

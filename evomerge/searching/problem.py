@@ -22,9 +22,11 @@ from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration
 from evomerge.searching.objective import Objective
-from evomerge.searching.space import BASE, REFERENCE, Point, SearchSpace
-from evomerge.searching.study import SearchOptions, Study
+from evomerge.searching.space import ALL_METHODS, BASE, REFERENCE, Point, SearchSpace
+from evomerge.searching.study import Plugins, SearchOptions, Study
 from evomerge.store.summary import SPLITS, Split
+from evomerge.strategies.loading import PluginFile
+from evomerge.strategies.registry import all_strategies, find_strategy, load_file
 from evomerge.tensors.device import choose_device
 
 _NO_AUDIO = (
@@ -41,11 +43,19 @@ class Candidate:
     """Of its weights. Recipes that are spelt differently but build the same model share their scores."""
 
 
+def _load_plugins(study: object, file: Path) -> None:
+    named = Plugins.parse({"plugins": study.get("plugins")} if isinstance(study, Mapping) else {}, file)
+    for index, written in enumerate(named.plugins):
+        with blame(file, "plugins", index):
+            load_file(PluginFile.read(find_path(written, [file.parent]) or file.parent / written))
+
+
 class Problem:
     def __init__(self, file: Path, overrides: Mapping[str, object], device: str | None = None) -> None:
         """`overrides` replace entries of the study's `search` section. The cheapest checks come first."""
         self._file = file
-        self.study = study = Study.parse(read_yaml(file), file)
+        _load_plugins(content := read_yaml(file), file)
+        self.study = study = Study.parse(content, file)
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
         self.objective = Objective(study.domains)
@@ -108,6 +118,10 @@ class Problem:
         }
         for name, keys in self._model_keys().items():
             inputs[".".join(map(str, keys))] = self.checkpoints[name].fingerprint
+        methods = study.space.methods or []
+        for strategy in all_strategies() if methods == ALL_METHODS else map(find_strategy, methods):
+            if strategy.version:
+                inputs[f"the code of the method {strategy.name}"] = strategy.version
         if not self.options.refit:
             inputs["search.refit"] = False
         if self.space.calibrates:

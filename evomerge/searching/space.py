@@ -13,6 +13,8 @@ from evomerge.strategies.registry import find_strategy
 BASE, REFERENCE = "base", "reference"
 """What recipes call these two models inside a search. Parents, and statistics, go by the names of models."""
 
+ALL_METHODS = ["all"]
+
 Point = Mapping[str, float | str]
 
 _Names = Annotated[
@@ -35,6 +37,8 @@ class SpaceOptions(Section):
     @field_validator("methods")
     @classmethod
     def _check_methods(cls, names: list[str]) -> list[str]:
+        if [name.lower() for name in names] == ALL_METHODS:
+            return ALL_METHODS
         return list(dict.fromkeys(find_strategy(name, (index,)).name for index, name in enumerate(names)))
 
 

@@ -15,6 +15,13 @@ from evomerge.tensors.device import DeviceName
 
 _RESERVED = (BASE, REFERENCE, "soup", "ties", "regmean", "winner")
 _LOWER = BeforeValidator(lambda name: str(name).lower())
+_Paths = Annotated[list[str], BeforeValidator(lambda paths: [paths] if isinstance(paths, str) else paths)]
+
+
+class Plugins(Section):
+    """The part of a study that is needed to check the rest, which may name their methods."""
+
+    plugins: _Paths = Field(default_factory=list)
 
 
 class Domain(Section):
@@ -87,6 +94,7 @@ class Study(Section):
     baselines: Annotated[dict[str, str | None], BeforeValidator(_by_name)] | None = None
     """Those with no model are the study's own, or else paths."""
 
+    plugins: _Paths = Field(default_factory=list)
     domains: Annotated[dict[str, Domain], Field(min_length=1)]
     evaluator: EvaluatorOptions = EvaluatorOptions()
     space: SpaceOptions = SpaceOptions()

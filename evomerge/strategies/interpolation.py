@@ -1,16 +1,25 @@
-"""Methods that blend whole weights and need no base."""
-
-import math
+"""Methods that scale and add whole weights, and need no base."""
 
 from torch import Tensor
 
 from evomerge.errors import InputError
 from evomerge.strategies.parameters import Parameter, SearchRange
-from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
-from evomerge.tensors.engine import TensorEngine
+from evomerge.strategies.parents import Parents
+from evomerge.strategies.strategy import MergeStrategy, Settings
 
-_NEGLIGIBLE = 1e-8
-_COLLINEAR = 0.9995
+NEGLIGIBLE = 1e-8
+SHARE = Parameter("weight", "the model's share", per_model=True, search=SearchRange(0, 1, 2))
+
+
+def check_sum(settings: Settings, switch: str) -> None:
+    if settings.shared[switch] and abs(sum(settings.each("weight"))) < NEGLIGIBLE:
+        raise InputError(f"the weights sum to zero. Change them, or set `{switch}: false`.")
+
+
+def shares(settings: Settings, switch: str) -> list[float]:
+    """The weights, divided by their sum if the switch is on."""
+    total = sum(settings.each("weight")) if settings.shared[switch] else 1
+    return [weight / total for weight in settings.each("weight")]
 
 
 class Linear(MergeStrategy):
@@ -20,42 +29,21 @@ class Linear(MergeStrategy):
     aliases = ("lerp",)
     summary = "Weighted mean of the models (a model soup)."
     base_role = "none"
-    parameters = (
-        Parameter("weight", "the model's share", per_model=True, search=SearchRange(0, 1, 2)),
-        Parameter("normalize", "divide by the sum of the weights", default=True),
-    )
+    parameters = (SHARE, Parameter("normalize", "divide by the sum of the weights", default=True))
 
     def check(self, settings: Settings) -> None:
-        if settings.shared["normalize"] and abs(sum(settings.each("weight"))) < _NEGLIGIBLE:
-            raise InputError("the weights sum to zero. Change them, or set `normalize: false`.")
+        check_sum(settings, "normalize")
 
-    def merge(self, parents: Parents, settings: Settings, engine: TensorEngine) -> Tensor:
-        weights = settings.each("weight")
-        total = sum(weights) if settings.shared["normalize"] else 1
-        return engine.weighted_sum(parents.models, [weight / total for weight in weights])
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        return parents.combined(shares(settings, "normalize"))
 
 
-class Slerp(MergeStrategy):
-    """Shoemake, 1985, with each tensor taken as one vector."""
+class Passthrough(MergeStrategy):
+    name = "passthrough"
+    summary = "Copy one model, as when splicing layers."
+    base_role = "none"
+    model_count = 1
+    parameters = (Parameter("scale", "multiplies the tensor", 1.0, True, search=SearchRange(0.9, 1, 1.1)),)
 
-    name = "slerp"
-    summary = "Interpolation between two models along the arc between them."
-    base_role = "first"
-    model_count = 2
-    parameters = (
-        Parameter("t", "0 gives the first model, 1 the second", limits=(0, 1), search=SearchRange(0, 0.5, 1)),
-    )
-
-    def merge(self, parents: Parents, settings: Settings, engine: TensorEngine) -> Tensor:
-        a, b = parents.models
-        t = settings.shared["t"]
-
-        def cosine() -> float:
-            norms = math.sqrt(engine.dot(a, a)), math.sqrt(engine.dot(b, b))
-            return engine.dot(a, b) / math.prod(norms) if min(norms) > _NEGLIGIBLE else 1.0
-
-        c = parents.remember("cosine", cosine)
-        if abs(c) > _COLLINEAR:
-            return engine.weighted_sum([a, b], [1 - t, t])
-        omega = math.acos(c)
-        return engine.weighted_sum([a, b], [math.sin(share * omega) / math.sin(omega) for share in (1 - t, t)])
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        return parents.combined(settings.each("scale"))

@@ -15,9 +15,13 @@ class SearchRange:
     """Divide by √N for N models, which keeps the norm of a sum of unrelated task vectors."""
 
     log: bool = False
+    steps: int | None = None
+    """Move in this many steps, for a parameter each of whose values has precomputed results of its own."""
 
     def at(self, coordinate: float, models: int) -> float:
         """The value for a coordinate in [0, 1]. One half gives the centre."""
+        if self.steps:
+            coordinate = round(coordinate * self.steps) / self.steps
         if self.log:
             exponents = SearchRange(math.log(self.low), math.log(self.centre), math.log(self.high))
             return math.exp(exponents.at(coordinate, models))
@@ -35,7 +39,12 @@ class Parameter:
     per_model: bool = False
     limits: tuple[float, float] = (-math.inf, math.inf)
     search: SearchRange | None = None
+    in_search: Value | None = None
+    """What a search sets it to, if it is not searched and its default is there only to agree with other tools."""
 
     @property
     def is_switch(self) -> bool:
         return isinstance(self.default, bool)
+
+
+LAMBDA = Parameter("lambda", "scale of the merged task vector", 1.0, search=SearchRange(0.3, 1, 2))

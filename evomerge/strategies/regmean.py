@@ -1,12 +1,14 @@
 """A method that looks at data: what each model's layers receive on its own audio."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from evomerge.errors import InputError
 from evomerge.strategies.parameters import Parameter, SearchRange
-from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
-from evomerge.tensors.engine import TensorEngine
+from evomerge.strategies.parents import Chunk, Parents
+from evomerge.strategies.strategy import MergeStrategy, Settings
 
 
 class RegMean(MergeStrategy):
@@ -36,28 +38,32 @@ class RegMean(MergeStrategy):
         if not any(settings.each("emphasis")[: -1 if settings.anchored else None]):
             raise InputError("every model's emphasis is zero. Raise one.")
 
-    def merge(self, parents: Parents, settings: Settings, engine: TensorEngine) -> Tensor:
-        base = parents.base
-        assert base is not None
-        count = len(parents.models) - settings.anchored
-        taus = [theta - base for theta in parents.models[:count]]
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        engine, count, scale = parents.engine, len(parents) - settings.anchored, settings.shared["lambda"]
         emphases = settings.each("emphasis")
         scales = [weight * emphasis for weight, emphasis in zip(settings.each("weight"), emphases, strict=True)][:count]
-        summed, total = engine.weighted_sum(taus, scales), sum(emphases[:count])
+        total = sum(emphases[:count])
+
+        def summed(chunk: Chunk) -> Tensor:
+            return engine.weighted_sum(map(chunk.tau, range(count)), scales)
+
         if all(gram is None for gram in parents.grams):
-            return base + summed * (settings.shared["lambda"] / total)
+            return parents.map(lambda chunk: chunk.base + summed(chunk) * (scale / total))
+        layer = parents.in_one()
 
         def response(index: int) -> Tensor:
             """τG."""
-            tau, gram = taus[index], parents.grams[index]
-            if gram is None:
-                return tau
-            return parents.remember("response", lambda: engine.product(tau, gram).to(tau.dtype), index)
+            if (gram := parents.grams[index]) is None:
+                return layer.tau(index)
+            return parents.remember(
+                "response", lambda: engine.product(layer.tau(index), gram).to(layer.base.dtype), index
+            )
 
         ridge = settings.shared["ridge"] / count
-        target = engine.weighted_sum(map(response, range(count)), scales).double() + summed.double() * ridge
-        size = base.shape[1]
-        grams = (torch.eye(size, device=base.device) if gram is None else gram for gram in parents.grams)
-        system = engine.weighted_sum(grams, emphases).double()
+        target = engine.weighted_sum(map(response, range(count)), scales).double() + summed(layer).double() * ridge
+        identity = partial(torch.eye, parents.shape[1], device=engine.device)
+        system = engine.weighted_sum(
+            (identity() if gram is None else gram for gram in parents.grams), emphases
+        ).double()
         system.diagonal().add_(ridge * total)
-        return base + (engine.solve(target, system) * settings.shared["lambda"]).to(base.dtype)
+        return layer.base + (engine.solve(target, system) * scale).to(layer.base.dtype)

@@ -1,17 +1,14 @@
 """What a merge method is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
 from evomerge.strategies.parameters import Parameter, Value
-from evomerge.tensors.engine import TensorEngine
-from evomerge.tensors.memo import Memo
-
-_Result = TypeVar("_Result", float, Tensor)
+from evomerge.strategies.parents import Parents
 
 
 @dataclass(frozen=True)
@@ -26,26 +23,6 @@ class Settings:
 
     def each(self, name: str) -> list[Value]:
         return [model[name] for model in self.models]
-
-
-@dataclass(frozen=True)
-class Parents:
-    """One tensor as each input holds it, in float32 or wider. A method must not change them."""
-
-    name: str
-    models: Sequence[Tensor]
-    base: Tensor | None
-    grams: Sequence[Tensor | None]
-    """For each model, the Gram matrix of its inputs to this weight, if it was calibrated and the layer is linear."""
-
-    identities: Sequence[str]
-    """For each model, a key for its tensor, its Gram matrix and the base."""
-
-    memo: Memo
-
-    def remember(self, key: str, compute: Callable[[], _Result], model: int | None = None) -> _Result:
-        """What depends on the parents alone, or on one of them and the base, and is kept between candidates."""
-        return self.memo.get((key, *(self.identities if model is None else [self.identities[model]])), compute)
 
 
 class MergeStrategy(ABC):
@@ -66,11 +43,18 @@ class MergeStrategy(ABC):
     calibrated: ClassVar[bool] = False
     """Whether it uses the models' calibration statistics."""
 
+    whole_model: ClassVar[bool] = False
+    """Whether it uses `parents.whole`, so that each tensor depends on all the others."""
+
     random: ClassVar[bool] = False
     """Whether the seed has a say. If not, merges under different seeds are known to be the same model."""
+
+    version = ""
+    """Tells a plug-in from an earlier one of its name, whose scores must not be taken for its own."""
 
     def check(self, settings: Settings) -> None:  # noqa: B027 (most methods have no such rule)
         """Raise InputError for values that are each legal, but not together."""
 
     @abstractmethod
-    def merge(self, parents: Parents, settings: Settings, engine: TensorEngine) -> Tensor: ...
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        """One tensor, of the parents' shape. It is not called for a tensor that all the inputs agree on."""

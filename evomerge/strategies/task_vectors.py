@@ -1,51 +1,34 @@
 """Methods that add the models' differences from a base: sparsify, weight, elect a sign, merge."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from evomerge.errors import InputError
-from evomerge.strategies.parameters import Parameter, SearchRange, Value
-from evomerge.strategies.strategy import MergeStrategy, Parents, Settings
-from evomerge.tensors.engine import TensorEngine
+from evomerge.strategies.parameters import LAMBDA, Parameter, SearchRange
+from evomerge.strategies.parents import Chunk, Parents
+from evomerge.strategies.strategy import MergeStrategy, Settings
+from evomerge.tensors.selection import EVERYTHING, NOTHING, Cut, flat, is_fusable
 
-RandomKey = tuple[int | str, ...]
+Sparsifier = Callable[[Tensor, Chunk], Tensor]
+"""Takes a chunk's part of one model's task vector."""
 
-_WEIGHT = Parameter("weight", "scale of the model's task vector", per_model=True, search=SearchRange(0, 1, 2))
-_SUMMED_WEIGHT = replace(_WEIGHT, search=SearchRange(0, 1, 2, shrinks=True))
-_LAMBDA = Parameter("lambda", "scale of the merged task vector", 1.0, search=SearchRange(0.3, 1, 2))
-_TRIM = Parameter("density", "share of entries kept, largest first", 1.0, True, (0, 1), SearchRange(0.05, 0.2, 1))
-_DROP = Parameter("density", "probability of keeping an entry", 1.0, True, (0, 1), SearchRange(0.1, 0.7, 1))
-_KEEP = Parameter("keep", "probability of keeping an entry after the trim", 1.0, True, (0, 1), SearchRange(0.3, 0.9, 1))
-_SUM = Parameter("normalize", "divide each entry by the sum of the weights that contribute", False)
-_MEAN = replace(_SUM, default=True)
-_RESCALE = Parameter("rescale", "restore each task vector's L1 norm after sparsifying", False)
-_INT8_MASK = Parameter("int8_mask", "accepted for mergekit's recipes; no effect", False)
-
-
-def trim(tau: Tensor, density: float, engine: TensorEngine) -> Tensor:
-    """Keep the ⌊density · n⌋ largest magnitudes, and at least one unless the density is zero."""
-    if density >= 1:
-        return tau
-    return tau * engine.largest(tau, max(int(density * tau.numel()), int(density > 0)))
+WEIGHT = Parameter("weight", "scale of the model's task vector", per_model=True, search=SearchRange(0, 1, 2))
+SUMMED_WEIGHT = replace(WEIGHT, search=SearchRange(0, 1, 2, shrinks=True))
+TRIM = Parameter("density", "share of entries kept, largest first", 1.0, True, (0, 1), SearchRange(0.05, 0.2, 1))
+SUM = Parameter("normalize", "divide each entry by the sum of the weights that contribute", False)
+MEAN = replace(SUM, default=True)
+RESCALE = Parameter("rescale", "restore each task vector's L1 norm after sparsifying", False)
+INT8_MASK = Parameter("int8_mask", "accepted for mergekit's recipes; no effect", False)
 
 
-def drop(tau: Tensor, probability: float, key: RandomKey, engine: TensorEngine) -> Tensor:
-    """Keep each entry with `probability`."""
-    return tau if probability >= 1 else tau * engine.random_mask(tau.shape, probability, key)
-
-
-def drop_and_rescale(tau: Tensor, probability: float, key: RandomKey, engine: TensorEngine) -> Tensor:
-    """The expectation of the result is `tau`."""
-    return drop(tau, probability, key, engine) / (probability or 1)
-
-
-def restore_l1_norm(sparse: Tensor, tau: Tensor, engine: TensorEngine) -> Tensor:
-    before, after = engine.l1_norm(tau), engine.l1_norm(sparse)
-    return sparse * (before / after) if min(before, after) >= 1e-7 else sparse
+def trim(parents: Parents, model: int, density: float) -> Cut:
+    """Keeps the ⌊density · n⌋ largest magnitudes, and at least one unless the density is zero."""
+    return parents.largest(model, max(int(density * parents.shape.numel()), int(density > 0)))
 
 
 def elect(votes: Sequence[Tensor]) -> list[Tensor]:
@@ -55,38 +38,47 @@ def elect(votes: Sequence[Tensor]) -> list[Tensor]:
     return [(vote * sign > 0).to(vote.dtype) for vote in votes]
 
 
+def restoring_l1_norm(sparsify: Sparsifier, parents: Parents, model: int) -> Sparsifier:
+    def norms(chunk: Chunk) -> Tensor:
+        tau = chunk.tau(model)
+        return torch.stack([part.abs().sum(dtype=torch.float64) for part in (tau, sparsify(tau, chunk))])
+
+    before, after = parents.total(norms).tolist()
+    return (lambda tau, chunk: sparsify(tau, chunk) * (before / after)) if min(before, after) >= 1e-7 else sparsify
+
+
 class TaskVectorMethod(MergeStrategy):
     base_role = "origin"
     elects: ClassVar[bool] = False
 
-    def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
-        return tau
+    def sparsifier(self, parents: Parents, settings: Settings, model: int) -> Sparsifier:
+        return lambda tau, _: tau
 
     def check(self, settings: Settings) -> None:
-        if self.elects and settings.shared["normalize"] and min(settings.each("weight")) < 0:
+        if self.elects and settings.shared["normalize"] and min(settings.each("weight"), default=0) < 0:
             raise InputError("with `normalize`, a negative weight cancels its own sign. Set `normalize: false`.")
 
-    def merge(self, parents: Parents, settings: Settings, engine: TensorEngine) -> Tensor:
-        assert parents.base is not None
-        weights, votes = settings.each("weight"), []
-        for position, (theta, model) in enumerate(zip(parents.models, settings.models, strict=True)):
-            tau = theta - parents.base
-            sparse = self.sparsify(tau, model, (settings.seed, position, parents.name), engine)
-            if settings.shared.get("rescale"):
-                sparse = restore_l1_norm(sparse, tau, engine)
-            votes.append(sparse * model["weight"])
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        weights, normalize = settings.each("weight"), settings.shared["normalize"]
+        sparsifiers = [self.sparsifier(parents, settings, model) for model in range(len(parents))]
+        if settings.shared.get("rescale"):
+            sparsifiers = [restoring_l1_norm(sparsify, parents, model) for model, sparsify in enumerate(sparsifiers)]
 
-        if self.elects:
-            agrees = elect(votes)
-            votes = [vote * mask for vote, mask in zip(votes, agrees, strict=True)]
-        delta = sum(votes[1:], votes[0])
+        def merge_chunk(chunk: Chunk) -> Tensor:
+            votes = [sparsify(chunk.tau(model), chunk) * weights[model] for model, sparsify in enumerate(sparsifiers)]
+            if self.elects:
+                agrees = elect(votes)
+                votes = [vote * mask for vote, mask in zip(votes, agrees, strict=True)]
+            delta = sum(votes[1:], votes[0])
 
-        if settings.shared["normalize"] and self.elects:
-            divisor = engine.weighted_sum(agrees, weights)
-            delta = delta / torch.where(divisor == 0, 1, divisor)
-        elif settings.shared["normalize"] and abs(sum(weights)) >= 1e-8:
-            delta = delta / sum(weights)
-        return parents.base + delta * settings.shared["lambda"]
+            if normalize and self.elects:
+                divisor = parents.engine.weighted_sum(agrees, weights)
+                delta = delta / torch.where(divisor == 0, 1, divisor)
+            elif normalize and abs(sum(weights)) >= 1e-8:
+                delta = delta / sum(weights)
+            return chunk.base + delta * settings.shared["lambda"]
+
+        return parents.map(merge_chunk)
 
 
 class TaskArithmetic(TaskVectorMethod):
@@ -94,7 +86,7 @@ class TaskArithmetic(TaskVectorMethod):
 
     name = "task_arithmetic"
     summary = "The base plus a weighted sum of task vectors."
-    parameters = (_SUMMED_WEIGHT, _LAMBDA, _SUM, _INT8_MASK)
+    parameters = (SUMMED_WEIGHT, LAMBDA, SUM, INT8_MASK)
 
 
 class Ties(TaskVectorMethod):
@@ -102,49 +94,80 @@ class Ties(TaskVectorMethod):
 
     name = "ties"
     summary = "Trim each task vector, elect a sign for each entry, and average the entries that agree."
-    parameters = (_WEIGHT, _TRIM, _LAMBDA, _MEAN, _RESCALE, _INT8_MASK)
+    parameters = (WEIGHT, TRIM, LAMBDA, MEAN, RESCALE, INT8_MASK)
     elects = True
 
-    def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
-        return trim(tau, model["density"], engine)
+    def cut(self, parents: Parents, settings: Settings, model: int) -> Cut:
+        return trim(parents, model, settings.models[model]["density"])
+
+    def sparsifier(self, parents: Parents, settings: Settings, model: int) -> Sparsifier:
+        cut = self.cut(parents, settings, model)
+        return lambda tau, chunk: tau * cut.keeps(tau, chunk.start)
+
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        base, engine, shared = parents.stored_base, parents.engine, settings.shared
+        assert base is not None
+        if shared["rescale"] or not is_fusable([base, *parents.stored], engine):
+            return super().merge(parents, settings)
+        from evomerge.tensors.kernels import ties
+
+        cuts = [self.cut(parents, settings, model) for model in range(len(parents))]
+        thresholds, lasts = np.array([cut.threshold for cut in cuts], np.float32), np.array([cut.last for cut in cuts])
+        rest = np.array(settings.each("weight"), np.float32), bool(shared["normalize"]), float(shared["lambda"])
+        merged = engine.empty(base.shape, torch.float32)
+
+        def fill(chunk: Chunk) -> None:
+            models = tuple(flat(theta[chunk.rows]) for theta in parents.stored)
+            ties(flat(base[chunk.rows]), models, thresholds, lasts - chunk.start, *rest, flat(merged[chunk.rows]))
+
+        parents.visit(fill)
+        return merged
 
 
-class Dare(TaskVectorMethod):
-    """Yu et al., arXiv 2311.03099, with the published rescaling."""
+class WholeModelTies(Ties):
+    """As the authors' code trims: everything at or above the (D - ⌊dD⌋)-th smallest of the model's D magnitudes."""
 
-    name = "dare"
-    summary = "Drop entries at random, divide the rest by the density, and sum."
-    parameters = (_SUMMED_WEIGHT, _DROP, _LAMBDA, _SUM, _INT8_MASK)
-    random = True
+    name = "ties_global"
+    summary = "TIES with one threshold for the whole model, as in the paper."
+    parameters = (replace(WEIGHT, default=1.0), replace(TRIM, default=0.2), LAMBDA, MEAN, RESCALE)
+    whole_model = True
 
-    def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
-        return drop_and_rescale(tau, model["density"], key, engine)
-
-
-class DareLinear(TaskVectorMethod):
-    """DARE with mergekit's rescaling."""
-
-    name = "dare_linear"
-    summary = "Drop entries at random, restore each L1 norm, and sum."
-    parameters = (_SUMMED_WEIGHT, _DROP, _LAMBDA, _SUM, replace(_RESCALE, default=True), _INT8_MASK)
-    random = True
-
-    def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
-        return drop(tau, model["density"], key, engine)
+    def cut(self, parents: Parents, settings: Settings, model: int) -> Cut:
+        densities, size = settings.each("density"), parents.whole.size()
+        if not 0 < densities[model] < 1:
+            return EVERYTHING if densities[model] else NOTHING
+        ranks = [[max(0, size - int(density * size) - 1)] for density in densities]
+        return Cut(parents.whole.ranked("magnitudes", magnitudes, ranks)[model][0])
 
 
-class DareTies(DareLinear):
-    name = "dare_ties"
-    summary = "Drop entries at random, restore each L1 norm, elect signs, and sum the entries that agree."
+def magnitudes(chunk: Chunk) -> list[Tensor]:
+    return [tau.abs() for tau in chunk.taus]
+
+
+class Breadcrumbs(TaskVectorMethod):
+    """Davari and Belilovsky, arXiv 2312.06795."""
+
+    name = "breadcrumbs"
+    summary = "Drop each task vector's few largest entries and its small ones, and sum."
+    parameters = (
+        SUMMED_WEIGHT,
+        replace(TRIM, meaning="share of entries kept", search=SearchRange(0.05, 0.5, 0.95)),
+        Parameter("gamma", "share of entries dropped as outliers", 0.01, True, (0, 1), SearchRange(0, 0.01, 0.05)),
+        LAMBDA,
+        SUM,
+        RESCALE,
+        INT8_MASK,
+    )
+
+    def sparsifier(self, parents: Parents, settings: Settings, model: int) -> Sparsifier:
+        size, own = parents.shape.numel(), settings.models[model]
+        kept = int(own["density"] * size)
+        dropped = min(int(own["gamma"] * size), size - kept)
+        outliers, both = parents.largest(model, dropped), parents.largest(model, dropped + kept)
+        return lambda tau, chunk: tau * (both.keeps(tau, chunk.start) & ~outliers.keeps(tau, chunk.start))
+
+
+class BreadcrumbsTies(Breadcrumbs):
+    name = "breadcrumbs_ties"
+    summary = "Breadcrumbs, summing only the entries that agree with the elected sign."
     elects = True
-
-
-class TiesDare(TaskVectorMethod):
-    name = "ties_dare"
-    summary = "Trim as TIES does, drop and rescale as DARE does, then elect signs and average."
-    parameters = (_WEIGHT, _TRIM, _KEEP, _LAMBDA, _MEAN, _INT8_MASK)
-    random = True
-    elects = True
-
-    def sparsify(self, tau: Tensor, model: Mapping[str, Value], key: RandomKey, engine: TensorEngine) -> Tensor:
-        return drop_and_rescale(trim(tau, model["density"], engine), model["keep"], key, engine)

@@ -1,41 +1,65 @@
-"""Precision, selection, random masks and reductions whose bits do not depend on the number of threads."""
+"""Precision, chunking, random masks and reductions whose bits depend on neither the threads nor the chunks."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from evomerge.files import hash_values
+from evomerge.tensors.threads import fixed_order, spread
 
+_Result = TypeVar("_Result")
 
-@contextmanager
-def fixed_order() -> Iterator[None]:
-    """Run sums and matrix products on one thread: threads change the order of additions, and so the last bit."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+_CHUNK = {"cpu": 2**18, "cuda": 2**24}
+"""Entries. On a CPU, what is computed from a chunk stays in the processor's cache."""
+
+_SMALLEST_SHARED = 2**16
+"""A smaller tensor is done before a second thread would have woken."""
+
+RandomKey = tuple[int | str, ...]
 
 
 class TensorEngine:
     """The arithmetic that merge methods share. No operation changes its arguments."""
 
-    def __init__(self, device: str = "cpu") -> None:
-        self._device = device
+    def __init__(self, device: str = "cpu", chunk: int | None = None) -> None:
+        self.device = device
+        self._chunk = chunk or _CHUNK[device]
 
     def widen(self, tensor: Tensor) -> Tensor:
         """On the engine's device, in float32, or float64 if it already is."""
-        return tensor.to(self._device).to(torch.promote_types(tensor.dtype, torch.float32))
+        return tensor.to(self.device).to(torch.promote_types(tensor.dtype, torch.float32))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if self.device != "cpu":
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        # NumPy asks for huge pages, which are several times cheaper to touch for the first time.
+        return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+
+    def in_chunks(self, work: Callable[[slice], _Result], shape: Sequence[int]) -> list[_Result]:
+        """`work` on runs of rows that cover a tensor of this shape. A vector is one chunk."""
+        threads = torch.get_num_threads() if math.prod(shape) >= _SMALLEST_SHARED else 1
+        return self.spread(work, _runs(shape, threads * math.ceil(math.prod(shape) / self._chunk / threads)))
+
+    def total(self, term: Callable[[slice], Tensor], shape: Sequence[int]) -> Tensor:
+        """The sum of `term` over runs of rows. These depend on the shape alone, and so the rounding does too."""
+        runs = _runs(shape, math.ceil(math.prod(shape) / _CHUNK[self.device]))
+        with fixed_order() if len(runs) == 1 else nullcontext():
+            terms = self.spread(term, runs)
+        return sum(terms[1:], terms[0]).cpu()
+
+    def spread(self, work: Callable[..., _Result], items: Sequence[object]) -> list[_Result]:
+        return spread(work, items) if self.device == "cpu" else [work(item) for item in items]
 
     def is_finite(self, tensor: Tensor) -> bool:
         if not tensor.is_floating_point() or tensor.numel() == 0:
             return True
-        return all(math.isfinite(extreme) for extreme in torch.aminmax(tensor))  # NaN spreads to both extremes.
+        # NaN and infinity both reach the sum, which is the quicker test. So can large finite values.
+        return math.isfinite(tensor.sum()) or all(map(math.isfinite, torch.aminmax(tensor)))
 
     def weighted_sum(self, tensors: Iterable[Tensor], weights: Iterable[float]) -> Tensor:
         # Multiply, then add: a fused multiply-add is used for some entries only, depending on how threads split them.
@@ -44,10 +68,6 @@ class TensorEngine:
         for term in terms:
             total += term
         return total
-
-    def dot(self, a: Tensor, b: Tensor) -> float:
-        with fixed_order():
-            return float((a.double() * b.double()).sum())
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """In float64."""
@@ -61,26 +81,17 @@ class TensorEngine:
             # Rounding can leave a Gram matrix just short of positive definite under a very small ridge.
             return (torch.linalg.solve(system, target.T) if failed else torch.cholesky_solve(target.T, factor)).T
 
-    def l1_norm(self, tensor: Tensor) -> float:
-        with fixed_order():
-            return float(tensor.abs().sum(dtype=torch.float64))
+    def uniform(self, shape: torch.Size, key: RandomKey, start: int = 0) -> Tensor:
+        """The key's own stream of numbers in [0, 1), from the `start`-th on.
 
-    def largest(self, tensor: Tensor, count: int) -> Tensor:
-        """A mask of exactly `count` entries, those of largest magnitude. Among equals the lower flat index wins."""
-        size = tensor.numel()
-        if not 0 < count < size:
-            return torch.full(tensor.shape, count > 0, device=tensor.device)
-        if tensor.is_cuda:
-            order = tensor.abs().reshape(-1).argsort(descending=True, stable=True)
-            return torch.zeros_like(order, dtype=torch.bool).index_fill_(0, order[:count], True).reshape(tensor.shape)
-        magnitudes = tensor.abs().reshape(-1).numpy()
-        threshold = np.partition(magnitudes, size - count)[size - count]
-        mask = magnitudes > threshold
-        mask[np.flatnonzero(magnitudes == threshold)[: count - np.count_nonzero(mask)]] = True
-        return torch.from_numpy(mask).reshape(tensor.shape)
+        A mask `uniform < p` is nested in those of larger p, so close probabilities give close models.
+        """
+        stream = np.random.PCG64(int(hash_values(*key), 16)).advance(start // 2)  # A step gives two float32.
+        numbers = np.random.Generator(stream).random(shape.numel() + start % 2, dtype=np.float32)[start % 2 :]
+        return torch.from_numpy(numbers).reshape(shape).to(self.device)
 
-    def random_mask(self, shape: torch.Size, probability: float, key: tuple[int | str, ...]) -> Tensor:
-        """Each entry is true with `probability`. Masks of one key are nested, so close values give close models."""
-        generator = np.random.Generator(np.random.PCG64(int(hash_values(*key), 16)))
-        mask = generator.random(shape.numel(), dtype=np.float32) < probability
-        return torch.from_numpy(mask).reshape(shape).to(self._device)
+
+def _runs(shape: Sequence[int], count: int) -> list[slice]:
+    rows = shape[0]
+    count = max(1, min(count, rows)) if len(shape) > 1 else 1
+    return [slice(rows * part // count, rows * (part + 1) // count) for part in range(count)]

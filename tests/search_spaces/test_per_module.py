@@ -13,7 +13,13 @@ def test_weights_densities_lambda_and_the_method_are_searched_in_each_module():
     for module in ("encoder", "decoder"):
         names = ["weight/fr", "weight/it", "density/fr", "density/it", "lambda"]
         assert {f"{module}/{name}" for name in names} <= dimensions.keys()
-        assert set(dimensions[f"{module}/method"].choices) == {method.name for method in evomerge.methods()}
+        assert {"regmean", "linear", "ties", "dare"} <= set(dimensions[f"{module}/method"].choices)
+
+
+def test_every_method_can_be_searched_and_each_unusual_one_is_a_start():
+    spaces = [PerModuleSpace(SpaceOptions(methods=["all"]), parents, ["fr"]) for parents in (["fr"], ["fr", "it"])]
+    assert {name for space in spaces for name in space.dimensions[0].choices} == {m.name for m in evomerge.methods()}
+    assert {"tsv_m", "karcher", "pcb"} <= {start.label for start in spaces[1].starts}
 
 
 @pytest.mark.parametrize("kind", [PerModuleSpace, LayerCurvesSpace])

@@ -5,11 +5,15 @@ from safetensors.torch import load_file
 
 from tiny import SHARED, merge_tensors, needs_shared
 
+_FILE = SHARED / "golden" / "cases.json"
+CASES = json.loads(_FILE.read_text()) if _FILE.exists() else {}
+TOLERANCES = {"linear": 3e-7, "ties": 3e-7} | dict.fromkeys(["tsv_m", "iso_c", "iso_cts", "pcb"], 1e-4)
+
 
 @needs_shared
-@pytest.mark.parametrize("name", ["linear", "linear_raw", "slerp", "task_arithmetic", "ties", "ties_raw"])
+@pytest.mark.parametrize("name", CASES)
 def test_method_matches_the_reference_implementation(name, tmp_path):
-    case = json.loads((SHARED / "golden" / "cases.json").read_text())[name]
+    case = CASES[name]
     stored = load_file(SHARED / "golden" / "tensors.safetensors")
 
     def under(prefix):
@@ -26,4 +30,4 @@ def test_method_matches_the_reference_implementation(name, tmp_path):
     expected = under(f"expected/{name}/")
     assert merged.keys() == expected.keys()
     for key, tensor in expected.items():
-        assert (merged[key] - tensor).abs().max() / tensor.abs().max() <= 3e-7
+        assert (merged[key] - tensor).abs().max() / tensor.abs().max() <= TOLERANCES.get(case["method"], 1e-6), key

@@ -1,15 +1,16 @@
+import json
 import math
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
-import evomerge
-from evomerge import InputError
+from evomerge import InputError, Recipe
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.merging.engine import MergeEngine
 from tiny import merge_tensors
-
-METHODS = [method.name for method in evomerge.methods()]
 
 
 def noise(seed, shape=(40, 50), dtype=torch.float32):
@@ -20,48 +21,9 @@ def row(*values):
     return {"w": torch.tensor(values, dtype=torch.float32)}
 
 
-def merge_by(method, folder, base, models, **recipe):
-    """With middling values for whichever parameters the method has."""
-    declared = next(m for m in evomerge.methods() if m.name == method).parameters
-    values = {"weight": 0.4, "density": 0.6, "keep": 0.7, "t": 0.3}
-    parameters = {p.name: values[p.name] for p in declared if p.name in values}
-    return merge_tensors(folder, method, models, None if method == "slerp" else base, parameters=parameters, **recipe)[
-        "w"
-    ]
-
-
-@pytest.mark.parametrize("method", METHODS)
-class TestEveryMethod:
-    @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-    @pytest.mark.parametrize("key", ["dtype", "out_dtype"])
-    def test_stores_the_dtype_asked_for(self, method, key, dtype, tmp_path):
-        merged = merge_by(method, tmp_path, noise(0), [noise(1), noise(2)], **{key: dtype})
-        assert (merged.dtype, merged.shape) == (getattr(torch, dtype), (40, 50))
-
-    def test_keeps_the_dtype_of_its_inputs(self, method, tmp_path):
-        base, *models = (noise(seed, dtype=torch.float16) for seed in range(3))
-        assert merge_by(method, tmp_path, base, models).dtype == torch.float16
-
-    def test_returns_identical_parents_unchanged(self, method, tmp_path):
-        assert torch.equal(merge_by(method, tmp_path, noise(0), [noise(0), noise(0)]), noise(0)["w"])
-
-    def test_depends_on_the_seed_only_if_it_drops_at_random(self, method, tmp_path):
-        first, second = (merge_by(method, tmp_path, noise(0), [noise(1), noise(2)], seed=seed) for seed in (1, 2))
-        assert torch.equal(first, second) == ("dare" not in method)
-
-    def test_gives_the_same_bits_on_any_number_of_threads(self, method, tmp_path):
-        base, *models = (noise(seed, (517, 331)) for seed in range(3))
-        threads, results = torch.get_num_threads(), []
-        try:
-            for count in (1, 3):
-                torch.set_num_threads(count)
-                results.append(merge_by(method, tmp_path, base, models))
-        finally:
-            torch.set_num_threads(threads)
-        assert torch.equal(*results)
-
-
-@pytest.mark.parametrize("method", ["ties", "dare", "dare_linear", "dare_ties", "ties_dare"])
+@pytest.mark.parametrize(
+    "method", ["ties", "ties_global", "breadcrumbs", "dare", "dare_linear", "dare_ties", "ties_dare"]
+)
 @pytest.mark.parametrize("density", [0, 0.01])
 def test_degenerate_densities_and_opposite_weights_stay_finite(method, density, tmp_path):
     parameters = {"density": density, "normalize": False}
@@ -147,3 +109,143 @@ def test_lerp_is_linear_in_any_letter_case(tmp_path):
 def test_weights_that_cannot_be_normalised_are_refused(method, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         merge_tensors(tmp_path, method, [row(1), row(2)], row(0), {"weight": [1, -1]})
+
+
+SEEDS = st.integers(0, 999)
+
+
+@pytest.mark.parametrize("method", ["slerp", "slerp_quaternion"])
+@given(seed=SEEDS, t=st.floats(0, 0.99))
+def test_slerp_keeps_its_end_points_and_the_norm_and_is_smooth(method, seed, t, tmp_path_factory):
+    def at(t):
+        return merge_tensors(tmp_path_factory.getbasetemp(), method, [{"w": a}, {"w": b}], parameters={"t": t})["w"]
+
+    a, b = (torch.nn.functional.normalize(noise(seed + n, (5, 4))["w"], dim=1) for n in (0, 1))
+    assert torch.allclose(at(round(t)), b if round(t) else a, atol=1e-6)
+    assert at(t).norm().item() == pytest.approx(a.norm().item(), rel=1e-5)
+    assert (at(t + 0.01) - at(t)).norm() <= 0.01 * math.pi * a.norm()
+
+
+def test_quaternion_slerp_turns_each_group_by_itself_and_never_negates(tmp_path):
+    models = [row(1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 2), row(0, 1, 0, 0, -0.6, 0.8, 0, 0, 4, 0, 0, 0, 6)]
+    merged = merge_tensors(tmp_path, "slerp_quaternion", models, parameters={"t": 0.5})["w"]
+    assert merged.tolist() == pytest.approx([0.5**0.5, 0.5**0.5, 0, 0, 0.2**0.5, 0.8**0.5, 0, 0, 2, 0, 0, 0, 4])
+
+
+@pytest.mark.parametrize("method", ["dare", "ties_dare"])
+@given(seed=SEEDS, density=st.floats(0.1, 1))
+def test_dare_keeps_the_expectation(method, seed, density, tmp_path_factory):
+    values, draws = noise(seed, (1, 5))["w"], 4000
+    parameters = {"weight": 1, "density" if method == "dare" else "keep": density}
+    models, base = [{"w": values.repeat(draws, 1)}], {"w": torch.zeros(draws, 5)}
+    merged = merge_tensors(tmp_path_factory.getbasetemp(), method, models, base, parameters=parameters, seed=seed)["w"]
+    error = math.sqrt((1 - density) / density / draws)
+    assert ((merged.mean(0) / values - 1).abs() <= 5 * error + 1e-5).all()
+
+
+@given(
+    seed=SEEDS,
+    weights=st.lists(st.floats(-1, 2), min_size=3, max_size=3),
+    densities=st.lists(st.floats(0, 1), min_size=3, max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    method=st.sampled_from(["ties", "ties_global"]),
+)
+def test_fused_ties_equals_the_plain_one(seed, weights, densities, dtype, method, tmp_path_factory):
+    def merged():
+        own, shared = {"weight": weights, "density": densities}, {"normalize": min(weights) >= 0, "lambda": 0.7}
+        folder = tmp_path_factory.getbasetemp()
+        return merge_tensors(folder, method, models, base, own, parameters=shared, out_dtype="float32")["w"]
+
+    base, *models = (noise(seed + n, (301, 229), dtype) for n in range(4))
+    fused = merged()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("evomerge.tensors.selection._WORTH_COMPILING", math.inf)
+        assert torch.equal(fused, merged())
+
+
+def test_whole_model_ties_has_one_threshold_and_counts_frozen_tensors(tmp_path):
+    model = {"a": torch.tensor([9.0, 8, 7, 1]), "b": torch.tensor([2.0, -6]), "frozen": torch.zeros(4)}
+    base = {name: torch.zeros_like(tensor) for name, tensor in model.items()}
+    merged = merge_tensors(tmp_path, "ties_global", [model], base, parameters={"density": 0.3})
+    assert (merged["a"].tolist(), merged["b"].tolist()) == ([9, 8, 7, 0], [0, -6])
+
+
+def test_a_whole_model_method_knows_that_a_tensor_depends_on_the_others(tmp_path):
+    def identity(other):
+        """`a` lies in one shard throughout."""
+        save_file({"b": torch.tensor([other])}, tmp_path / "model" / "b.safetensors")
+        recipe = {"merge_method": "ties_global", "base_model": str(base), "models": [str(tmp_path / "model")]}
+        return MergeEngine(ModelLoader()).build(Recipe.parse(recipe)).identity("a")
+
+    save_file({"a": torch.zeros(1), "b": torch.zeros(1)}, base := tmp_path / "base.safetensors")
+    (tmp_path / "model").mkdir()
+    save_file({"a": torch.ones(1)}, tmp_path / "model" / "a.safetensors")
+    index = {"weight_map": {name: f"{name}.safetensors" for name in "ab"}}
+    (tmp_path / "model" / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert identity(0.5) == identity(0.5) != identity(2.0)
+
+
+@pytest.mark.parametrize(("gamma", "expected"), [(0, [0, 0, 3, -4]), (0.25, [0, 2, 3, 0]), (1, [1, 2, 0, 0])])
+def test_breadcrumbs_keeps_a_band(gamma, expected, tmp_path):
+    parameters = {"weight": 1, "density": 0.5, "gamma": gamma}
+    merged = merge_tensors(tmp_path, "breadcrumbs", [row(1, 2, 3, -4)], row(0, 0, 0, 0), parameters=parameters)
+    assert merged["w"].tolist() == expected
+
+
+@pytest.mark.parametrize(("values", "kept"), [([2.0, -3, 1], [0.5, 0.8, 0.2]), ([2.0], [0.5])])
+def test_della_keeps_the_large_entries_of_a_row_more_often(values, kept, tmp_path):
+    tau = torch.tensor(values).repeat(5000, 1)
+    parameters = {"weight": 1, "density": 0.5, "epsilon": 0.3}
+    merged = merge_tensors(tmp_path, "della_linear", [{"w": tau}], {"w": tau * 0}, parameters=parameters)["w"]
+    assert (merged != 0).float().mean(0).tolist() == pytest.approx(kept, abs=0.03)
+    assert merged.abs().sum().item() == pytest.approx(tau.abs().sum().item(), rel=1e-4)
+
+
+def test_della_refuses_probabilities_outside_zero_and_one(tmp_path):
+    with pytest.raises(InputError, match="Lower `epsilon`"):
+        merge_tensors(tmp_path, "della", [row(1)], row(0), parameters={"weight": 1, "density": 0.9})
+
+
+@pytest.mark.parametrize("share", [0, 1e-9])
+def test_sce_with_an_empty_selection_gives_the_base(share, tmp_path):
+    merged = merge_tensors(tmp_path, "sce", [noise(1), noise(2)], noise(0), parameters={"select_topk": share})
+    assert torch.equal(merged["w"], noise(0)["w"])
+
+
+@pytest.mark.parametrize(("parameters", "expected"), [({}, 2e-4), ({"floor": 0}, 2.8e-4)])
+def test_sce_weights_gentle_fine_tunes_only_without_the_floor(parameters, expected, tmp_path):
+    merged = merge_tensors(tmp_path, "sce", [row(1e-4), row(3e-4)], row(0), parameters=parameters)
+    assert merged["w"].item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("clip", "expected"), [(False, [-0.6, -1.2]), (True, [0, 0])])
+def test_model_stock_goes_backwards_unless_clipped(clip, expected, tmp_path):
+    merged = merge_tensors(tmp_path, "model_stock", [row(1, 0), row(-0.6, 0.8)], row(0, 0), parameters={"clip": clip})
+    assert merged["w"].tolist() == pytest.approx(expected)
+
+
+def test_karcher_of_two_is_slerp_by_their_weights(tmp_path):
+    merged = merge_tensors(tmp_path, "karcher", [row(1, 0), row(0, 1)], per_model={"weight": [2, 1]})["w"]
+    assert merged.tolist() == pytest.approx([math.cos(math.pi / 6), 0.5], abs=1e-5)
+
+
+@pytest.mark.parametrize(("method", "models"), [("nuslerp", 3), ("nearswap", 2), ("model_stock", 1)])
+def test_a_wrong_number_of_models_is_refused(method, models, tmp_path):
+    with pytest.raises(InputError, match=f"beside `base_model`, not {models}"):
+        merge_tensors(tmp_path, method, [row(n + 1) for n in range(models)], row(0))
+
+
+def test_pcbs_pairwise_form_equals_its_definition(tmp_path):
+    taus = torch.stack([noise(seed, (200,))["w"] for seed in (1, 2, 3)]).double()
+    ordered = taus.abs().sort().values
+    low, high = ordered[:, [2]], ordered[:, [197]]
+    a = taus.abs().clamp(low, high)
+    y = taus.sign() * (a - low) / (high - low)
+    scores = (3 * y**2).exp() * (y[:, None] * y[None]).tanh().sum(1)
+    least = scores.sort().values[:, [150]]
+    shares = (scores - least).clamp(min=0) / (scores.max(1, keepdim=True).values - least)
+    expected = (shares * taus.sign() * a * torch.tensor([[1], [2], [0.5]])).sum(0) / shares.sum(0).clamp(min=1e-12)
+
+    models, parameters = [{"w": tau.float()} for tau in taus], {"ratio": 0.25, "clip": 0.01, "pairwise": True}
+    merged = merge_tensors(tmp_path, "pcb", models, row(*[0] * 200), {"weight": [1, 2, 0.5]}, parameters=parameters)
+    assert torch.allclose(merged["w"].double(), expected, atol=1e-4)

@@ -7,19 +7,16 @@ from evomerge.tensors.engine import TensorEngine
 engine = TensorEngine()
 
 
-@given(st.lists(st.integers(-3, 3), min_size=1, max_size=40), st.data())
-def test_largest_equals_a_stable_sort_even_among_equal_magnitudes(values, data):
-    count = data.draw(st.integers(0, len(values)))
-    expected = sorted(sorted(range(len(values)), key=lambda index: -abs(values[index]))[:count])
-    assert engine.largest(torch.tensor(values).float(), count).nonzero().flatten().tolist() == expected
+@given(start=st.integers(0, 9000))
+def test_random_numbers_follow_their_key_from_any_place(start):
+    whole = engine.uniform(torch.Size([10_000]), (0, "w"))
+    assert abs((whole < 0.3).float().mean() - 0.3) < 0.02
+    assert torch.equal(engine.uniform(torch.Size([7]), (0, "w"), start), whole[start : start + 7])
+    assert not torch.equal(whole, engine.uniform(whole.shape, (1, "w")))
 
 
-def test_random_masks_are_nested_and_follow_their_key():
-    shape = torch.Size([100, 100])
-    small, large = (engine.random_mask(shape, probability, (0, "w")) for probability in (0.3, 0.6))
-    assert (large | ~small).all()
-    assert abs(small.float().mean() - 0.3) < 0.02
-    assert not torch.equal(small, engine.random_mask(shape, 0.3, (1, "w")))
+def test_large_finite_values_are_not_taken_for_infinity():
+    assert engine.is_finite(torch.full((1000,), 6e4, dtype=torch.float16))
 
 
 def test_a_single_bad_entry_is_found():

@@ -15,14 +15,14 @@ def test_a_tensor_set_apart_has_the_same_values_in_memory_of_its_own(shape, dtyp
     assert torch.equal(kept, expected)
 
 
-@pytest.mark.parametrize(("budget", "computed"), [(0, "abab"), (16, "abb"), (32, "ab")])
+@pytest.mark.parametrize(("budget", "computed"), [(0, "abab"), (5000, "abb"), (10000, "ab")])
 def test_the_memo_keeps_what_comes_first_within_its_budget(budget, computed):
     memo, calls = Memo(budget), []
 
     def compute(key):
         calls.append(key)
-        return torch.full((4,), float(ord(key)))
+        return torch.full((1000,), float(ord(key)))
 
     for key in "abab":
-        assert memo.get(key, lambda key=key: compute(key)).tolist() == [ord(key)] * 4
+        assert memo.get(key, lambda key=key: compute(key)).tolist() == [ord(key)] * 1000
     assert "".join(calls) == computed
