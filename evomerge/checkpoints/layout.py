@@ -1,23 +1,38 @@
-"""What a tensor's name says: its sub-module, its role and its layer."""
+"""What tensors' names say: their sub-module, their role and their layer."""
 
 import re
-from dataclasses import dataclass
-from functools import cache
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 
-TIED_NAMES = {"proj_out.weight": "model.decoder.embed_tokens.weight"}
+TIED_NAMES = {
+    "proj_out.weight": "model.decoder.embed_tokens.weight",
+    "lm_head.weight": "model.embed_tokens.weight",
+}
 """Names that some checkpoints of a model hold and others leave out, each with the tensor that it then equals."""
 
-_MODULES = {"encoder": "encoder", "decoder": "decoder", "proj_out": "decoder", "ctc": "ctc"}
+_WAVEFORM_FRONT_END = ("feature_extractor", "feature_projection", "masked_spec_embed")
+_MODULES = {
+    **dict.fromkeys(("encoder", *_WAVEFORM_FRONT_END), "encoder"),
+    **dict.fromkeys(("decoder", "proj_out"), "decoder"),
+    **dict.fromkeys(("ctc", "ctc_head"), "ctc"),
+}
 
 # The first match wins: `self_attn_layer_norm` is a norm, and `encoder_attn` is not self-attention.
 _ROLES = {
-    "norm": re.compile(r"norm|(^|[._])ln([._]|$)"),
+    "norm": re.compile(r"norm|(^|[._])ln([._]|$)", re.IGNORECASE),
     "cross_attention": re.compile(r"encoder_attn|cross_attn|src_attn"),
     "attention": re.compile(r"attn|attention"),
-    "mlp": re.compile(r"\.fc[12]\.|mlp|feed_forward"),
-    "embedding": re.compile(r"embed|proj_out|encoder\.conv[12]\."),
+    "mlp": re.compile(r"\.fc[12]\.|mlp|feed_forward|ffn|\.(intermediate|output)\.dense\."),
+    "embedding": re.compile(r"embed|proj_out|encoder\.conv[12]\.|feature_(extractor|projection)"),
 }
-_LAYER = re.compile(r"^(.*?)\.(\d+)\.")
+_NUMBER = re.compile(r"\.(\d+)\.")
+_LAYER_LIST = re.compile(r"(^|\.)(layers?|(res)?blocks?|blk|h|encoders|decoders)$")
+_OTHER_LIST = re.compile(r"conv|embed|feature_extractor|front_?end|subsampl|adapter|(pre|post)net|head|tdnn")
+_INPUT_SIDE = re.compile(
+    r"embed(?!_out)|embd|conv\d|feature_|front_?end|subsampl|pre_?encode|prenet|(^|\.)(wte|wpe|shared|normalize)\."
+)
 _BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 MODULE_NAMES = (
@@ -34,20 +49,80 @@ class Place:
     modules: tuple[str, ...]
     """The sub-modules that hold the tensor, the most specific first."""
 
-    stack: str | None
+    stack: str | None = None
     """The name of the list of layers that holds it, if one does."""
 
-    layer: int
+    layer: int = 0
+    part: str = ""
+    """Its name within the layer."""
+
+    def in_layer(self, layer: int) -> str:
+        """The name of its counterpart in another layer of the stack."""
+        return f"{self.stack}.{layer}.{self.part}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    places: Mapping[str, Place]
+    depths: Mapping[str, int]
+    """The number of layers in each stack."""
+
+
+def layout_of(names: Iterable[str]) -> Layout:
+    """Of a whole model, whose names together say more than each does alone."""
+    return _layout_of(tuple(names))
 
 
 @cache
 def place_of(name: str) -> Place:
+    """As far as one name tells."""
+    return _layout_of.__wrapped__((name,)).places[name]
+
+
+@lru_cache(maxsize=32)
+def _layout_of(names: tuple[str, ...]) -> Layout:
+    lists: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in names:
+        for stack, layer, part in _numbers(name):
+            lists[stack][layer].add(part)
+    stacks = {stack for stack, members in lists.items() if _is_stack(stack, members)}
+    hears = any(part in _WAVEFORM_FRONT_END for name in names for part in name.split("."))
+
+    places, depths = {}, dict[str, int]()
+    for name in names:
+        place = Place(("ctc",) if hears and name.startswith("lm_head.") else _modules_of(name))
+        if found := next((number for number in _numbers(name) if number[0] in stacks), None):
+            stack, layer, part = found
+            place, depths[stack] = replace(place, stack=stack, layer=layer, part=part), max(lists[stack]) + 1
+        places[name] = place
+    return Layout(places, depths)
+
+
+def _modules_of(name: str) -> tuple[str, ...]:
     module = next((_MODULES[part] for part in name.split(".") if part in _MODULES), None)
     role = next((role for role, pattern in _ROLES.items() if pattern.search(name)), None)
-    modules = () if module is None else (module,) if role is None else (f"{module}.{role}", module)
-    layer = _LAYER.match(name)
-    return Place(modules, layer[1], int(layer[2])) if layer else Place(modules, None, 0)
+    return () if module is None else (module,) if role is None else (f"{module}.{role}", module)
+
+
+def precedes_layers(name: str, config: Mapping[str, object]) -> bool:
+    """Whether a tensor outside the layers acts on their input, and not on their output."""
+    if ".encoder.layer_norm." in f".{name}" and config.get("do_stable_layer_norm") is False:
+        return True  # wav2vec2 has one name for a norm that is first in some models and last in others.
+    return bool(_INPUT_SIDE.search(name))
 
 
 def is_statistic(name: str) -> bool:
     return name.endswith(_BATCH_NORM_STATISTICS)
+
+
+def _numbers(name: str) -> list[tuple[str, int, str]]:
+    return [(name[: found.start()], int(found[1]), name[found.end() :]) for found in _NUMBER.finditer(name)]
+
+
+def _is_stack(name: str, members: Mapping[int, set[str]]) -> bool:
+    """Front ends and `Sequential`s are numbered too. A stack has a usual name, or else repeats one compound block."""
+    if _OTHER_LIST.search(name):
+        return False
+    first = members.get(0, set())
+    repeats = len(members) > 1 and all(members.get(layer) == first for layer in range(len(members)))
+    return bool(_LAYER_LIST.search(name)) or (repeats and any("." in part for part in first))

@@ -1,6 +1,8 @@
 """Which token each row of a model's embedding stands for."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from evomerge.files import read_json
 
@@ -21,6 +23,15 @@ def read_vocabulary(folder: Path) -> dict[int, str]:
         rows = dict(vocabulary) if isinstance(vocabulary, dict) else {p[0]: i for i, p in enumerate(vocabulary)}
         rows |= {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
     else:
-        files = [folder / name for name in ("vocab.json", "added_tokens.json")]
-        rows = {token: row for file in files if file.is_file() for token, row in read_json(file).items()}
+        plain, added, settings = (
+            read_json(file) if (file := folder / name).is_file() else {}
+            for name in ("vocab.json", "added_tokens.json", "tokenizer_config.json")
+        )
+        rows = {**own_language(plain, settings), **added}
     return {row: _SPELLINGS.get(token, token) for token, row in rows.items() if isinstance(row, int)}
+
+
+def own_language(vocabulary: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """MMS keeps a vocabulary for each language in one `vocab.json`."""
+    nested = vocabulary.get(settings.get("target_lang", ""))
+    return nested if isinstance(nested, dict) else vocabulary

@@ -1,31 +1,41 @@
 """Whether models can be merged, judged from small files and tensor headers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.depths import DEPTH_KEYS
+from evomerge.checkpoints.padding import FEED_FORWARD_KEYS, HEAD_KEYS
+from evomerge.checkpoints.token_rows import token_tensors
+from evomerge.checkpoints.views import View
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
 
-_ARCHITECTURE = (
-    "model_type",
-    "d_model",
-    "hidden_size",
-    "encoder_layers",
-    "decoder_layers",
-    "encoder_attention_heads",
-    "decoder_attention_heads",
-    "num_attention_heads",
-    "encoder_ffn_dim",
-    "decoder_ffn_dim",
-    "num_mel_bins",
-    "vocab_size",
-    "max_source_positions",
-    "max_target_positions",
-    "activation_function",
-    "scale_embedding",
-)
 _REMEDY = "Only fine-tunes of one model can be merged: remove it, or correct the base."
+_BY_TOKEN = "To align the rows by token, add `tokenizer: {source: union}` to the recipe."
+OTHER_DEPTH = "To merge models of different depths, give the recipe `slices` or `match_layers: proportional`."
+
+_ARCHITECTURE = {
+    "model_type": _REMEDY,
+    **dict.fromkeys(
+        ("d_model", "hidden_size", "n_embd"),
+        f"No alignment exists, since padding this width would change what the norms compute. {_REMEDY}",
+    ),
+    **dict.fromkeys((*DEPTH_KEYS["encoder"], *DEPTH_KEYS["decoder"]), OTHER_DEPTH),
+    **dict.fromkeys(
+        ("head_dim", "encoder_attention_heads", "decoder_attention_heads", "n_head"),
+        f"No alignment exists between attention heads of different sizes. {_REMEDY}",
+    ),
+    **dict.fromkeys((*HEAD_KEYS, *FEED_FORWARD_KEYS), "To widen the narrower, add `pad_widths: true` to the recipe."),
+    **dict.fromkeys(
+        ("num_mel_bins", "conv_kernel", "conv_stride", "feat_extract_norm"),
+        f"No alignment exists between different front ends. {_REMEDY}",
+    ),
+    "vocab_size": _BY_TOKEN,
+    **dict.fromkeys(("max_source_positions", "max_target_positions", "do_stable_layer_norm"), _REMEDY),
+    **dict.fromkeys(("activation_function", "hidden_act", "scale_embedding"), _REMEDY),
+}
+"""Keys of the config that must agree, each with the remedy."""
 
 # Some releases of Whisper's tokenizer list the timestamps, and others leave them implied.
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
@@ -35,24 +45,38 @@ class ModelCompatibilityAnalyzer:
     """Refuses models that do not fit a reference, and remembers those that do."""
 
     def __init__(self) -> None:
-        self._accepted: set[tuple[Checkpoint, Checkpoint]] = set()
+        self._described: set[tuple[Checkpoint, Checkpoint, frozenset[str]]] = set()
+        self._fitting: set[tuple[Checkpoint, Checkpoint]] = set()
 
     def check(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
-        new = [model for model in models if model is not reference and (reference, model) not in self._accepted]
-        # Every model passes one stage before any enters the next, since the last one downloads weights.
-        for stage in (_check_config, _check_vocabulary, _check_tensors):
-            for model in new:
-                stage(reference, model)
-        self._accepted.update((reference, model) for model in new)
+        self.check_descriptions(reference, dict.fromkeys(models, frozenset()))
+        self.check_tensors(reference, models)
+
+    def check_descriptions(self, reference: Checkpoint, models: Mapping[Checkpoint, frozenset[str]]) -> None:
+        """Configs and vocabularies, for which no weights are downloaded. Each model has the keys that may differ."""
+        new = [(reference, model, free) for model, free in models.items() if model is not reference]
+        new = [case for case in new if case not in self._described]
+        for case in new:
+            _check_config(*case)
+        for _, model, free in new:
+            if "vocab_size" not in free:
+                _check_vocabulary(reference, model)
+        self._described.update(new)
+
+    def check_tensors(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
+        for model in models:
+            if model is not reference and (reference, model) not in self._fitting:
+                _check_tensors(reference, model)
+                if not isinstance(reference, View) and not isinstance(model, View):  # A view serves one recipe.
+                    self._fitting.add((reference, model))
 
 
-def _check_config(reference: Checkpoint, model: Checkpoint) -> None:
-    for key in _ARCHITECTURE:
-        if key in reference.config and key in model.config and reference.config[key] != model.config[key]:
-            raise InputError(
-                f"{model.label} has {key} {model.config[key]}, but {reference.label} has {reference.config[key]}. "
-                f"{_REMEDY}"
-            )
+def _check_config(reference: Checkpoint, model: Checkpoint, free: frozenset[str]) -> None:
+    for key, remedy in _ARCHITECTURE.items():
+        ours, theirs = reference.config.get(key), model.config.get(key)
+        is_alias = key == "num_hidden_layers" and "encoder_layers" in reference.config
+        if ours != theirs and None not in (ours, theirs) and key not in free and not is_alias:
+            raise InputError(f"{model.label} has {key} {theirs}, but {reference.label} has {ours}. {remedy}")
 
 
 def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
@@ -65,7 +89,7 @@ def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
         if ours.get(row) != token and (row in ours or not _TIMESTAMP.fullmatch(token)):
             raise InputError(
                 f"{model.label} has another vocabulary: token {row} is {token!r}, but in {reference.label} it is "
-                f"{repr(ours[row]) if row in ours else 'unused'}. Only models with the same tokens can be merged."
+                f"{repr(ours[row]) if row in ours else 'unused'}. {_BY_TOKEN}"
             )
 
 
@@ -78,7 +102,8 @@ def _check_tensors(reference: Checkpoint, model: Checkpoint) -> None:
                 raise InputError(f"{holder.label} has the tensor {name}, but {other.label} does not. {remedy}")
             shape, expected = model.info(name).shape, reference.info(name).shape
             if shape != expected:
-                raise InputError(f"{name} is {shape} in {model.label}, but {expected} in {reference.label}. {_REMEDY}")
+                remedy = _BY_TOKEN if name in token_tensors(model) and shape[1:] == expected[1:] else _REMEDY
+                raise InputError(f"{name} is {shape} in {model.label}, but {expected} in {reference.label}. {remedy}")
             if model.info(name).dtype.is_floating_point != reference.info(name).dtype.is_floating_point:
                 raise InputError(
                     f"{name} is {model.info(name).dtype} in {model.label}, but {reference.info(name).dtype} in "

@@ -1,7 +1,6 @@
 """Recipes become checkpoints. The search and `evomerge merge` both build through here."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from pathlib import Path
 
@@ -9,14 +8,16 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.corrections import Corrections
-from evomerge.checkpoints.layout import is_statistic, place_of
+from evomerge.checkpoints.layout import is_statistic
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.errors import InputError
-from evomerge.merging.blocks import Block
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
+from evomerge.merging.conforming import conformed, freedoms
+from evomerge.merging.matching import LayerMatcher
 from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
 from evomerge.merging.recipe import Recipe
+from evomerge.merging.splicing import Splice
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.memo import Memo
 
@@ -38,6 +39,7 @@ class MergeEngine:
         self._resolve, self._resolve_statistics = resolver, statistics
         self._tensors = TensorEngine(device)
         self._analyzer = ModelCompatibilityAnalyzer()
+        self._matcher = LayerMatcher()
         self._statistics: dict[str, Statistics] = {}
         self._memo = Memo(memo_bytes)
 
@@ -53,24 +55,28 @@ class MergeEngine:
         A refit is checked, but has an effect only once it names its `corrections`.
         """
         blocks = recipe.blocks()
-        named = [name for block in blocks.values() for name in (block.base, *block.models) if name]
+        named = [name for block in blocks.values() for name in block.sources]
+        if recipe.vocabulary:
+            named += recipe.vocabulary.models(recipe.base_model)
         teachers = [self._resolve(teacher.model) for teacher in recipe.refit.teachers] if recipe.refit else []
-        reference = self._resolve(recipe.reference_model())
-        inputs = list(dict.fromkeys([reference, *map(self._resolve, named)]))
-        if not recipe.reference:
-            _check_tokenizer_is_kept(reference, inputs)
-        self._analyzer.check(reference, used := list(dict.fromkeys([*inputs, *teachers])))
+        models = {name: self._resolve(name) for name in (recipe.reference_model(), *named)}
+        inputs = list(dict.fromkeys(models.values()))
+        if not recipe.reference and not recipe.vocabulary:
+            _check_tokenizer_is_kept(inputs[0], inputs)
+        used = list(dict.fromkeys([*inputs, *teachers]))
+        self._analyzer.check_descriptions(inputs[0], dict.fromkeys(used, frozenset()) | freedoms(recipe, blocks, models))
+        splice = Splice(recipe, blocks, conformed(recipe, blocks, models), self._matcher)
+        reference = splice.reference
+        self._analyzer.check_tensors(reference, [*splice.inputs, *teachers])
 
         # A tie that every input has is merged once; one that some input has broken is merged as two tensors.
-        ties = {second: first for second, first in reference.ties.items() if all(second in m.ties for m in inputs)}
+        ties = {second: first for second, first in reference.ties.items() if all(second in m.ties for m in splice.inputs)}
         names = sorted((reference.tensors.keys() | reference.ties.keys()) - ties.keys())
-        _check_modules_exist(blocks, names, reference)
         shapes = {name: reference.info(name).shape for name in names}
         for calibration in (calibration for block in blocks.values() for calibration in block.calibrations):
             if calibration:
                 self.statistics(str(calibration.statistics)).check(shapes)
-        positions = _layer_positions(names)
-        plans = {name: self._plan(name, positions[name], recipe, blocks, inputs) for name in names}
+        plans = {name: self._plan(name, recipe, splice) for name in names}
         planned = partial(MergedCheckpoint, reference, used, plans, ties, self._tensors, self._memo)
         if not recipe.refit:
             return planned()
@@ -81,23 +87,21 @@ class MergeEngine:
         corrections.check(key, shapes)
         return planned(key, corrections)
 
-    def _plan(
-        self, name: str, position: float, recipe: Recipe, blocks: Mapping[str | None, Block], inputs: list[Checkpoint]
-    ) -> TensorPlan:
-        reference = inputs[0]
+    def _plan(self, name: str, recipe: Recipe, splice: Splice) -> TensorPlan:
+        reference = splice.reference
         info = reference.info(name)
         if not info.dtype.is_floating_point:
             return TensorPlan(name, info, (reference,), None, None)
-        info = TensorInfo(info.shape, _dtype(recipe.out_dtype or recipe.dtype) or _widest(inputs, name))
-        block = next((blocks[module] for module in (*place_of(name).modules, None) if module in blocks), None)
+        info = TensorInfo(info.shape, _dtype(recipe.out_dtype or recipe.dtype) or _widest(splice.inputs, name))
+        block, position = splice.seat(name)
         if block is None or is_statistic(name):
             return TensorPlan(name, info, (reference,), _dtype(recipe.dtype), None)
-        sources = tuple(self._resolve(model) for model in (block.base, *block.models) if model)
+        sources = splice.sources(block)
         if not block.models:
             return TensorPlan(name, info, sources, _dtype(recipe.dtype), None)
         files = (self.statistics(str(given.statistics)) if given else None for given in block.calibrations)
         statistics = tuple(file if file and name in file else None for file in files)
-        settings = block.settings(name, position, recipe.seed)
+        settings = block.settings(name, position, recipe.seed, splice.own_names(block, name))
         step = Step(block.strategy, settings, block.base is not None, statistics, scope=id(block))
         return TensorPlan(name, info, sources, _dtype(recipe.dtype), step)
 
@@ -118,23 +122,3 @@ def _check_tokenizer_is_kept(reference: Checkpoint, inputs: Sequence[Checkpoint]
                 raise InputError(
                     f"{reference.label} has no tokenizer, so the merge would have none. Add `reference: {model.label}`."
                 )
-
-
-def _check_modules_exist(blocks: Mapping[str | None, Block], names: Sequence[str], reference: Checkpoint) -> None:
-    present = {module for name in names for module in place_of(name).modules}
-    for module in blocks:
-        if module and module not in present:
-            choice = f"Its modules are: {', '.join(sorted(present))}." if present else "Merge it whole, with `models`."
-            raise InputError(f"{reference.label} has no tensor in the module '{module}'. {choice}")
-
-
-def _layer_positions(names: Sequence[str]) -> dict[str, float]:
-    """As in mergekit: 0 to 1 through each stack of layers, 1 for a lone layer, and 0 outside the stacks."""
-    places = {name: place_of(name) for name in names}
-    last: dict[str | None, int] = defaultdict(int)
-    for place in places.values():
-        last[place.stack] = max(last[place.stack], place.layer)
-    return {
-        name: place.layer / last[place.stack] if last[place.stack] else float(place.stack is not None)
-        for name, place in places.items()
-    }

@@ -31,6 +31,14 @@ def identity_note(models: list[str]) -> str:
     )
 
 
+def _ignored_notes(recipe: Recipe) -> list[str]:
+    """`int8_mask` only saves memory in mergekit, so nobody expects an effect of it."""
+    blocks = recipe.blocks().values()
+    used = {"int8_mask", *(parameter.name for block in blocks for parameter in block.strategy.parameters)}
+    ignored = {(block.strategy.name, name) for block in blocks for name in block.ignored - used}
+    return [f"{method} has no `{name}`. It is ignored, as in mergekit." for method, name in sorted(ignored)]
+
+
 def check_pin(statistics: Statistics, sha256: str | None, model: str) -> None:
     if sha256 and statistics.digest != sha256.lower():
         raise InputError(
@@ -59,6 +67,8 @@ class FileMerge:
         blocks = [block for block in self._recipe.blocks().values() if block.strategy.calibrated]
         if bare := [m for block in blocks for m, c in zip(block.models, block.calibrations, strict=True) if not c]:
             _log.warning(identity_note(list(dict.fromkeys(bare))))
+        for note in _ignored_notes(self._recipe):
+            _log.warning(note)
         with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
             recipe = self._recipe.recalibrated(lambda model, given, _: self._stored(model, given, Path(scratch)))
             recipe = recipe.with_refit(recipe.refit and self._corrected(recipe, recipe.refit, Path(scratch)))

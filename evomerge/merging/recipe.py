@@ -13,7 +13,9 @@ from evomerge.documents import Keys, Mistake, Section, blame, format_yaml, read_
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests
 from evomerge.files import find_path, hash_values, write_text
-from evomerge.merging.blocks import Block, Level, make_block
+from evomerge.merging.blocks import Block, BlockKey, Level, make_block
+from evomerge.merging.references import Reference, as_entry
+from evomerge.merging.tokens import KEYWORDS, Tokenizer
 from evomerge.strategies.registry import find_strategy
 
 DtypeName = Annotated[
@@ -21,8 +23,8 @@ DtypeName = Annotated[
     BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
 ]
 
-_NO_SLICES = "List whole models under `models`."
-_NO_ALIGNMENT = "Remove it: the models must share a vocabulary, and the tokenizer comes from the reference model."
+_WHOLE_MODEL = "default"
+"""mergekit's name for the one module of a model that has no others."""
 
 
 def check_module_name(name: str, *keys: str | int) -> None:
@@ -31,28 +33,59 @@ def check_module_name(name: str, *keys: str | int) -> None:
 
 
 class ModelEntry(Section):
-    model: str
+    model: Reference
     parameters: dict[str, Any] = Field(default_factory=dict)
     calibration: CalibrationEntry | None = None
 
 
-Models = Annotated[
-    list[Annotated[ModelEntry, BeforeValidator(lambda entry: {"model": entry} if isinstance(entry, str) else entry)]],
-    Field(min_length=1),
-]
+Models = Annotated[list[Annotated[ModelEntry, BeforeValidator(as_entry)]], Field(min_length=1)]
+
+
+class SourceEntry(Section):
+    model: Reference
+    layer_range: list[int]
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.layer_range) != 2 or not 0 <= self.layer_range[0] < self.layer_range[1] < 2**16:
+            raise Mistake(
+                f"write [FIRST, END], such as [0, 4] for the layers 0 to 3, not {self.layer_range}.", "layer_range"
+            )
+        return self
+
+    @property
+    def layers(self) -> range:
+        return range(*self.layer_range)
+
+
+class SliceEntry(Section):
+    sources: Annotated[list[Annotated[SourceEntry, BeforeValidator(as_entry)]], Field(min_length=1)]
+    base_model: Reference | None = None
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    residual_weight: float | None = None
+    """mergekit accepts it, and does nothing with it."""
+
+
+Slices = Annotated[list[SliceEntry], Field(min_length=1)]
 
 
 class ModuleEntry(Section):
-    unsupported: ClassVar[Mapping[str, str]] = {"slices": _NO_SLICES}
-
     merge_method: str | None = None
-    base_model: str | None = None
+    base_model: Reference | None = None
     parameters: dict[str, Any] = Field(default_factory=dict)
-    models: Models
+    models: Models | None = None
+    slices: Slices | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.models is None) == (self.slices is None):
+            raise Mistake("a module needs either `models` or `slices`, and not both.")
+        return self
 
 
 class Teacher(Section):
-    model: str
+    model: Reference
     audio: Manifests
     language: str | None = None
     clips: PositiveInt = 64
@@ -93,23 +126,23 @@ class Refit(Section):
 class Recipe(Section):
     """A merge, as `docs/recipe.md` describes it. Make one with `Recipe.load(path)` or `Recipe.parse(mapping)`."""
 
-    unsupported: ClassVar[Mapping[str, str]] = {
-        "slices": _NO_SLICES,
-        "tokenizer": _NO_ALIGNMENT,
-        "tokenizer_source": _NO_ALIGNMENT,
-        "chat_template": "Remove it.",
-    }
+    unsupported: ClassVar[Mapping[str, str]] = {"chat_template": "Remove it: the template comes with the tokenizer."}
 
     format: Literal[1] = 1
     merge_method: str | None = None
-    base_model: str | None = None
-    reference: str | None = None
+    base_model: Reference | None = None
+    reference: Reference | None = None
     dtype: DtypeName | None = None
     out_dtype: DtypeName | None = None
     seed: int = 0
     parameters: dict[str, Any] = Field(default_factory=dict)
     models: Models | None = None
+    slices: Slices | None = None
     modules: Annotated[dict[str, ModuleEntry], Field(min_length=1)] | None = None
+    tokenizer: Tokenizer | None = None
+    tokenizer_source: Reference | None = None
+    match_layers: Literal["proportional", "similarity"] | None = None
+    pad_widths: bool = False
     refit: Refit | None = None
 
     @classmethod
@@ -123,24 +156,43 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.models is None) == (self.modules is None):
-            raise Mistake("a recipe needs either `models` or `modules`, and not both.")
+        if [self.models, self.slices, self.modules].count(None) != 2:
+            raise Mistake("a recipe needs one of `models`, `slices` and `modules`, and only one.")
+        if self.tokenizer and self.tokenizer_source:
+            raise Mistake("`tokenizer` says this already. Remove one of the two.", "tokenizer_source")
         if self.merge_method:
             find_strategy(self.merge_method, ("merge_method",))
-        self.blocks()
+        blocks = self.blocks().values()
+        if self.refit or any(any(block.calibrations) for block in blocks):
+            for key in self.reshaping:
+                raise Mistake(f"calibration and `refit` need models of one shape, so they cannot go with `{key}`.")
         return self
+
+    @property
+    def vocabulary(self) -> Tokenizer | None:
+        """Under either of its keys."""
+        return Tokenizer(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
+
+    @property
+    def reshaping(self) -> list[str]:
+        """The keys by which it lets the output differ in shape from its models."""
+        keys = [key for key in ("match_layers", "pad_widths", "tokenizer", "tokenizer_source") if getattr(self, key)]
+        return keys + ["slices"] * any(part.slices for part in (self, *(self.modules or {}).values()))
 
     def content(self) -> dict[str, Any]:
         return {"format": self.format, **self.model_dump(exclude_defaults=True)}
 
-    def blocks(self) -> dict[str | None, Block]:
-        """What to do in each module. The key None stands for the whole model."""
+    def blocks(self) -> dict[BlockKey, Block]:
+        """What to do in each module, or in each of its slices. The module None is the whole model."""
         parts: dict[str | None, tuple[Keys, ModuleEntry]] = {}
-        if self.models:
-            parts[None] = (), ModuleEntry(models=self.models)
+        if not self.modules:
+            parts[None] = (), ModuleEntry(models=self.models, slices=self.slices)
         for name, module in (self.modules or {}).items():
-            check_module_name(name, "modules", name)
-            parts[name] = ("modules", name), module
+            if name != _WHOLE_MODEL:
+                check_module_name(name, "modules", name)
+            if module.slices and name not in (_WHOLE_MODEL, "encoder", "decoder"):
+                raise Mistake("slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices")
+            parts[None if name == _WHOLE_MODEL else name] = ("modules", name), module
 
         strategies = {}
         for part, (keys, module) in parts.items():
@@ -149,19 +201,31 @@ class Recipe(Section):
             strategies[part] = find_strategy(method, (*keys, "merge_method"))
         top = Level((), self.parameters)
         top.check_names(list(strategies.values()))
-        return {
-            part: make_block(
-                strategies[part],
-                module.base_model or self.base_model,
-                [
+
+        blocks: dict[BlockKey, Block] = {}
+        for part, (keys, module) in parts.items():
+            base, level = module.base_model or self.base_model, Level(keys, module.parameters)
+            if module.models:
+                entries = [
                     (entry.model, Level((*keys, "models", index), entry.parameters, entry.calibration))
                     for index, entry in enumerate(module.models)
-                ],
-                Level(keys, module.parameters),
-                top,
-            )
-            for part, (keys, module) in parts.items()
-        }
+                ]
+                blocks[part] = make_block(strategies[part], part, base, entries, [level], top)
+            for number, piece in enumerate(module.slices or ()):
+                own = Level((*keys, "slices", number), piece.parameters)
+                entries = self._sources(piece, own.keys)
+                blocks[part, number] = make_block(
+                    strategies[part], part, piece.base_model or base, entries, [own, level], top
+                )
+        return blocks
+
+    def _sources(self, piece: SliceEntry, keys: Keys) -> list[tuple[str, Level]]:
+        if not self.match_layers and len({len(source.layers) for source in piece.sources}) > 1:
+            raise Mistake("their ranges differ in length. Make them equal, or add `match_layers`.", *keys, "sources")
+        return [
+            (source.model, Level((*keys, "sources", index), source.parameters, layers=source.layers))
+            for index, source in enumerate(piece.sources)
+        ]
 
     def reference_model(self) -> str:
         block = next(iter(self.blocks().values()))
@@ -177,8 +241,16 @@ class Recipe(Section):
             for key in ("base_model", "reference"):
                 if key in section:
                     section[key] = rename(section[key], (*keys, key))
-            for index, entry in enumerate(section.get("models", ())):
-                entry["model"] = rename(entry["model"], (*keys, "models", index))
+            for key in ("models", "sources"):
+                for index, entry in enumerate(section.get(key, ())):
+                    entry["model"] = rename(entry["model"], (*keys, key, index))
+        tokenizer = content.get("tokenizer", {})
+        for section, place in ((content, ("tokenizer_source",)), (tokenizer, ("tokenizer", "source"))):
+            if section.get(place[-1], KEYWORDS[0]) not in KEYWORDS:
+                section[place[-1]] = rename(section[place[-1]], place)
+        for token, entry in tokenizer.get("tokens", {}).items():
+            if "model" in (source := entry.get("source", {})):
+                source["model"] = rename(source["model"], ("tokenizer", "tokens", token, "source"))
         for index, teacher in enumerate(content.get("refit", {}).get("teachers", ())):
             teacher["model"] = rename(teacher["model"], ("refit", "teachers", index))
         return self.parse(content)
@@ -208,4 +280,6 @@ class Recipe(Section):
 
 def _sections(content: dict[str, Any]) -> dict[Keys, Any]:
     """The mappings that may name models."""
-    return {**{("modules", name): module for name, module in content.get("modules", {}).items()}, (): content}
+    parts: dict[Keys, Any] = {("modules", name): module for name, module in content.get("modules", {}).items()}
+    parts[()] = content
+    return {(*keys, "slices", n): one for keys, part in parts.items() for n, one in enumerate(part.get("slices", ()))} | parts

@@ -39,7 +39,7 @@ def recipe_file(tmp_path):
         ("weight: 1", "weight: 1, weight: 2", "line 5: not valid YAML .*duplicate key"),
         ("base_model: base.pt\n", "", "ties needs `base_model`"),
         ("a.pt", "b.pt", "line 4, models.0: there is no file or folder 'b.pt'"),
-        ("models:", "slices:", "slices: this key is not supported"),
+        ("models:", "chat_template: auto\nmodels:", "line 3, chat_template: this key is not supported"),
         ("models:", "models:\n  - a.pt", "listed twice"),
         ("  - model", "\t- model", "line 4: not valid YAML"),
         ("merge_method", "format: 2\nmerge_method", "line 1, format"),

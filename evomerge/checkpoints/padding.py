@@ -1,0 +1,195 @@
+"""Widening layers with zeros, in the places where that leaves a model's function as it is."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.layout import layout_of
+from evomerge.checkpoints.views import Assembled, Spread, View, borrow
+from evomerge.errors import InputError
+from evomerge.files import hash_values
+
+FEED_FORWARD_KEYS = ("encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size", "ffn_dim", "n_inner", "d_ff")
+HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
+
+_FEED_FORWARD = {
+    "fc2": ("fc1",),
+    "w_2": ("w_1",),
+    "linear2": ("linear1",),
+    "c_proj": ("c_fc",),
+    "output_dense": ("intermediate_dense",),
+    "output.dense": ("intermediate.dense",),
+    "dense_4h_to_h": ("dense_h_to_4h",),
+    "down_proj": ("up_proj", "gate_proj", "gate_up_proj"),
+}
+"""The second matrix of a feed-forward block, with the first ones."""
+
+_SECOND = re.compile(rf"(.*\.)({'|'.join(map(re.escape, _FEED_FORWARD))})\.weight")
+_ATTENTION = re.compile(r"\.(q|k|v|qkv|o)_proj\.(weight|bias)$")
+
+
+@dataclass(frozen=True)
+class _Heads:
+    groups: int
+    """Each has one key head and one value head."""
+
+    queries: int
+    """In each group."""
+
+    size: int
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "_Heads":
+        count = config["num_attention_heads"]
+        groups = config.get("num_key_value_heads") or count
+        return cls(groups, count // groups, config.get("head_dim") or config["hidden_size"] // count)
+
+
+class Padded(View):
+    def __init__(self, origin: Checkpoint, config: Mapping[str, Any], spreads: Mapping[str, Spread]) -> None:
+        super().__init__(origin, config)
+        self.unpadded, self.spreads = origin, spreads
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        held = self._origin.tensors.items()
+        return {name: self.spreads[name].resized(info) if name in self.spreads else info for name, info in held}
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._origin.read(name)
+        return self.spreads[name].apply(tensor) if name in self.spreads else tensor
+
+    def identity(self, name: str) -> str:
+        own = self._origin.identity(name)
+        return hash_values(own, self.spreads[name].key) if name in self.spreads else own
+
+
+class Blendable(View):
+    """A padded model among those that it is merged with. Its zeros would dilute their units, so it borrows theirs."""
+
+    def __init__(self, own: Assembled, lenders: Sequence[Sequence[Assembled]]) -> None:
+        super().__init__(own)
+        self._own, self._lenders = own, lenders
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._own.read(name)
+        if spread := _padding(self._own, name):
+            whole = Spread(spread.axis, tuple(range(len(spread.picks))))
+            lenders = [[_lend(view, name, whole) for view in group] for group in self._lenders]
+            borrow(tensor.movedim(spread.axis, 0), spread.held, lenders)
+        return tensor
+
+    def identity(self, name: str) -> str:
+        if not _padding(self._own, name):
+            return self._own.identity(name)
+        return hash_values(self._own.identity(name), [[view.identity(name) for view in g] for g in self._lenders])
+
+
+def _padding(view: Assembled, name: str) -> Spread | None:
+    model, own = view.parts[name]
+    return model.spreads.get(own) if isinstance(model, Padded) else None
+
+
+def _lend(view: Assembled, name: str, whole: Spread) -> tuple[Checkpoint, str, Spread]:
+    model, own = view.parts[name]
+    if isinstance(model, Padded) and own in model.spreads:
+        return model.unpadded, own, model.spreads[own]
+    return model, own, whole
+
+
+def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Each with the feed-forward widths and the attention heads of the widest."""
+    heads = _widest_heads(models)
+    blocks = [_feed_forward_blocks(model) for model in models]
+    widths: dict[object, int] = {}
+    for kind, width, _ in (block for own in blocks for block in own):
+        widths[kind] = max(width, widths.get(kind, 0))
+    stated = {key: max((w for model in models if (w := _stated(model, key))), default=0) for key in FEED_FORWARD_KEYS}
+
+    padded: list[Checkpoint] = []
+    for model, own in zip(models, blocks, strict=True):
+        config = {**model.config, **{key: width for key, width in stated.items() if 0 < _stated(model, key) < width}}
+        spreads = {}
+        for kind, width, axes in own:
+            if width == widths[kind]:
+                continue
+            if config and widths[kind] not in (config.get(key) for key in FEED_FORWARD_KEYS):
+                raise InputError(
+                    f"the config.json of {model.label} has no known key for the width of {next(iter(axes))}, so it "
+                    "cannot be rewritten. Name the files of weights, and write the config yourself."
+                )
+            for name, axis in axes.items():
+                fused = model.info(name).shape[axis] // width
+                spreads[name] = Spread(axis, _picks([(width, widths[kind])] * fused))
+        if heads and heads != _Heads.of(model.config):
+            spreads |= _head_spreads(model, _Heads.of(model.config), heads)
+            config |= dict(zip(HEAD_KEYS, (heads.groups * heads.queries, heads.groups), strict=True))
+            config["head_dim"] = heads.size
+        padded.append(Padded(model, config, spreads) if spreads else model)
+    return padded
+
+
+def _stated(model: Checkpoint, key: str) -> int:
+    if key == "n_inner" and model.config.get(key, 0) is None:
+        return 4 * model.config["n_embd"]  # GPT-2's default.
+    return width if isinstance(width := model.config.get(key), int) else 0
+
+
+def _feed_forward_blocks(model: Checkpoint) -> list[tuple[object, int, dict[str, int]]]:
+    """For each: what it shares with those of other layers, its width, and the axis of each tensor that is so wide."""
+    places, blocks = layout_of(model.tensors).places, []
+    units = 0 if model.config.get("model_type") == "gpt2" else 1  # GPT-2 stores its matrices transposed.
+    for name, info in model.tensors.items():
+        if (found := _SECOND.fullmatch(name)) and places[name].stack and len(info.shape) == 2:
+            ends = {"weight": 1 - units, "bias": 0}
+            axes = {f"{found[1]}{first}.{end}": axis for first in _FEED_FORWARD[found[2]] for end, axis in ends.items()}
+            if axes := {first: axis for first, axis in axes.items() if first in model.tensors}:
+                blocks.append(((places[name].stack, places[name].part), info.shape[units], {name: units, **axes}))
+    return blocks
+
+
+def _widest_heads(models: Sequence[Checkpoint]) -> _Heads | None:
+    """None if there is nothing to pad."""
+    known = [model for model in models if {"num_attention_heads", "hidden_size"} <= model.config.keys()]
+    heads = {_Heads.of(model.config): model for model in known}
+    if len(heads) < 2:
+        return None
+    widest = max(heads, key=lambda own: (own.groups * own.queries, own.groups))
+    for own, model in heads.items():
+        if own.size != widest.size or own.groups > widest.groups or own.queries > widest.queries:
+            ours, theirs = (f"{h.groups} x {h.queries} heads of size {h.size}" for h in (own, widest))
+            raise InputError(
+                f"no alignment exists between the attention of {model.label} ({ours}) and that of "
+                f"{heads[widest].label} ({theirs}): padding can only add heads of the same size. Remove one of them."
+            )
+    if len(known) < len(models):
+        bare = next(model for model in models if model not in known)
+        raise InputError(f"{bare.label} has no config.json to say how many heads it has. Name a model folder.")
+    return widest
+
+
+def _head_spreads(model: Checkpoint, old: _Heads, new: _Heads) -> dict[str, Spread]:
+    """A query head stays in its group. A new head's output columns are zero, so it has no effect."""
+    queries = [(old.queries * old.size, new.queries * new.size)] * old.groups
+    queries.append((0, (new.groups - old.groups) * new.queries * new.size))
+    keys = [(old.groups * old.size, new.groups * new.size)]
+    runs = {"q": queries, "k": keys, "v": keys, "qkv": [*queries, *keys, *keys], "o": queries}
+    return {
+        name: Spread(int(found[1] == "o"), _picks(runs[found[1]]))
+        for name in model.tensors
+        if (found := _ATTENTION.search(name)) and found.groups() != ("o", "bias")
+    }
+
+
+def _picks(runs: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+    """For consecutive parts of a tensor, each with its old and its new length."""
+    picks, start = [], 0
+    for old, new in runs:
+        picks += [*range(start, start + old), *[-1] * (new - old)]
+        start += old
+    return tuple(picks)

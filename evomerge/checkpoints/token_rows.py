@@ -1,0 +1,85 @@
+"""Embeddings and output heads with their rows put in the order of another vocabulary."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.views import Companions, Spread, View, borrow
+from evomerge.files import hash_values
+
+_BY_TOKEN = re.compile(
+    r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|tok_embeddings|token_embedding|wte|shared|proj_out"
+    r"|output_projection|lm_head|lm_head\.decoder|predictions|predictions\.decoder|ctc_head|ctc_lo)\.(weight|bias)$"
+)
+
+
+def token_tensors(model: Checkpoint) -> list[str]:
+    """Those with a row for each token."""
+    return [name for name in sorted({*model.tensors, *model.ties}) if _BY_TOKEN.search(name)]
+
+
+@dataclass(frozen=True)
+class GivenRow:
+    """A row that the recipe chooses: one of some model's, or with no model, zeros."""
+
+    row: int
+    force: bool
+    """Whether it also replaces the row of a model that has the token."""
+
+    model: Checkpoint | None = None
+    source_row: int = 0
+
+
+@dataclass(frozen=True)
+class Alignment:
+    spreads: Mapping[Checkpoint, Spread]
+    lenders: Mapping[str, Sequence[Sequence[Checkpoint]]]
+    """For each tensor with a row for each token, the groups of models that supply missing rows, the preferred first."""
+
+    given: Sequence[GivenRow]
+
+
+class Aligned(View):
+    def __init__(
+        self,
+        origin: Checkpoint,
+        alignment: Alignment,
+        config: Mapping[str, Any] | None = None,
+        companions: Companions | None = None,
+    ) -> None:
+        super().__init__(origin, config, companions)
+        self._alignment, self._spread = alignment, alignment.spreads[origin]
+        self._given = [row for row in alignment.given if row.force or self._spread.picks[row.row] < 0]
+        in_order = self._spread.picks == tuple(range(origin.info(token_tensors(origin)[0]).shape[0]))
+        self._moved = {} if in_order and not self._given else alignment.lenders
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        held = self._origin.tensors.items()
+        return {name: self._spread.resized(info) if name in self._moved else info for name, info in held}
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._moved:
+            return self._origin.read(name)
+        rows, spreads = self._spread.apply(self._origin.read(name)), self._alignment.spreads
+        held = borrow(rows, self._spread.held, [[(m, name, spreads[m]) for m in group] for group in self._moved[name]])
+        # The mean row's logit is never the largest, whereas a zero row's may be. NumPy's sum ignores threads.
+        if not held.all():
+            rows[~held] = torch.as_tensor(rows[held].float().numpy().mean(axis=0, dtype="float64")).to(rows.dtype)
+        for given in self._given:
+            rows[given.row] = given.model.read(name)[given.source_row] if given.model else 0
+        return rows
+
+    def identity(self, name: str) -> str:
+        if name not in self._moved:
+            return self._origin.identity(name)
+        spreads = self._alignment.spreads
+        lenders = [[(model.identity(name), spreads[model].key) for model in group] for group in self._moved[name]]
+        given = [(row.row, row.model and row.model.identity(name), row.source_row) for row in self._given]
+        return hash_values(self._origin.identity(name), self._spread.key, lenders, given)
