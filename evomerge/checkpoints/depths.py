@@ -39,7 +39,7 @@ def restacked_config(model: Checkpoint, config: Mapping[str, Any], stack: str, d
         section |= dict.fromkeys(keys, len(origins))
     for key in _PER_LAYER_KEYS:
         if isinstance(section.get(key), list) and len(section[key]) == depth:
-            lists = [(origin.config.get(nested, origin.config).get(key), layer) for origin, layer in origins]
+            lists = [(origin.config.get(nested or "", origin.config).get(key), layer) for origin, layer in origins]
             section[key] = [kinds[layer] if kinds else section[key][0] for kinds, layer in lists]
     return config
 

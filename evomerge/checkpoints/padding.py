@@ -142,7 +142,7 @@ def _stated(model: Checkpoint, key: str) -> int:
 
 def _feed_forward_blocks(model: Checkpoint) -> list[tuple[object, int, dict[str, int]]]:
     """For each: what it shares with those of other layers, its width, and the axis of each tensor that is so wide."""
-    places, blocks = layout_of(model.tensors).places, []
+    places, blocks = layout_of(model.tensors).places, list[tuple[object, int, dict[str, int]]]()
     units = 0 if model.config.get("model_type") == "gpt2" else 1  # GPT-2 stores its matrices transposed.
     for name, info in model.tensors.items():
         if (found := _SECOND.fullmatch(name)) and places[name].stack and len(info.shape) == 2:

@@ -120,9 +120,7 @@ def make_block(
     has_origin = strategy.base_role == "origin" or (strategy.base_role == "optional" and base is not None)
     if has_origin:
         if base is None:
-            raise Mistake(
-                f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *keys
-            )
+            raise Mistake(f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *keys)
         anchor = models.pop(base, None)
         if anchor and anchor.calibration and models:
             models[base] = anchor

@@ -64,13 +64,17 @@ class MergeEngine:
         if not recipe.reference and not recipe.vocabulary:
             _check_tokenizer_is_kept(inputs[0], inputs)
         used = list(dict.fromkeys([*inputs, *teachers]))
-        self._analyzer.check_descriptions(inputs[0], dict.fromkeys(used, frozenset()) | freedoms(recipe, blocks, models))
+        self._analyzer.check_descriptions(
+            inputs[0], dict.fromkeys(used, frozenset()) | freedoms(recipe, blocks, models)
+        )
         splice = Splice(recipe, blocks, conformed(recipe, blocks, models), self._matcher)
         reference = splice.reference
         self._analyzer.check_tensors(reference, [*splice.inputs, *teachers])
 
         # A tie that every input has is merged once; one that some input has broken is merged as two tensors.
-        ties = {second: first for second, first in reference.ties.items() if all(second in m.ties for m in splice.inputs)}
+        ties = {
+            second: first for second, first in reference.ties.items() if all(second in m.ties for m in splice.inputs)
+        }
         names = sorted((reference.tensors.keys() | reference.ties.keys()) - ties.keys())
         shapes = {name: reference.info(name).shape for name in names}
         for calibration in (calibration for block in blocks.values() for calibration in block.calibrations):

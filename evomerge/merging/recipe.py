@@ -177,7 +177,8 @@ class Recipe(Section):
     def reshaping(self) -> list[str]:
         """The keys by which it lets the output differ in shape from its models."""
         keys = [key for key in ("match_layers", "pad_widths", "tokenizer", "tokenizer_source") if getattr(self, key)]
-        return keys + ["slices"] * any(part.slices for part in (self, *(self.modules or {}).values()))
+        is_sliced = self.slices or any(module.slices for module in (self.modules or {}).values())
+        return [*keys, "slices"] if is_sliced else keys
 
     def content(self) -> dict[str, Any]:
         return {"format": self.format, **self.model_dump(exclude_defaults=True)}
@@ -191,7 +192,9 @@ class Recipe(Section):
             if name != _WHOLE_MODEL:
                 check_module_name(name, "modules", name)
             if module.slices and name not in (_WHOLE_MODEL, "encoder", "decoder"):
-                raise Mistake("slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices")
+                raise Mistake(
+                    "slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices"
+                )
             parts[None if name == _WHOLE_MODEL else name] = ("modules", name), module
 
         strategies = {}
@@ -282,4 +285,6 @@ def _sections(content: dict[str, Any]) -> dict[Keys, Any]:
     """The mappings that may name models."""
     parts: dict[Keys, Any] = {("modules", name): module for name, module in content.get("modules", {}).items()}
     parts[()] = content
-    return {(*keys, "slices", n): one for keys, part in parts.items() for n, one in enumerate(part.get("slices", ()))} | parts
+    return {
+        (*keys, "slices", n): one for keys, part in parts.items() for n, one in enumerate(part.get("slices", ()))
+    } | parts

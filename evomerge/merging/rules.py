@@ -9,6 +9,7 @@ from evomerge.documents import Keys, Mistake
 from evomerge.strategies.parameters import Parameter, Value
 
 _SWITCH, _NUMBER = TypeAdapter(bool), TypeAdapter(FiniteFloat)
+_SHARES = ("density", "gamma", "select_topk")
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,16 @@ class Rule:
     knots: tuple[Value, ...]
     """Spread evenly from the first layer to the last."""
 
+    is_share: bool = False
+    """Of a tensor's entries. It is floored to a count, so even its last bit must be as in mergekit."""
+
     def at(self, position: float) -> Value:
         index, share = divmod(position * (len(self.knots) - 1), 1)
         left = self.knots[int(index)]
         if share == 0 or isinstance(left, bool):
             return left
-        return left + share * (self.knots[int(index) + 1] - left)
+        right = self.knots[int(index) + 1]
+        return (1 - share) * left + share * right if self.is_share else left + share * (right - left)
 
 
 def value_for(rules: Sequence[Rule], name: str, position: float) -> Value | None:
@@ -34,14 +39,15 @@ def value_for(rules: Sequence[Rule], name: str, position: float) -> Value | None
 
 def parse_rules(written: object, parameter: Parameter, keys: Keys) -> list[Rule]:
     items = written if isinstance(written, list) else [written]
+    is_share = parameter.name in _SHARES
     if not any(isinstance(item, Mapping) for item in items):
-        return [Rule("", _parse_knots(written, parameter, keys))]
+        return [Rule("", _parse_knots(written, parameter, keys), is_share)]
     rules = []
     for item in items:
         if not isinstance(item, Mapping) or set(item) - {"filter"} != {"value"}:
             raise Mistake(f"write each entry as {{filter: TEXT, value: VALUE}}, not {item!r}.", *keys)
         text = "" if item.get("filter") in (None, "*") else str(item["filter"])
-        rules.append(Rule(text, _parse_knots(item["value"], parameter, keys)))
+        rules.append(Rule(text, _parse_knots(item["value"], parameter, keys), is_share))
     return rules
 
 

@@ -83,8 +83,8 @@ class Splice:
             for name, layers in block.layers.items():
                 if layers.stop > (depth := self._layouts[self._models[name]].depths.get(stack, 0)):
                     raise InputError(
-                        f"{describe_place(None, block.keys)}: the `layer_range` of {name} ends at {layers.stop}, but it "
-                        f"has {depth} layers in {stack}. Shorten the range."
+                        f"{describe_place(None, block.keys)}: the `layer_range` of {name} ends at {layers.stop}, but "
+                        f"it has {depth} layers in {stack}. Shorten the range."
                     )
             first, span = next(iter(block.layers.items()))
             numbers = {
@@ -98,7 +98,9 @@ class Splice:
             for offset, (new, old) in enumerate(numbers[lead].items()):
                 self._slices[stack, new] = block, _position(offset, len(span))
                 origins.append((self._models[lead], old))
-        config = restacked_config(original, self.reference.config, stack, self._layouts[original].depths[stack], origins)
+        config = restacked_config(
+            original, self.reference.config, stack, self._layouts[original].depths[stack], origins
+        )
         companions = restacked_companions(self.reference.companions(), stack, origins)
         self.reference = Assembled(original, parts, config, companions)
 

@@ -99,7 +99,9 @@ class _Vocabulary:
 
     def respell(self, host: "_Vocabulary") -> None:
         present = set(self.tokens.values())
-        spellings = {ours: theirs for ours, theirs in zip(self.roles, host.roles, strict=False) if theirs not in present}
+        spellings = {
+            ours: theirs for ours, theirs in zip(self.roles, host.roles, strict=False) if theirs not in present
+        }
         self.tokens = {row: spellings.get(token, token) for row, token in self.tokens.items()}
 
     def rows(self) -> dict[str | int, int]:
@@ -207,7 +209,7 @@ def _given(
         return zeros
     model = resolve(source.model)
     row = rows[model].get(source.token or token) if source.token_id is None else source.token_id
-    if row not in rows[model].values():
+    if row is None or row not in rows[model].values():
         sought = repr(source.token or token) if source.token_id is None else source.token_id
         raise InputError(f"tokenizer.tokens.{token}: {model.label} has no token {sought}. Choose another `source`.")
     return GivenRow(zeros.row, zeros.force, model, row)
