@@ -1,6 +1,6 @@
 """How far evomerge's merges are from mergekit-yaml's, on random recipes for a tiny Llama.
 
-    python experiments/peer_agreement.py --dtype float16
+python experiments/peer_agreement.py --dtype float16
 """
 
 import argparse

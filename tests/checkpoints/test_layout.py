@@ -38,6 +38,9 @@ def test_a_sequential_is_no_stack_but_a_repeated_block_of_any_name_is():
 
 def test_the_head_is_the_ctc_module_only_in_a_model_that_hears():
     places = layout_of(make_model("wav2vec2").state_dict()).places
-    assert {name for name, place in places.items() if "encoder" not in place.modules} == {"lm_head.weight", "lm_head.bias"}
+    assert {name for name, place in places.items() if "encoder" not in place.modules} == {
+        "lm_head.weight",
+        "lm_head.bias",
+    }
     assert places["lm_head.bias"].modules == ("ctc",)
     assert layout_of(make_model("llama").state_dict()).places["lm_head.weight"].modules == ()

@@ -37,7 +37,10 @@ def same(a, b):
 @pytest.fixture(scope="module")
 def whispers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whispers")
-    shallow, deep = save_whisper(folder / "shallow", 1), save_whisper(folder / "deep", 2, encoder_layers=4, decoder_layers=3)
+    shallow, deep = (
+        save_whisper(folder / "shallow", 1),
+        save_whisper(folder / "deep", 2, encoder_layers=4, decoder_layers=3),
+    )
     edit_json(shallow / "config.json", num_hidden_layers=2)  # As in OpenAI's releases.
     edit_json(shallow / "generation_config.json", alignment_heads=[[1, 0]], suppress_tokens=[7])
     edit_json(deep / "generation_config.json", alignment_heads=[[0, 0], [2, 0]])
@@ -142,7 +145,9 @@ def test_a_splice_that_cannot_be_is_refused(whispers, tmp_path):
             evomerge.merge(recipe, tmp_path / "out")
     with pytest.raises(InputError, match="has 1 layers in net.layers, but the output has 2"):
         one = {"net.layers.0.weight": torch.ones(1)}
-        merge_tensors(tmp_path, "linear", [{**one, "net.layers.1.weight": torch.ones(1)}, one], parameters={"weight": 1})
+        merge_tensors(
+            tmp_path, "linear", [{**one, "net.layers.1.weight": torch.ones(1)}, one], parameters={"weight": 1}
+        )
 
 
 class TestMatching:

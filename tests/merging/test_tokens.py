@@ -26,7 +26,9 @@ def rows(folder):
     """Each token's row of a CTC head, with its bias, by the numbers that stock Transformers gives the tokens."""
     tensors = weights(folder)
     head = torch.cat([tensors["lm_head.weight"], tensors["lm_head.bias"][:, None]], dim=1)
-    return {token: head[row] for token, row in AutoTokenizer.from_pretrained(folder).get_vocab().items() if row < len(head)}
+    return {
+        token: head[row] for token, row in AutoTokenizer.from_pretrained(folder).get_vocab().items() if row < len(head)
+    }
 
 
 def close(a, b):
