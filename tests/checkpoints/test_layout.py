@@ -1,7 +1,7 @@
 import pytest
+from small_models import make_model
 
 from evomerge.checkpoints.layout import layout_of, precedes_layers
-from small_models import make_model
 
 
 @pytest.mark.parametrize(

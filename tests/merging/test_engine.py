@@ -76,7 +76,7 @@ def test_every_input_format_gives_the_same_model(family, tmp_path):
     (tmp_path / "link.safetensors").symlink_to(shutil.copyfile(family / "b" / "model.safetensors", tmp_path / "blob"))
     expected = evomerge.merge(soup(family / "a", family / "b"), tmp_path / "expected")
     for b in ("shards", "b.pt", "trainer.pt", "link.safetensors"):
-        assert same_files(evomerge.merge(soup(family / "a", tmp_path / b), tmp_path / f"out-{b}"), expected), b
+        assert same_files(evomerge.merge(soup(family / "a", tmp_path / b), tmp_path / f"{b}-out"), expected), b
 
 
 def test_an_untied_head_is_merged_as_a_tensor_of_its_own(family, tmp_path):

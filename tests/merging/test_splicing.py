@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from small_models import load_whole, outputs, save_model
 from transformers import WhisperForConditionalGeneration
 
 import evomerge
 from evomerge import InputError
 from evomerge.merging.matching import best_path, proportional
-from small_models import load_whole, outputs, save_model
 from tiny import edit_json, merge_tensors, save_clips, save_whisper, stock_transcripts, weights
 
 
@@ -143,7 +143,7 @@ def test_a_splice_that_cannot_be_is_refused(whispers, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             evomerge.merge(recipe, tmp_path / "out")
-    with pytest.raises(InputError, match="has 1 layers in net.layers, but the output has 2"):
+    with pytest.raises(InputError, match=r"has 1 layers in net\.layers, but the output has 2"):
         one = {"net.layers.0.weight": torch.ones(1)}
         merge_tensors(
             tmp_path, "linear", [{**one, "net.layers.1.weight": torch.ones(1)}, one], parameters={"weight": 1}

@@ -5,13 +5,13 @@ import string
 import pytest
 import torch
 from safetensors.torch import save_file
+from small_models import load_whole, outputs, save_ctc
 from transformers import AutoTokenizer, GenerationConfig
 
 import evomerge
 from evomerge import InputError, Recipe
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
-from small_models import load_whole, outputs, save_ctc
 from tiny import edit_json, save_clips, stock_transcripts, weights
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_lowercase]
