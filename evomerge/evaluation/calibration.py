@@ -1,11 +1,12 @@
 """The audio on which a data-aware merge method watches a model. No transcript is read: the model supplies its own."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import write_statistics
@@ -18,6 +19,15 @@ from evomerge.speech.nemo import read_manifest
 from evomerge.tensors.threads import fixed_order
 
 _CANDIDATES_PER_CLIP = 4
+
+
+def _check_digest(digest: str) -> str:
+    if not re.fullmatch("[0-9a-fA-F]{64}", digest):
+        raise Mistake("a SHA-256 has 64 hexadecimal digits. Copy all of it, or remove the key.")
+    return digest
+
+
+Sha256 = Annotated[str, AfterValidator(_check_digest)]
 
 
 class Manifest(Section):
@@ -42,7 +52,7 @@ class Calibration(Section):
     statistics: str | None = None
     """Used if the file is there, and else computed from the audio."""
 
-    sha256: str | None = None
+    sha256: Sha256 | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -62,11 +62,12 @@ def _by_name(written: object) -> object:
         written = [name.strip() for name in written.split(",") if name.strip()]
     if not isinstance(written, list):
         return written
-    return {
-        name: model
-        for item in written
-        for name, model in (item if isinstance(item, dict) else {str(item): None}).items()
-    }
+    models: dict[object, object] = {}
+    for item in written:
+        for name, model in (item if isinstance(item, dict) else {str(item): None}).items():
+            if models.setdefault(name, model) != model:
+                raise Mistake(f"two models have the name '{name}'. Rename one.")
+    return models
 
 
 class SearchOptions(Section):

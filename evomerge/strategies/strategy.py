@@ -28,7 +28,7 @@ class Settings:
 class MergeStrategy(ABC):
     name: ClassVar[str]
     summary: ClassVar[str]
-    parameters: ClassVar[tuple[Parameter, ...]]
+    parameters: tuple[Parameter, ...]
     aliases: ClassVar[tuple[str, ...]] = ()
 
     base_role: ClassVar[Literal["none", "origin", "optional", "first"]]

@@ -38,7 +38,8 @@ _AT_ONCE = 2
 
 class SubspaceMethod(MergeStrategy):
     base_role = "origin"
-    orthogonalise: ClassVar[Callable[[Tensor], Tensor]] = staticmethod(polar)
+    exact: ClassVar[bool] = True
+    """Whether it orthogonalises by the polar factor, or by Newton-Schulz."""
 
     @abstractmethod
     def delta(self, parents: Parents, settings: Settings) -> Tensor | None:
@@ -69,10 +70,11 @@ def _decompose_each(parents: Parents, decompose: Callable[[Tensor, int], Triplet
     return [triplets for turn in turns for triplets in parents.engine.spread(one, turn)]
 
 
-def _joined(parts: Sequence[Triplets], method: SubspaceMethod, parents: Parents) -> list[Tensor]:
+def _joined(parts: Sequence[Triplets], exact: bool, parents: Parents) -> list[Tensor]:
     """All the left vectors and all the right ones, each set made orthogonal."""
+    orthogonalise = polar if exact else newton_schulz
     sides = [part.u for part in parts], [part.v for part in parts]
-    return parents.engine.spread(lambda side: type(method).orthogonalise(torch.cat(side, dim=1)).contiguous(), sides)
+    return parents.engine.spread(lambda side: orthogonalise(torch.cat(side, dim=1)).contiguous(), sides)
 
 
 class IsoC(SubspaceMethod):
@@ -123,7 +125,7 @@ class IsoCts(SubspaceMethod):
 
             parts = [*(_decompose_each(parents, own) if q else ()), common]
             values = torch.cat([part.s for part in parts])
-            u, v = _joined(parts, self, parents)
+            u, v = _joined(parts, self.exact, parents)
             return product(u, v.T * (sum(values.tolist()) / max(1, len(values))))
 
         return parents.remember((self.name, q, cutoff, *weights), compute)
@@ -132,7 +134,7 @@ class IsoCts(SubspaceMethod):
 class IsoCtsNewtonSchulz(IsoCts):
     name = "iso_cts_ns"
     summary = "Iso-CTS, orthogonalised by five Newton-Schulz steps."
-    orthogonalise = staticmethod(newton_schulz)
+    exact = False
 
 
 class TsvM(SubspaceMethod):
@@ -155,9 +157,9 @@ class TsvM(SubspaceMethod):
             """None of this depends on the weights or the boost, so a candidate costs one product."""
             parts = _decompose_each(parents, lambda tau, _: leading(tau, k, cutoff))
             counts = torch.tensor([len(part.s) for part in parts])
-            return *_joined(parts, self, parents), counts, torch.stack([part.spectrum for part in parts]).cpu()
+            return *_joined(parts, self.exact, parents), counts, torch.stack([part.spectrum for part in parts]).cpu()
 
-        u, v, counts, spectra = parents.remember((type(self).orthogonalise.__name__, k, cutoff), factors)
+        u, v, counts, spectra = parents.remember(("singular vectors", self.exact, k, cutoff), factors)
         own = zip(settings.each("weight"), counts.tolist(), spectra, strict=True)
         s = torch.cat([weight * self.values(spectrum[:count], spectrum, settings) for weight, count, spectrum in own])
         return product(u, (v * s.to(v)).T)
@@ -168,7 +170,7 @@ class TsvMNewtonSchulz(TsvM):
 
     name = "tsv_m_ns"
     summary = "TSV-M, orthogonalised by five Newton-Schulz steps, which stays stable at higher ranks."
-    orthogonalise = staticmethod(newton_schulz)
+    exact = False
 
 
 class BoostedTsvM(TsvMNewtonSchulz):

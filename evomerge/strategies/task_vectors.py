@@ -94,7 +94,7 @@ class Ties(TaskVectorMethod):
 
     name = "ties"
     summary = "Trim each task vector, elect a sign for each entry, and average the entries that agree."
-    parameters = (WEIGHT, TRIM, LAMBDA, MEAN, RESCALE, INT8_MASK)
+    parameters: tuple[Parameter, ...] = (WEIGHT, TRIM, LAMBDA, MEAN, RESCALE, INT8_MASK)
     elects = True
 
     def cut(self, parents: Parents, settings: Settings, model: int) -> Cut:

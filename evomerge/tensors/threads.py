@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -31,7 +32,8 @@ def spread(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Re
     threads = torch.get_num_threads()
     if min(threads, len(items)) <= 1:
         return [work(item) for item in items]
-    waiting, results = list(enumerate(items))[::-1], {}
+    waiting = list(enumerate(items))[::-1]
+    results: dict[int, _Result] = {}
     inference = torch.is_inference_mode_enabled()
 
     def serve() -> None:

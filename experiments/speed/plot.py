@@ -46,11 +46,13 @@ def main() -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": ""}
     figure, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
     for label, curve in {**curves, "Optuna, mergekit, generate": loop}.items():
-        axes.step([seconds / 60 for seconds, _ in curve], [100 * rate for _, rate in curve], where="post", label=label)
+        minutes, rates = [seconds / 60 for seconds, _ in curve], [100 * rate for _, rate in curve]
+        axes.step(minutes, rates, where="post", label=label, marker="o", markevery=[-1])
     axes.set(xscale="log", xlabel="Minutes from the start", ylabel="Best mean dev WER, %")
+    axes.set_xticks([2, 5, 10, 20, 50, 100])
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.grid(alpha=0.3, which="both")
-    axes.legend()
+    axes.legend(loc="lower right")
     figure.savefig(args.plot, metadata={"Date": None, "Creator": None})
 
 

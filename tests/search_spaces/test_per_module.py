@@ -25,7 +25,7 @@ def test_every_method_can_be_searched_and_each_unusual_one_is_a_start():
 @pytest.mark.parametrize("kind", [PerModuleSpace, LayerCurvesSpace])
 @given(parents=st.integers(1, 4), calibrated=st.sets(st.sampled_from(["w", "x", "base"])), data=st.data())
 def test_every_point_is_a_legal_recipe(kind, parents, calibrated, data):
-    space = kind(SpaceOptions(), list("wxyz"[:parents]), calibrated)
+    space = kind(SpaceOptions(methods=["all"]), list("wxyz"[:parents]), calibrated)
     coordinate = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
     point = {
         d.name: data.draw(coordinate if isinstance(d, Continuous) else st.sampled_from(d.choices))
