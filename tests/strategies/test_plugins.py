@@ -1,0 +1,98 @@
+import pytest
+import torch
+
+import evomerge
+from evomerge import InputError, RunError
+from tiny import ROOT, edited, merge_tensors, same_files
+
+MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
+
+
+@pytest.fixture(autouse=True)
+def no_plugins(monkeypatch):
+    monkeypatch.setattr("evomerge.strategies.registry._added", {})
+    monkeypatch.setattr("evomerge.strategies.registry._unloaded", set())
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "my_median.py").write_text(MEDIAN)
+    return tmp_path / "my_median.py"
+
+
+def median(folder):
+    models = [{"w": torch.tensor([value])} for value in (1.0, 9.0, 2.0)]
+    return merge_tensors(folder, "median", models, {"w": torch.zeros(1)})["w"].item()
+
+
+def test_the_manuals_example_is_the_one_that_is_tested():
+    assert MEDIAN.partition("\n\n")[2] in (ROOT / "docs" / "methods.md").read_text()
+
+
+def test_a_file_loads_reloads_and_unloads(file, tmp_path):
+    assert [method.name for method in evomerge.load_methods(file)] == ["median"]
+    assert median(tmp_path) == 2
+    file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
+    evomerge.load_methods(file)
+    assert median(tmp_path) == 4
+    evomerge.unload_method("median")
+    with pytest.raises(InputError, match="unknown merge method 'median'"):
+        median(tmp_path)
+    with pytest.raises(InputError, match="built in"):
+        evomerge.unload_method("ties")
+
+
+def test_an_installed_method_is_found_and_a_broken_one_spoils_no_other(file, tmp_path, monkeypatch):
+    (package := tmp_path / "mine-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[evomerge.strategies]\nmedian = my_median:Median\nbroken = absent:X\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert median(tmp_path) == 2
+    with pytest.raises(InputError, match="'broken' fails to load"):
+        merge_tensors(tmp_path, "broken", [{"w": torch.ones(1)}])
+    evomerge.unload_method("median")
+    assert {"median", "broken", "ties"} & {method.name for method in evomerge.methods()} == {"ties"}
+    evomerge.load_methods("median")
+    assert median(tmp_path) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("import torch", "import absent", "line 3: the plug-in fails to load .*absent"),
+        ("class Median", "clas Median", "SyntaxError.*line 8"),
+        ('name = "median"', 'name = "ties"', "'ties' is taken"),
+        ('name = "median"', "", "it has no method"),
+        ('"origin"', '"base"', "needs a `base_role`"),
+        ("def merge", "def blend", "needs a method `merge"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_cause(old, new, message, file):
+    file.write_text(MEDIAN.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        evomerge.load_methods(file)
+
+
+def test_a_result_of_the_wrong_shape_writes_nothing(file, tmp_path):
+    file.write_text(MEDIAN.replace("values * scale)", "values * scale)[None]"))
+    evomerge.load_methods(file)
+    with pytest.raises(RunError, match=r"median gave the shape \(1, 1\) for w"):
+        median(tmp_path)
+    assert not list(tmp_path.glob("*/out"))
+
+
+def test_a_studys_plugin_reaches_the_actors_beside_our_unusual_methods(file, study, tmp_path, cli):
+    space = "plugins: my_median.py\nspace: {methods: [median, boosted_tsv_m, pcb, karcher]}\nbaselines: []\nsearch:"
+    study, run = edited(study, tmp_path, "search:", space), tmp_path / "run"
+    summary = evomerge.search(study, run, trials=12, workers=1)
+    assert (summary.trials, summary.failures) == (12, [])
+
+    evomerge.unload_method("median")
+    assert cli("export", run, tmp_path / "out", "--trial", 0)[0] == 2
+    assert cli("export", run, tmp_path / "out", "--trial", 0, "--plugin", file)[0] == 0
+    assert "merge_method: median" in (tmp_path / "out" / "trial-0.yaml").read_text()
+    assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "rebuilt"), run / "best")
+
+    file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
+    with pytest.raises(InputError, match="the code of the method median"):
+        evomerge.search(study, run, trials=12)
