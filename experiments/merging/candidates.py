@@ -2,7 +2,7 @@
 
 THP_MEM_ALLOC_ENABLE=1 python -m experiments.merging.candidates FOLDER RESULT.json [--methods ties ...]
 
-Every candidate has new weights and densities. Ours is planned, checked and copied into a model's memory, as in a worker.
+Every candidate has new parameters. Ours is planned, checked and copied into a model's memory, as in a worker.
 """
 
 import argparse
