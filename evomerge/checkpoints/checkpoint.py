@@ -45,6 +45,9 @@ class Storage:
     spellings: Mapping[str, str] = field(default_factory=dict)
     """What the files call each tensor. Empty if that is what `tensors` calls it."""
 
+    tokens: tuple[str, ...] = ()
+    """The vocabulary of a GGUF file, which has no tokenizer beside it."""
+
     def spell(self, name: str) -> str:
         """A tensor in a layer that the files do not have is spelled like its fellow in another layer."""
         if name not in self.spellings and (layer := _LAYER.search(name)):

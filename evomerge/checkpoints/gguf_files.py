@@ -52,6 +52,11 @@ class GgufTensors(Mapping[str, torch.Tensor]):
             for name, tensor in self.stored.items()
         }
 
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        field = self.reader.get_field("tokenizer.ggml.tokens")
+        return tuple(field.parts[at].tobytes().decode(errors="backslashreplace") for at in field.data) if field else ()
+
     def __getitem__(self, name: str) -> torch.Tensor:
         stored, info = self.stored[name], self.infos[name]
         values = stored.data if stored.tensor_type in _PLAIN else dequantize(stored.data, stored.tensor_type)

@@ -78,6 +78,7 @@ class StoredCheckpoint(Checkpoint):
             "openai" if self._is_openai else self._first.format,
             self._first.path if self._first.format == "gguf" else None,
             spellings if list(spellings) != list(spellings.values()) else {},
+            self._first.tokens,
         )
 
     def read(self, name: str) -> torch.Tensor:

@@ -34,6 +34,7 @@ class _Content:
     infos: Mapping[str, TensorInfo] | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     dims: object = None
+    tokens: tuple[str, ...] = ()
 
 
 class WeightFile:
@@ -63,6 +64,11 @@ class WeightFile:
     def dims(self) -> object:
         """What a PyTorch file holds under that key, as OpenAI's Whisper files do."""
         return self._content.dims
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The vocabulary of a GGUF file."""
+        return self._content.tokens
 
     def info(self, name: str) -> TensorInfo:
         if self._content.infos:
@@ -97,7 +103,7 @@ class WeightFile:
             from evomerge.checkpoints.gguf_files import GgufTensors  # The package is slow to import.
 
             quantised = GgufTensors(self.path)
-            return _Content("gguf", quantised, quantised.infos)
+            return _Content("gguf", quantised, quantised.infos, tokens=quantised.tokens)
         if start[4:9] == b"\0\0\0\0{":
             with safe_open(self.path, "pt") as opened:
                 tensors = {name: opened.get_tensor(name) for name in sorted(opened.keys())}
