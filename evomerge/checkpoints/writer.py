@@ -186,12 +186,13 @@ def _write_weights(
 def _write_companions(checkpoint: Checkpoint, folder: Path) -> None:
     if checkpoint.config:
         write_json(folder / "config.json", checkpoint.config)
-    for name, content in checkpoint.companions().items():
+    companions = checkpoint.companions()
+    for name, content in companions.items():
         if isinstance(content, bytes):
             (folder / name).write_bytes(content)
         else:
             shutil.copyfile(content, folder / name)
-    if checkpoint.stored_as.format == "openai":
+    if checkpoint.stored_as.format == "openai" and not companions:
         _log.warning(
             "An OpenAI file has no tokenizer or generation config, so this folder has none. "
             "To get them, make a Whisper folder of the same size the `reference`."

@@ -24,7 +24,8 @@ both_forms = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legac
 
 def state():
     torch.manual_seed(0)
-    grid = torch.randn(6, 8)
+    grid, noted = torch.randn(6, 8), torch.randn(2)
+    noted.origin = Path("exp")
     return collections.OrderedDict(
         {
             "z.weight": grid,
@@ -32,6 +33,7 @@ def state():
             "a.transposed": grid.T,
             "a.part": grid[2:, 1::2],
             "a.parameter": torch.nn.Parameter(torch.randn(3).half()),
+            "a.noted": noted,
             "a.bfloat": torch.randn(5).bfloat16(),
             "a.eight": torch.randn(4).to(torch.float8_e4m3fn),
             "a.mask": torch.tensor([True, False, True]),
