@@ -138,6 +138,10 @@ def merge_tensors(folder, method, models, base=None, per_model=None, **recipe):
     return weights(evomerge.merge({"merge_method": method, "models": entries, **recipe}, folder / "out"))
 
 
+def record(folder):
+    return json.loads((folder / "evomerge.json").read_text())
+
+
 def same_files(a, b):
     """But for the record, which tells how each was made."""
     first, second = ({f.name: f.read_bytes() for f in one.iterdir() if f.name != "evomerge.json"} for one in (a, b))

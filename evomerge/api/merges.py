@@ -1,27 +1,114 @@
 """Building one merge."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.writer import check_destination, write_checkpoint
+from evomerge.checkpoints.sources import locate
+from evomerge.checkpoints.writer import Destination, check_destination
+from evomerge.errors import InputError
+from evomerge.merging.audition import Audition
+from evomerge.merging.blending import (
+    BlendReport,
+    Completed,
+    blend_recipe,
+    category_of,
+    check_missing,
+    choose_shares,
+    chosen,
+    only_in,
+)
+from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import FileMerge
+from evomerge.merging.provenance import named_models, with_pins
+from evomerge.merging.publishing import publish
 from evomerge.merging.recipe import Recipe
 from evomerge.tensors.device import choose_device
 
 
 def merge(
-    recipe: str | Path | Recipe | Mapping[str, Any], out: str | Path, *, overwrite: bool = False, device: str = "auto"
+    recipe: str | Path | Recipe | Mapping[str, Any],
+    out: str | Path,
+    *,
+    format: str | None = None,
+    max_shard_gib: float = 5.0,
+    data: str | Path | None = None,
+    language: str | None = None,
+    strict: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
 ) -> Path:
-    """Build a recipe (a file, a Recipe, or a mapping shaped like the file) and write the model to the folder `out`."""
+    """Build a recipe (a file, a Recipe, or a mapping shaped like the file) and write the model to `out`.
+
+    With the manifest `data`, the merge must also transcribe a few clips. A merge that fails this, or whose weights are
+    unlike its parents', is written with a warning in the log `evomerge`; with `strict` it raises InputError instead.
+    """
+    if language and not data:
+        raise InputError("--language is that of the clips in --data. Name a manifest too, or leave it out.")
     if isinstance(recipe, str | Path):
         recipe = Recipe.load(recipe)
     else:
         recipe = (recipe if isinstance(recipe, Recipe) else Recipe.parse(recipe)).located([Path.cwd()])
-    out = Path(out)
-    planned = FileMerge(recipe, ModelLoader(recipe.base_model), choose_device(device))
-    check_destination(out, planned.inputs, overwrite)
-    with planned.built() as (merged, _):
-        write_checkpoint(merged, out)
-    return out
+    destination, device = Destination(Path(out), format, max_shard_gib), choose_device(device)
+    load = ModelLoader(recipe.base_model)
+    planned = FileMerge(recipe, load, device)
+    check_destination(destination, planned.inputs, overwrite)
+    audition = None
+    if data:
+        audition = Audition(planned.unrefitted(recipe.recalibrated(lambda *_: None)), Path(data), language, device)
+    with planned.built() as (merged, pinned):
+        parents = {name: load(name) for name in named_models(recipe)}
+        publish(merged, with_pins(recipe, pinned), parents, destination, audition=audition, strict=strict)
+    return Path(out)
+
+
+def blend(
+    a: str | Path,
+    b: str | Path,
+    out: str | Path,
+    *,
+    method: str = "slerp",
+    t: float | None = None,
+    attention_t: float = 0.3,
+    mlp_t: float = 0.5,
+    other_t: float = 0.4,
+    missing: str = "error",
+    preset: str | None = None,
+    dry_run: bool = False,
+    max_shard_gib: float = 5.0,
+    strict: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+) -> BlendReport:
+    """Interpolate two models. Each t is the share of `b`; `t` overrides `preset`, which overrides the other three."""
+    method, missing = chosen("--method", method, ("slerp", "linear")), chosen("--missing", missing, ("error", "a", "b"))
+    shares = choose_shares(t, preset, attention=attention_t, mlp=mlp_t, other=other_t)
+    destination, load = Destination(Path(out), None, max_shard_gib), ModelLoader()
+    a, b = (locate(str(model), [Path.cwd()]) for model in (a, b))
+    if a == b:
+        raise InputError(f"A and B are both {a}. Name two models.")
+    first, second = load(a), load(b)
+    check_missing(first, second, missing)
+    models = {a: Completed(first, second), b: Completed(second, first)}
+    recipe = blend_recipe(a, b, method, shares, models[a].tensors.keys() | models[a].ties.keys())
+    merged = MergeEngine(models.__getitem__, device=choose_device(device)).build(recipe)
+    check_destination(destination, merged.files, overwrite)
+    destination.format_for(merged)  # So that a dry run refuses what the writer would.
+    if not dry_run:
+        notes = {"method": method, "model_a": a, "model_b": b, "missing": missing}
+        notes |= {f"{category}_t": str(share) for category, share in shares.items()}
+        publish(merged, recipe, {a: first, b: second}, destination, strict=strict, metadata=notes)
+    from_b = only_in(second, first)
+    lone = {*only_in(first, second), *from_b}
+    counts = Counter(category_of(name) for name in merged.tensors if merged.is_merged(name) and name not in lone)
+    return BlendReport(
+        output=Path(out),
+        dry_run=dry_run,
+        blended=counts.total(),
+        copied_from_a=len(merged.tensors) - counts.total() - len(from_b),
+        copied_from_b=len(from_b),
+        categories={category: counts[category] for category in shares},
+        shares=shares,
+    )

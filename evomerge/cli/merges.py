@@ -4,20 +4,87 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 import evomerge
-from evomerge.cli.options import Device, Overwrite
+from evomerge.cli.display import print_table
+from evomerge.cli.options import Device, Overwrite, Plugins
+from evomerge.reporting.tables import TextTable
 
 app = typer.Typer()
+
+_Out = Annotated[Path, Argument(help="A folder, or one .safetensors, .pt, .pth or .gguf file.")]
+_ShardSize = Annotated[float, Option(help="The largest file in a folder, in GiB.")]
+_Strict = Annotated[bool, Option("--strict", help="Write nothing if the weights or the transcripts look broken.")]
 
 
 @app.command()
 def merge(
     recipe: Annotated[Path, Argument(help="The recipe file.")],
-    out: Annotated[Path, Argument(help="Folder for the merged model.")],
+    out: _Out,
+    format: Annotated[
+        str | None, Option(help="safetensors, pytorch, openai or gguf. [default: by OUT and the reference model]")
+    ] = None,
+    max_shard_gib: _ShardSize = 5.0,
+    data: Annotated[Path | None, Option(help="A manifest, of which the merge must transcribe a few clips.")] = None,
+    language: Annotated[str | None, Option(help="Of --data. [default: each line's `lang`, else detected]")] = None,
+    strict: _Strict = False,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+    plugins: Plugins = None,
+) -> None:
+    """Build one recipe."""
+    written = evomerge.merge(
+        recipe,
+        out,
+        format=format,
+        max_shard_gib=max_shard_gib,
+        data=data,
+        language=language,
+        strict=strict,
+        overwrite=overwrite,
+        device=device,
+    )
+    typer.echo(written)
+
+
+@app.command()
+def blend(
+    a: Annotated[str, Argument(help="The first model. It supplies whatever is not blended.")],
+    b: Annotated[str, Argument(help="The second model.")],
+    out: _Out,
+    method: Annotated[str, Option(help="slerp or linear.")] = "slerp",
+    t: Annotated[float | None, Option(help="B's share of every tensor. It overrides the four options below.")] = None,
+    preset: Annotated[str | None, Option(help="kimi-k275. It overrides the three options below.")] = None,
+    attention_t: Annotated[float, Option(help="B's share of self- and cross-attention.")] = 0.3,
+    mlp_t: Annotated[float, Option(help="B's share of feed-forward layers and experts.")] = 0.5,
+    other_t: Annotated[float, Option(help="B's share of the rest.")] = 0.4,
+    missing: Annotated[str, Option(help="error, or a or b: copy the tensors that only that model has.")] = "error",
+    dry_run: Annotated[bool, Option("--dry-run", help="Check and count the tensors, and write nothing.")] = False,
+    max_shard_gib: _ShardSize = 5.0,
+    strict: _Strict = False,
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
-    """Build one recipe."""
-    typer.echo(evomerge.merge(recipe, out, overwrite=overwrite, device=device))
+    """Interpolate two models, without a recipe."""
+    report = evomerge.blend(
+        a,
+        b,
+        out,
+        method=method,
+        t=t,
+        attention_t=attention_t,
+        mlp_t=mlp_t,
+        other_t=other_t,
+        missing=missing,
+        preset=preset,
+        dry_run=dry_run,
+        max_shard_gib=max_shard_gib,
+        strict=strict,
+        overwrite=overwrite,
+        device=device,
+    )
+    rows = [[name, str(count), f"{report.shares[name]:g}"] for name, count in report.categories.items()]
+    print_table(TextTable(f"By {method.lower()}", ["category", "tensors", "share of B"], rows))
+    counts = f"{report.blended} blended, {report.copied_from_a} copied from A, {report.copied_from_b} copied from B"
+    typer.echo(f"Tensors: {counts}.\n{'Dry run: nothing was written to' if dry_run else 'Model:'} {report.output}")

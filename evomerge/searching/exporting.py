@@ -8,11 +8,13 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.writer import check_destination, write_checkpoint
+from evomerge.checkpoints.writer import check_destination
 from evomerge.errors import InputError
 from evomerge.evaluation.calibration import Calibration
 from evomerge.files import read_json, staged
 from evomerge.merging.from_files import FileMerge
+from evomerge.merging.provenance import named_models
+from evomerge.merging.publishing import publish
 from evomerge.merging.recipe import Recipe, Refit
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import TrialLog
@@ -63,7 +65,7 @@ def export_trials(
                     f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
                     f"that trial. Restore the files of: {', '.join(record.models.values())}."
                 )
-            write_checkpoint(merged, model)
+            publish(merged, recipe, {name: load(name) for name in named_models(recipe)}, model)
             if statistics:
                 recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
                 recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from evomerge.checkpoints.writer import foreign_entries, holds_weights, write_checkpoint
+from evomerge.checkpoints.writer import foreign_entries, holds_weights
 from evomerge.errors import InputError
 from evomerge.files import hash_values, write_json
+from evomerge.merging.provenance import named_models
+from evomerge.merging.publishing import publish
 from evomerge.searching.budget import Budget
 from evomerge.searching.driver import Driver
 from evomerge.searching.exporting import standalone
@@ -40,7 +42,8 @@ def run_search(problem: Problem, out: Path, started: float, listener: Listener |
         if any(file.resolve().is_relative_to(folder.best_model.resolve()) for file in model.files):
             raise InputError(f"{model.label} is an input, and this search would replace it. Use another --out.")
     problem.calibrator.place(folder, problem.device)
-    equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device)
+    kept = [problem.space.recipe(problem.space.starts[0].point), *problem.baseline_recipes.values()]
+    equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device, kept)
     with (
         folder.claimed(problem.inputs(), problem.references) as record,
         deferred_interrupt() as stop,
@@ -113,7 +116,8 @@ class _Run:
             folder.summary.unlink(missing_ok=True)
             if foreign_entries(folder.best_model):
                 folder.set_best_aside()
-            write_checkpoint(self._problem.engine.build(winner.recipe), folder.best_model)
+            parents = {self._record.models[n]: self._problem.checkpoints[n] for n in named_models(winner.recipe)}
+            publish(self._problem.engine.build(winner.recipe), recipe, parents, folder.best_model)
             recipe.save(folder.best_recipe)
             self._record.exported = key
             folder.save_record(self._record)

@@ -11,14 +11,19 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Statistics
+from evomerge.errors import InputError, RunError
 from evomerge.evaluation.calibration import calibrate
 from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.refitting import Lesson, refit
+from evomerge.merging.validation import Inspected
 from evomerge.tensors.keeping import release_free_pages
 
 _MEMO_BYTES = 512 * 2**20
+
+DISCARDED = "discarded before decoding"
+"""How the reason starts when the fault lies in a candidate's weights, and not in the machine."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Equipment:
     statistics: Mapping[str, Statistics]
     evaluator: Evaluator
     device: str
+    indispensable: Sequence[Recipe] = ()
+    """The merges that are scored however odd their weights: the baselines, and the trial on which all others build."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,9 @@ class Worker:
         )
         self._engine = self._new_engine(_MEMO_BYTES)
         self._recipe: Recipe | None = None
+        self._indispensable = [_essence(recipe) for recipe in equipment.indispensable]
+        self._odd: dict[str, tuple[str, str]] = {}
+        """The identity and the fault of each odd tensor that the evaluator holds, by name."""
 
     def perform(self, task: Task) -> Done:
         started = time.perf_counter()
@@ -90,7 +100,7 @@ class Worker:
             return Done([], time.perf_counter() - started)
         if task.recipe != self._recipe:
             self._recipe = None  # A load that fails leaves parts of two candidates behind.
-            self._evaluator.load(self._engine.build(task.recipe))
+            self._load(task.recipe)
             self._recipe = task.recipe
         if task.shortcut:
             assert isinstance(self._evaluator, Screens)
@@ -99,6 +109,20 @@ class Worker:
             transcripts = self._evaluator.transcribe(task.prepared, task.drafts)
             release_free_pages()  # Screening has smaller tensors, and tasks too short to pay for new pages.
         return Done(transcripts, time.perf_counter() - started)
+
+    def _load(self, recipe: Recipe) -> None:
+        expendable = not recipe.refit and _essence(recipe) not in self._indispensable
+        candidate = Inspected(self._engine.build(recipe))
+        try:
+            self._evaluator.load(candidate)
+        except (InputError, RunError) as error:
+            raise (InputError(f"{DISCARDED}: {error}") if expendable else error) from None
+        finally:
+            # Only changed tensors are read. Without this, the verdict would depend on what the worker held before.
+            self._odd |= {one.name: (candidate.identity(one.name), str(one)) for one in candidate.outliers}
+        for name, (identity, fault) in sorted(self._odd.items()):
+            if expendable and candidate.identity(name) == identity:
+                raise InputError(f"{DISCARDED}: {fault}")
 
     def _correct(self, task: Correct) -> None:
         """On all the cores, since the other workers wait for it."""
@@ -110,3 +134,8 @@ class Worker:
         teachers = [self._checkpoints[teacher.model] for teacher in settings.teachers]
         lessons = list(map(Lesson, teachers, task.prepared))
         refit(settings, self._engine.build(task.recipe), lessons, self._evaluator, self._lanes, task.path)
+
+
+def _essence(recipe: Recipe) -> dict[str, Any]:
+    """Without the keys that a study adds to every recipe."""
+    return recipe.model_dump(exclude={"reference", "out_dtype", "seed"})

@@ -11,7 +11,7 @@ from evomerge import InputError, Recipe
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.from_files import FileMerge
 from evomerge_evaluators.whisper import WhisperEvaluator
-from tiny import Listener, edit_json, same_files, save_clips, save_fine_tune, save_whisper, weights
+from tiny import Listener, edit_json, record, same_files, save_clips, save_fine_tune, save_whisper, weights
 
 LANGUAGES = {"a": "fr", "b": "it"}
 
@@ -99,6 +99,8 @@ def test_the_bits_do_not_depend_on_the_threads(school, tmp_path, monkeypatch):
     torch.set_num_threads(threads)
     assert same_files(tmp_path / "1", tmp_path / "3")
     assert seen == {1}
+    stored = record(tmp_path / "1")["recipe"]
+    assert (len(stored["refit"]["sha256"]), stored["refit"].get("corrections")) == (64, None)
 
 
 @pytest.mark.parametrize(

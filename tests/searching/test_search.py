@@ -12,13 +12,15 @@ import jiwer
 import optuna
 import psutil
 import pytest
+import torch
 from filelock import FileLock
 
 import evomerge
 from evomerge import InputError
 from evomerge.evaluation.normalizers import plain
 from evomerge.searching.trials import TrialLog
-from tiny import edit_json, edited, same_files, stock_transcripts
+from evomerge_search_spaces.per_module import PerModuleSpace
+from tiny import edit_json, edited, record, same_files, stock_transcripts, weights
 
 TRIALS = 22  # Five starts, the probes, one generation, and part of a second.
 
@@ -85,6 +87,7 @@ def test_the_recipe_rebuilds_the_winner_bit_for_bit_from_anywhere(finished, tmp_
     monkeypatch.chdir(tmp_path)
     assert cli("merge", shutil.copy(run / "best.yaml", "."), "out")[0] == 0
     assert same_files(tmp_path / "out", run / "best")
+    assert record(tmp_path / "out") == record(run / "best")
 
 
 def test_no_candidate_is_written_and_no_test_set_decoded_before_the_winner_is_fixed(finished):
@@ -142,6 +145,7 @@ def test_export_writes_any_trial_or_the_top_finalists(finished, tmp_path):
     top = evomerge.export(run, tmp_path, top=2)
     assert [model.name for model in top] == [f"trial-{finalist.trial}" for finalist in summary.finalists[:2]]
     assert same_files(top[0], run / "best")
+    assert record(top[0]) == record(run / "best")
     [other] = evomerge.export(run, tmp_path / "other", trial=TRIALS - 1)
     assert same_files(other, evomerge.merge(other.with_suffix(".yaml"), tmp_path / "rebuilt"))
     with pytest.raises(InputError, match="no trial 99"):
@@ -200,6 +204,24 @@ def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study
     assert same_files(run / "best", finished[0] / "best")
 
 
+def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path, monkeypatch):
+    sound = PerModuleSpace.recipe
+
+    def blown_up(space, point):
+        content = sound(space, point).content()
+        if (encoder := content["modules"]["encoder"])["merge_method"] != "task_arithmetic":
+            encoder["parameters"] = {"normalize": False}
+            for model in encoder["models"]:
+                model["parameters"]["weight"] = 100
+        return evomerge.Recipe.parse(content)
+
+    monkeypatch.setattr(PerModuleSpace, "recipe", blown_up)
+    summary = evomerge.search(study, tmp_path / "run", trials=3, workers=1)
+    [failure] = summary.failures
+    assert (summary.complete, summary.trials, failure.trial) == (True, 2, 1)
+    assert failure.reason.startswith("discarded before decoding: model.encoder.")
+
+
 def test_ctrl_c_before_the_base_is_scored_exports_the_first_trial(study, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     pressed = []
@@ -228,4 +250,4 @@ def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(
     assert finalist["dev"]["mean"] < summary["best"]["dev"]["mean"]
     assert finalist["dev"]["broken_guards"] == ["it"]
     assert "No merge was clearly better than the base" in out
-    assert (tmp_path / "run/best/model.safetensors").read_bytes() == (family / "b/model.safetensors").read_bytes()
+    torch.testing.assert_close(weights(tmp_path / "run" / "best"), weights(family / "b"), rtol=0, atol=0)

@@ -1,0 +1,110 @@
+"""Checking a study, a recipe or some models, without building anything."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.sources import locate
+from evomerge.documents import read_yaml
+from evomerge.errors import InputError
+from evomerge.merging.costs import Estimate, merge_costs
+from evomerge.merging.diagnostics import Diagnostics, diagnose
+from evomerge.merging.from_files import FileMerge
+from evomerge.merging.provenance import named_models
+from evomerge.merging.recipe import Recipe
+from evomerge.searching.forecast import data_warnings, search_costs
+from evomerge.searching.problem import Problem
+from evomerge.searching.space import BASE
+from evomerge.tensors.device import choose_device
+
+_Listener = Callable[[int, int], None] | None
+_STUDY_KEYS = {"domains", "search", "space", "evaluator", "baselines"}
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    kind: Literal["study", "recipe", "models"]
+    tensors: int
+    parameters: int
+    utterances: dict[str, dict[str, int]]
+    """Of a study, by domain and split."""
+
+    diagnostics: Diagnostics | None
+    """None for a lone model."""
+
+    estimates: list[Estimate]
+    warnings: list[str]
+
+
+def check(
+    target: str | Path | Sequence[str | Path],
+    *,
+    base: str | Path | None = None,
+    device: str | None = None,
+    on_progress: _Listener = None,
+) -> CheckReport:
+    """Check a study file, a recipe file or a list of models. Raises InputError if they cannot be merged.
+
+    Task vectors of a list of models are taken from `base`, or else from the first. `on_progress` gets the tensors
+    compared, and their total.
+    """
+    targets = [str(one) for one in ([target] if isinstance(target, str | Path) else target)]
+    files = [Path(one) for one in targets if Path(one).suffix.lower() in (".yaml", ".yml", ".json")]
+    if not targets or (files and len(targets) > 1):
+        raise InputError("name one study file, one recipe file, or one or more models.")
+    if not files:
+        return _check_models(targets, str(base) if base else None, choose_device(device or "auto"), on_progress)
+    if base:
+        raise InputError(f"--base is for a list of models. Set `base_model` in {files[0]} instead.")
+    content = read_yaml(files[0])
+    if isinstance(content, dict) and (_STUDY_KEYS & content.keys() or isinstance(content.get("models"), dict)):
+        return _check_study(Problem(files[0], {}, device), on_progress)
+    return _check_recipe("recipe", Recipe.load(files[0]), {}, choose_device(device or "auto"), on_progress)
+
+
+def _check_models(written: Sequence[str], base: str | None, device: str, listener: _Listener) -> CheckReport:
+    """As their soup would be."""
+    labels = {locate(name, [Path.cwd()]): name for name in [*filter(None, [base]), *written]}
+    content = {"merge_method": "linear", "parameters": {"weight": 1}, "models": list(labels)}
+    recipe = Recipe.parse({**content, "base_model": next(iter(labels)) if base else None})
+    return _check_recipe("models", recipe, labels, device, listener)
+
+
+def _check_recipe(
+    kind: Literal["recipe", "models"], recipe: Recipe, labels: Mapping[str, str], device: str, listener: _Listener
+) -> CheckReport:
+    load = ModelLoader(recipe.base_model)
+    merged = FileMerge(recipe, load, device).unrefitted(recipe.recalibrated(lambda *_: None))
+    names = named_models(recipe)
+    base = recipe.base_model or next((block.base for block in recipe.blocks().values() if block.base), names[0])
+    parents = {labels.get(name) or _short(name): load(name) for name in names if name != base}
+    diagnostics = diagnose(labels.get(base) or _short(base), load(base), parents, listener) if parents else None
+    estimates, doubt = merge_costs(merged)
+    warnings = [*(diagnostics.warnings() if diagnostics else ()), *filter(None, [doubt])]
+    if recipe.refit or any(any(block.calibrations) for block in recipe.blocks().values()):
+        warnings.append("The estimates leave out calibration and the refit, which may take far more.")
+    return CheckReport(kind, *_size(merged), {}, diagnostics, estimates, warnings)
+
+
+def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
+    base, parents = problem.checkpoints[BASE], {name: problem.checkpoints[name] for name in problem.study.models}
+    diagnostics = diagnose("the base", base, parents, listener)
+    utterances = {
+        domain: {str(split): len(sets[domain]) for split, sets in problem.data.items() if domain in sets}
+        for domain in problem.study.domains
+    }
+    warnings = [*diagnostics.warnings(), *data_warnings(problem), *problem.notes]
+    return CheckReport("study", *_size(base), utterances, diagnostics, search_costs(problem), warnings)
+
+
+def _size(model: Checkpoint) -> tuple[int, int]:
+    shapes = [info.shape for name, info in model.tensors.items() if name not in model.ties]
+    return len(shapes), sum(map(math.prod, shapes))
+
+
+def _short(reference: str) -> str:
+    return reference.replace(f"{Path.cwd()}/", "") if Path.cwd().name else reference

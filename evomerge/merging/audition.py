@@ -1,0 +1,114 @@
+"""The quick transcription check: whether a merge still transcribes a few clips about as well as some parent does."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.views import View
+from evomerge.errors import InputError
+from evomerge.evaluation.counts import score
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
+from evomerge.evaluation.normalizers import plain
+from evomerge.evaluation.speech_set import checked_audio
+from evomerge.files import write_json
+from evomerge.speech.nemo import read_manifest
+
+_CLIPS = 6
+_RUNAWAY = 3, 20
+"""A transcript has run away beyond so many times the reference's characters, and so many more."""
+
+_FAR_WORSE = 1.5, 0.15
+"""An error rate is far worse beyond so many times another, and so much more. A few clips are a noisy measure."""
+
+
+@dataclass(frozen=True)
+class Hearing:
+    model: str
+    transcripts: list[str]
+    cer: float
+    """No clip counts for more errors than it has characters, so that one runaway does not decide."""
+
+    empty: int
+    runaway: int
+
+
+class Audition:
+    def __init__(self, model: Checkpoint, manifest: Path, language: str | None, device: str) -> None:
+        """Reads the clips, so that bad data is found before the merge. `model` has the merge's config and tokenizer."""
+        self._manifest, self._device = manifest, device
+        spoken = [utterance for utterance in read_manifest(manifest, language) if plain(utterance.text)]
+        if not spoken:
+            raise InputError(f"{manifest}: every transcript is empty, so it has no error rate. Fill in `text`.")
+        count = min(_CLIPS, len(spoken))
+        self._utterances = [spoken[index * len(spoken) // count] for index in range(count)]
+        self._evaluator = _evaluator_as_written(model, device)
+        self._evaluator.check_language(language)
+        for utterance in self._utterances:
+            checked_audio(utterance, self._evaluator)
+
+    def judge(self, merge: Checkpoint, parents: Sequence[Checkpoint]) -> tuple[dict[str, Any], str | None]:
+        """The report, and the failure if any. Parents are heard in turn, until one is not far better than the merge."""
+        ours, clips = self._hear(merge, self._evaluator), len(self._utterances)
+        theirs: list[Hearing] = []
+        if 2 * ours.empty > clips:
+            failure = f"the merge's transcript is empty for {ours.empty} of {clips} clips."
+        elif 2 * ours.runaway > clips:
+            failure = f"the merge's transcript runs away for {ours.runaway} of {clips} clips."
+        else:
+            failure = None
+            for parent in parents:
+                theirs.append(self._hear(parent, self._evaluator_for(parent, merge)))
+                if ours.cer <= _FAR_WORSE[0] * theirs[-1].cer + _FAR_WORSE[1]:
+                    break
+            else:
+                failure = (
+                    f"the merge gets {ours.cer:.0%} of the characters of {clips} clips wrong, and its worst parent "
+                    f"{max(hearing.cer for hearing in theirs):.0%}."
+                )
+        report = {
+            "passed": not failure,
+            "data": str(self._manifest),
+            "references": [utterance.text for utterance in self._utterances],
+            "merge": vars(ours),
+            "parents": [vars(hearing) for hearing in theirs],
+        }
+        return report, failure and f"{failure} Check the recipe, and that --language is that of the clips."
+
+    def _evaluator_for(self, parent: Checkpoint, merge: Checkpoint) -> Evaluator:
+        """The merge's own, unless the merge is a splice, and so has other layers."""
+        if parent.tensors.keys() | parent.ties.keys() == merge.tensors.keys() | merge.ties.keys() and all(
+            parent.info(name).shape == info.shape for name, info in merge.tensors.items()
+        ):
+            return self._evaluator
+        return open_evaluator(parent, EvaluatorOptions(), self._device)
+
+    def _hear(self, model: Checkpoint, evaluator: Evaluator) -> Hearing:
+        evaluator.load(model)
+        prepared = [evaluator.prepare(checked_audio(one, evaluator), one.language) for one in self._utterances]
+        texts = [transcript.text for transcript in evaluator.transcribe(prepared, [()] * len(prepared))]
+        edits = [score(one.text, text, (), plain).characters for one, text in zip(self._utterances, texts, strict=True)]
+        lengths = [len(plain(text)) for text in texts]
+        return Hearing(
+            model.label,
+            texts,
+            cer=sum(min(one.errors, one.length) for one in edits) / sum(one.length for one in edits),
+            empty=lengths.count(0),
+            runaway=sum(n > _RUNAWAY[0] * one.length + _RUNAWAY[1] for n, one in zip(lengths, edits, strict=True)),
+        )
+
+
+def _evaluator_as_written(model: Checkpoint, device: str) -> Evaluator:
+    """An evaluator reads the tokenizer from a folder, and that of aligned vocabularies lies in none yet."""
+    companions = model.companions()
+    if not any(isinstance(content, bytes) for content in companions.values()):
+        return open_evaluator(model, EvaluatorOptions(), device)
+    with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
+        written = View(model)
+        written.folder = Path(scratch)
+        for name, content in companions.items():
+            (written.folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
+        write_json(written.folder / "config.json", model.config)
+        return open_evaluator(written, EvaluatorOptions(), device)

@@ -1,0 +1,51 @@
+"""Estimates of what a merge will take, from a sample of its tensors."""
+
+import math
+import re
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.merging.validation import Inspected
+
+_DISK_BYTES_PER_SECOND = 1e8, 2e9
+_LIBRARY_BYTES = 3e8
+_WORKING_COPIES = 2, 8
+"""Of the largest tensor in float32, beside the inputs. The methods differ."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    what: str
+    low: float
+    high: float
+    unit: str
+    """`seconds` or `bytes`."""
+
+    basis: str
+
+
+def merge_costs(merged: MergedCheckpoint) -> tuple[list[Estimate], str | None]:
+    """Computes two layers of each stack, and what lies outside them. Also returns any fault that they show."""
+    alike = defaultdict(list)
+    for name, info in merged.tensors.items():
+        alike[info, re.sub(r"\.\d+\.", ".", name)].append(name)
+    sample, seconds = Inspected(merged), 0.0
+    for names in alike.values():
+        # The first counts once, since it may pay for hashing, compiling or a pass over the whole model.
+        for name, count in zip(names[:2], (1, len(names) - 1), strict=False):
+            started = time.perf_counter()
+            sample.read(name)
+            seconds += count * (time.perf_counter() - started)
+    size = sum(info.nbytes for info in merged.tensors.values())
+    slow, fast = (size / pace for pace in _DISK_BYTES_PER_SECOND)
+    largest, (few, many) = 4 * max(math.prod(info.shape) for info in merged.tensors.values()), _WORKING_COPIES
+    memory = [_LIBRARY_BYTES + largest * copies for copies in (few, many + 2 * len(merged.inputs))]
+    estimates = [
+        Estimate("time to merge", seconds / 2 + fast, seconds * 2 + slow, "seconds", "a sample of tensors, timed here"),
+        Estimate("memory", memory[0], memory[1], "bytes", "the largest tensor; mapped files come on top"),
+        Estimate("output", size, size, "bytes", "the tensors, unquantised"),
+    ]
+    odd = sample.outliers
+    return estimates, f"The merge will fail validation: {odd[0]}." if odd else None

@@ -1,0 +1,70 @@
+"""Writing a merge: validated in the pass that writes it, with its report and provenance beside it."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.views import View
+from evomerge.checkpoints.writer import Destination, write_checkpoint
+from evomerge.errors import InputError
+from evomerge.merging.audition import Audition
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.merging.provenance import provenance
+from evomerge.merging.recipe import Recipe
+from evomerge.merging.validation import Inspected
+
+
+class _ReadTwice(View):
+    """Keeps each tensor from its first reading to its second, so that none is merged again for the audition."""
+
+    def __init__(self, inner: Checkpoint) -> None:
+        super().__init__(inner)
+        self._kept: dict[str, Tensor] = {}
+
+    def read(self, name: str) -> Tensor:
+        if name in self._kept:
+            return self._kept.pop(name)
+        return self._kept.setdefault(name, super().read(name))
+
+
+def publish(
+    merged: MergedCheckpoint,
+    recipe: Recipe,
+    parents: Mapping[str, Checkpoint],
+    out: Path | Destination,
+    *,
+    audition: Audition | None = None,
+    strict: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """`parents` go by their names in `recipe`. Odd weights or transcripts are logged, and with `strict` raise."""
+    out = out if isinstance(out, Destination) else Destination(out)
+    inspected = Inspected(merged)
+    model = _ReadTwice(inspected) if audition else inspected
+    failures: list[str] = []
+
+    def note(failure: str | None) -> None:
+        if failure and strict:
+            raise InputError(f"validation failed, so nothing was written: {failure} Without --strict it is written.")
+        failures.extend([failure] if failure else [])
+
+    with provenance(recipe, parents) as origin:
+
+        def record() -> dict[str, Any]:
+            note(inspected.failure())
+            tiers = {**inspected.report(), "transcription": None}
+            if audition:
+                tiers["transcription"], failure = audition.judge(model, list(parents.values()))
+                note(failure)
+            notes = {"metadata": dict(metadata)} if metadata else {}
+            return {**origin(), **notes, "validation": {"passed": not failures, "failures": failures, **tiers}}
+
+        write_checkpoint(model, out, record, metadata or {})
+    for failure in failures:
+        logging.getLogger("evomerge").warning(
+            f"WARNING: {out.path} is written, but FAILED VALIDATION: {failure} The report is {out.record_path}."
+        )

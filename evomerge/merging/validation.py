@@ -1,0 +1,137 @@
+"""Comparing a merge's tensors with its parents' as they are read.
+
+Wrong shapes, NaN and infinity never get this far, since `MergedCheckpoint` refuses them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evomerge.checkpoints.views import View
+from evomerge.merging.merged import MergedCheckpoint
+
+_SAMPLE = 1024
+_FEWEST = 16
+"""Fewer entries have no distribution to speak of."""
+
+_SCALE_SLACK, _SPREAD_SLACK = 1 / 3, 5.0
+"""A merge may lie this share of the parents' size from the nearest one, plus so many times their differences."""
+
+_VANISHED = 0.1
+"""Below this share of another's size, a tensor is as good as zero."""
+
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor beside its parents, on a sample of the entries. Sizes and distances are root mean squares."""
+
+    name: str
+    mean: float
+    std: float
+    parent_means: list[float]
+    parent_stds: list[float]
+    size: float
+    """As a multiple of the parent's that is closest in size."""
+
+    distance: float
+    """From the nearest parent, as a multiple of the largest parent's size."""
+
+    allowed: float
+
+    @property
+    def is_odd(self) -> bool:
+        return self.distance > self.allowed or self.size < _VANISHED
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} is {self.size:.3g} times the size of its parents, and differs from the nearest by "
+            f"{self.distance:.0%}"
+        )
+
+
+def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison | None:
+    """None if there is nothing to go by."""
+    if not (merged.is_floating_point() and merged.numel() >= _FEWEST):
+        return None
+    places = _places(merged.numel())
+    rows = np.stack([tensor.take(places.to(tensor.device)).cpu().double().numpy() for tensor in (merged, *parents)])
+    ours, theirs = rows[0], rows[1:]
+    size, sizes = _rms(ours), _rms(theirs)
+    if sizes.min() <= _VANISHED * sizes.max():  # It began as zeros, and is all task vector: any size may be right.
+        return None
+    spread = _rms(theirs - theirs[0]).sum()
+    means, stds = rows.mean(axis=1).tolist(), rows.std(axis=1).tolist()
+    return Comparison(
+        name,
+        means[0],
+        stds[0],
+        means[1:],
+        stds[1:],
+        size=float(size / sizes[np.abs(sizes - size).argmin()]),
+        distance=float(_rms(theirs - ours).min() / sizes.max()),
+        allowed=float(_SCALE_SLACK + _SPREAD_SLACK * spread / sizes.max()),
+    )
+
+
+class Inspected(View):
+    """A merge whose tensors are compared with their parents as they are read."""
+
+    def __init__(self, merged: MergedCheckpoint) -> None:
+        super().__init__(merged)
+        self._merged = merged
+        self.comparisons: dict[str, Comparison | None] = {}
+
+    def read(self, name: str) -> Tensor:
+        tensor, parents = self._merged.read_with_inputs(name)
+        is_copy = any(tensor is parent for parent in parents)
+        self.comparisons[name] = None if is_copy else compare(name, tensor, parents)
+        return tensor
+
+    @property
+    def outliers(self) -> list[Comparison]:
+        """The worst first."""
+        odd = (one for one in self.comparisons.values() if one and one.is_odd)
+        return sorted(odd, key=lambda one: (-one.distance / one.allowed, one.name))
+
+    def failure(self) -> str | None:
+        if not (odd := self.outliers):
+            return None
+        return (
+            f"the weights are unlike the parents' in {len(odd)} of {len(self.comparisons)} tensors. At worst, "
+            f"{odd[0]}. Check `weight`, `lambda` and `normalize`."
+        )
+
+    def report(self) -> dict[str, Any]:
+        """Of the tensors read so far."""
+        sizes, odd = [one.size for one in self.comparisons.values() if one], self.outliers
+        sound = {"passed": True, "tensors": len(self.comparisons)}  # Either fault would have ended the reading.
+        return {
+            "shapes": sound,
+            "finiteness": sound,
+            "distributions": {
+                "passed": not odd,
+                "tensors": len(sizes),
+                "sizes": [min(sizes), max(sizes)] if sizes else None,
+                "odd": len(odd),
+                "worst": [vars(one) for one in odd[:_LISTED]],
+            },
+        }
+
+
+@lru_cache(256)
+def _places(count: int) -> Tensor:
+    """Drawn at random, since a stride could fall on one column. They are the same for every tensor of this size."""
+    if count <= _SAMPLE:
+        return torch.arange(count)
+    return torch.from_numpy(np.sort(np.random.default_rng(0).integers(count, size=_SAMPLE)))
+
+
+def _rms(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(rows).mean(axis=-1))

@@ -1,0 +1,77 @@
+"""What can be said of a study before it runs: doubts about its data, and estimates of its time and memory."""
+
+import math
+import os
+import time
+
+from evomerge.merging.costs import Estimate
+from evomerge.searching.problem import Problem
+from evomerge.searching.seating import fit_workers
+from evomerge.searching.space import BASE
+
+_TIMED_CLIPS = 4
+_FEW_WORDS = 200
+_TRIAL_UTTERANCES = 8, 64
+"""What a trial costs, in utterances at full fidelity: a short race by a shortcut, and a long one without."""
+
+_DEFAULT_TRIALS = 60
+_DRIVER_BYTES, _WORKER_BYTES, _WORKER_COPIES = 2e9, 1.6e9, 3
+"""Fitted to the searches in `docs/performance.md`. The copies are of the model, in float32."""
+
+
+def data_warnings(problem: Problem) -> list[str]:
+    found = []
+    steering = {clip for dev in problem.data["dev"].values() for clip in dev.clips}
+    for split, sets in problem.data.items():
+        for name, data in sets.items():
+            counts = {
+                "have an empty transcript": data.lengths.count(0),
+                "repeat the audio of another": len(data) - len(set(data.clips)),
+                "are in a dev set too": sum(clip in steering for clip in data.clips) if split == "test" else 0,
+            }
+            found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]
+            words = sum(len(utterance.text.split()) for utterance in data.utterances)
+            if split == "dev" and words < _FEW_WORDS and problem.study.domains[name].metric == "wer":
+                found.append(f"{name} dev has {words} words, so one error moves its rate by {100 / words:.1f} points.")
+    if not problem.data["test"]:
+        found.append("No domain has a test set, so the winner's figures will be those that it was chosen on.")
+    return found
+
+
+def search_costs(problem: Problem) -> list[Estimate]:
+    """Decodes a few dev clips with the base."""
+    pace, options = _seconds_per_utterance(problem), problem.options
+    dev, test = (sum(map(len, problem.data[split].values())) for split in ("dev", "test"))
+    basis = f"{pace:.2f} s a clip, timed here"
+    first = (0.7 * pace * dev, 2.5 * pace * dev)  # Calibration, and the base's race, come on top of trial 0.
+    trials = options.trials or (math.inf if options.minutes else _DEFAULT_TRIALS)
+    limit = 60 * (options.minutes or math.inf)
+    # Finalists and the refit take up to four more passes over dev. Trial 0 is scored whatever the limit.
+    low, high = (
+        max(start, min(limit, start + pace * (trials * min(cost, dev) + passes * dev)))
+        for start, cost, passes in zip(first, _TRIAL_UTTERANCES, (0, 4), strict=True)
+    )
+    final = pace * (len(problem.baseline_recipes) * (dev + test) + test)
+
+    model = 4 * sum(math.prod(info.shape) for info in problem.checkpoints[BASE].tensors.values())
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    workers, _ = fit_workers(os.cpu_count() or 1, installed / 2, model, options.workers)
+    mapped = sum(file.stat().st_size for file in {f for one in problem.checkpoints.values() for f in one.files})
+    memory = _DRIVER_BYTES + mapped + workers * (_WORKER_BYTES + _WORKER_COPIES * model)
+    return [
+        Estimate("time to a first result", *first, "seconds", basis),
+        Estimate("time to fix the winner", low, high, "seconds", "the same, and the study's limits"),
+        Estimate("final scoring, on top", 0.5 * final, 1.3 * final, "seconds", "the same, with nothing cached"),
+        Estimate("memory", 0.8 * memory, 1.4 * memory, "bytes", f"the model's size, and {workers} CPU workers"),
+    ]
+
+
+def _seconds_per_utterance(problem: Problem) -> float:
+    evaluator = problem.evaluator
+    clips = [(data, index) for data in problem.data["dev"].values() for index in range(len(data))]
+    count = min(len(clips), _TIMED_CLIPS)
+    prepared = [data.prepare(index) for data, index in (clips[n * len(clips) // count] for n in range(count))]
+    evaluator.load(problem.checkpoints[BASE])
+    started = time.perf_counter()
+    evaluator.transcribe(prepared, [()] * count)
+    return (time.perf_counter() - started) / count

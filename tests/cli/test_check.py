@@ -1,0 +1,92 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import evomerge
+from tiny import edited, save_clips, save_fine_tune, save_whisper, weights
+
+
+def test_diagnostics_agree_with_whole_model_arithmetic(family, cli):
+    status, out, _ = cli("check", family / "a", family / "b", "--base", family / "base", "--json")
+    found = json.loads(out)["diagnostics"]
+    base, a, b = (weights(family / name) for name in ("base", "a", "b"))
+
+    def delta(model, part=""):
+        return torch.cat([(model[name].double() - base[name]).flatten() for name in base if part in name])
+
+    vector, [pair] = found["task_vectors"][str(family / "a")], found["pairs"]
+    products = delta(a) * delta(b)
+    assert status == 0
+    assert vector["norm"] == pytest.approx(delta(a).norm())
+    assert vector["module_norms"] == pytest.approx(
+        {m: float(delta(a, f"model.{m}.").norm()) for m in ("encoder", "decoder")}
+    )
+    assert pair["cosine"] == pytest.approx(torch.cosine_similarity(delta(a), delta(b), dim=0))
+    assert pair["sign_conflicts"] == pytest.approx((products < 0).sum() / (products != 0).sum())
+    assert json.loads(out)["warnings"] == []
+
+
+def test_entries_that_one_model_left_alone_are_no_conflict(tmp_path):
+    for name, values in {"base": [1, 1, 1, 1], "a": [2, 2, 2, 1], "b": [2, 0, 1, 0], "same": [1, 1, 1, 1]}.items():
+        save_file({"w": torch.tensor(values).float()}, tmp_path / f"{name}.safetensors")
+    report = evomerge.check([tmp_path / f"{name}.safetensors" for name in ("base", "a", "b", "same")])
+    assert [(pair.cosine, pair.sign_conflicts) for pair in report.diagnostics.pairs] == [(0, 0.5), *[(None, None)] * 2]
+    assert ["same.safetensors has the same weights" in warning for warning in report.warnings] == [True]
+
+
+def test_strangers_grafts_and_copies_are_named(family, tmp_path, cli):
+    stranger, graft = save_whisper(tmp_path / "stranger", seed=9), shutil.copytree(family / "b", tmp_path / "graft")
+    decoder = {name: tensor for name, tensor in weights(stranger).items() if name.startswith("model.decoder")}
+    save_file(weights(graft) | decoder, graft / "model.safetensors")
+    copy = shutil.copytree(family / "a", tmp_path / "copy")
+    status, out, _ = cli("check", family / "a", stranger, graft, copy, "--base", family / "base")
+    warnings = [line.removeprefix("WARNING: ") for line in out.splitlines() if line.startswith("WARNING")]
+    assert status == 0
+    assert [warning.partition(":")[0] for warning in warnings[:2]] == [
+        f"{stranger} does not descend from {family / 'base'}",
+        f"{graft} does not descend from {family / 'base'} in decoder",
+    ]
+    assert warnings[2].startswith(f"{family / 'a'} and {copy} changed")
+
+
+def test_a_recipe_gets_its_output_size_and_a_forecast_of_validation(family, tmp_path):
+    models = [str(save_fine_tune(family / "base", tmp_path / name, seed, 0.01)) for seed, name in enumerate("xy")]
+    recipe = {"merge_method": "linear", "parameters": {"weight": 1, "normalize": False}, "models": models}
+    evomerge.Recipe.parse(recipe).save(tmp_path / "sum.yaml")
+    report = evomerge.check(tmp_path / "sum.yaml")
+    [output] = [estimate for estimate in report.estimates if estimate.what == "output"]
+    assert output.low == 4 * report.parameters == sum(tensor.nbytes for tensor in weights(tmp_path / "x").values())
+    assert ["will fail validation" in warning for warning in report.warnings] == [True]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["sum.yaml", "x", "y"]
+
+
+def test_a_study_gets_doubts_about_its_data_and_estimates_that_follow_its_limits(study, tmp_path, cli):
+    save_clips(tmp_path / "gappy.jsonl", ["a b", "", "c"], seed=9)
+    changed = edited(study, tmp_path, str(study.parent / "i-dev.jsonl"), str(tmp_path / "gappy.jsonl"))
+    report = evomerge.check(edited(changed, tmp_path, "seed: 0", "minutes: 600"))
+    assert report.utterances == {"fr": {"dev": 5, "test": 5}, "it": {"dev": 3, "test": 5}}
+    assert "it dev: 1 of 3 clips have an empty transcript." in report.warnings
+    assert "it dev has 3 words, so one error moves its rate by 33.3 points." in report.warnings
+    assert [(e.low, e.high) for e in report.estimates if e.what == "time to fix the winner"] == [(36000, 36000)]
+    assert "10 h" in cli("check", changed)[1]
+
+
+def test_what_cannot_be_merged_exits_2(family, study, tmp_path, cli):
+    wide, spoilt = save_whisper(tmp_path / "wide", d_model=32), shutil.copytree(family / "b", tmp_path / "spoilt")
+    tensors = weights(spoilt)
+    tensors["model.encoder.layers.1.fc1.bias"][3] = torch.nan
+    save_file(tensors, spoilt / "model.safetensors")
+    for arguments, message in [
+        ([family / "a", wide], "wide has d_model 32"),
+        ([family / "a", spoilt], "spoilt: model.encoder.layers.1.fc1.bias holds NaN"),
+        ([spoilt, family / "a"], "spoilt: model.encoder.layers.1.fc1.bias holds NaN"),
+        ([edited(study, tmp_path, "domains:", "domians:")], "Did you mean 'domains'?"),
+        ([study, family / "a"], "name one study file"),
+        ([study, "--base", family / "a"], "Set `base_model`"),
+        ([tmp_path / "gone.yaml"], "No such file"),
+    ]:
+        status, out, err = cli("check", *arguments)
+        assert (status, out, message in err) == (2, "", True), err
