@@ -166,13 +166,13 @@ class MergedCheckpoint(Checkpoint):
         return result.reshape(plan.info.shape)
 
     def _parents(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> Parents:
-        stored, inputs = [torch.atleast_1d(tensor) for tensor in tensors], list(plan.inputs)
+        stored, inputs = [tensor if tensor.ndim else tensor[None] for tensor in tensors], list(plan.inputs)
         base, origin = (stored.pop(0), inputs.pop(0)) if step.has_base else (None, None)
         grams = [self._engine.widen(file.read(plan.name)) if file else None for file in step.statistics]
         identities = [f"{origin} {own} {digest}" for own, digest in zip(inputs, step.digests, strict=True)]
         whole = WholeModel(
             partial(self._all_parents, step.scope),
-            partial(self._scope_size, step.scope),
+            lambda: self._scope_sizes[step.scope],
             partial(self._scope_identity, step.scope),
             self._memo,
             self._surveys.setdefault(step.scope, {}),
@@ -192,8 +192,9 @@ class MergedCheckpoint(Checkpoint):
             assert plan.step
             yield self._parents(plan, plan.step, self._inputs(plan, len(plan.sources)))
 
-    def _scope_size(self, scope: Hashable) -> int:
-        return sum(math.prod(plan.info.shape) for plan in self._scopes[scope])
+    @cached_property
+    def _scope_sizes(self) -> Mapping[Hashable, int]:
+        return {scope: sum(math.prod(plan.info.shape) for plan in plans) for scope, plans in self._scopes.items()}
 
     def _scope_identity(self, scope: Hashable) -> str:
         if scope not in self._scope_identities:
@@ -215,6 +216,5 @@ class MergedCheckpoint(Checkpoint):
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Most tensors that differ do so at once, and `torch.equal` may read far before it notices."""
-    first = (tensor[:1] if tensor.ndim > 1 else tensor for tensor in (a, b))
-    return torch.equal(*first) and torch.equal(a, b)
+    """Most tensors that differ do so at once, and on several threads `torch.equal` is slow to notice."""
+    return (a.ndim < 2 or torch.equal(a[:1], b[:1])) and torch.equal(a, b)

@@ -19,8 +19,10 @@ from evomerge.strategies.task_vectors import (
     WEIGHT,
     Sparsifier,
     TaskVectorMethod,
+    keep,
     trim,
 )
+from evomerge.tensors.selection import Cut
 
 _DROP = Parameter("density", "probability of keeping an entry", 1.0, True, (0, 1), SearchRange(0.1, 0.7, 1))
 _KEEP = Parameter("keep", "probability of keeping an entry after the trim", 1.0, True, (0, 1), SearchRange(0.3, 0.9, 1))
@@ -82,10 +84,12 @@ class TiesDare(TaskVectorMethod):
     random = True
     elects = True
 
-    def sparsifier(self, parents: Parents, settings: Settings, model: int) -> Sparsifier:
-        cut = trim(parents, model, settings.models[model]["density"])
-        dropped = drop_and_rescale(settings.models[model]["keep"], parents, settings, model)
-        return lambda tau, chunk: dropped(tau * cut.keeps(tau, chunk.start), chunk)
+    def sparsifiers(self, parents: Parents, settings: Settings) -> list[Sparsifier]:
+        def trimmed_and_dropped(model: int, cut: Cut) -> Sparsifier:
+            dropped = drop_and_rescale(settings.models[model]["keep"], parents, settings, model)
+            return lambda tau, chunk: dropped(keep(cut, tau, chunk), chunk)
+
+        return [trimmed_and_dropped(*one) for one in enumerate(trim(parents, settings.each("density")))]
 
 
 class DellaLinear(TaskVectorMethod):

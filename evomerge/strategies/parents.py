@@ -1,18 +1,24 @@
 """What a merge method works on: one tensor of every input, in chunks, and the model around it."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
-from typing import Any, TypeVar
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.memo import Memo
-from evomerge.tensors.selection import Cut, Receiver, cut_differences, ranked
+from evomerge.tensors.selection import Cut, Receiver, cut_largest, ranked
+
+if TYPE_CHECKING:
+    from evomerge.tensors.fused import Fused
 
 _Result = TypeVar("_Result")
+
+_WORTH_COMPILING = 2**16
+"""Entries of the whole model."""
 
 
 class Chunk:
@@ -103,11 +109,22 @@ class Parents:
 
         return self.remember("inner products", lambda: self.total(products))
 
-    def largest(self, model: int, count: int) -> Cut:
-        """Keeps that many entries of a model's task vector."""
-        assert self.stored_base is not None
-        remember = partial(self.remember, model=model)
-        return cut_differences(self.stored[model], self.stored_base, count, self.engine, remember)
+    @cached_property
+    def fused(self) -> "Fused | None":
+        """The compiled loops, where they apply and pay."""
+        if self.stored_base is None or self.engine.device != "cpu" or self.whole.size() < _WORTH_COMPILING:
+            return None
+        if any(tensor.dtype == torch.float64 for tensor in (self.stored_base, *self.stored)):
+            return None
+        from evomerge.tensors.fused import Fused
+
+        return Fused(self.stored_base, self.stored, self.engine)
+
+    def largest(self, counts: Mapping[int, int]) -> list[Cut]:
+        """For each of these models, what keeps that many entries of its task vector."""
+        if self.fused:
+            return self.fused.cuts(counts, lambda model, compute: self.remember("histogram", compute, model))
+        return [cut_largest(self.in_one().tau(model), count) for model, count in counts.items()]
 
     def remember(self, key: Hashable, compute: Callable[[], _Result], model: int | None = None) -> _Result:
         """What depends on `key` and the parents alone, or on one of them and the base. A search keeps it for later."""

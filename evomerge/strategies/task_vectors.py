@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from evomerge.errors import InputError
 from evomerge.strategies.parameters import LAMBDA, Parameter, SearchRange
 from evomerge.strategies.parents import Chunk, Parents
 from evomerge.strategies.strategy import MergeStrategy, Settings
-from evomerge.tensors.selection import EVERYTHING, NOTHING, Cut, flat, is_fusable
+from evomerge.tensors.selection import NOTHING, Cut
 
 Sparsifier = Callable[[Tensor, Chunk], Tensor]
 """Takes a chunk's part of one model's task vector."""
@@ -26,9 +26,14 @@ RESCALE = Parameter("rescale", "restore each task vector's L1 norm after sparsif
 INT8_MASK = Parameter("int8_mask", "accepted for mergekit's recipes; no effect", False)
 
 
-def trim(parents: Parents, model: int, density: float) -> Cut:
+def trim(parents: Parents, densities: Sequence[float]) -> list[Cut]:
     """Keeps the ⌊density · n⌋ largest magnitudes, and at least one unless the density is zero."""
-    return parents.largest(model, max(int(density * parents.shape.numel()), int(density > 0)))
+    size = parents.shape.numel()
+    return parents.largest({model: max(int(d * size), int(d > 0)) for model, d in enumerate(densities)})
+
+
+def keep(cut: Cut, tau: Tensor, chunk: Chunk) -> Tensor:
+    return tau * cut.keeps(tau, chunk.start)
 
 
 def elect(votes: Sequence[Tensor]) -> list[Tensor]:
@@ -54,13 +59,16 @@ class TaskVectorMethod(MergeStrategy):
     def sparsifier(self, parents: Parents, settings: Settings, model: int) -> Sparsifier:
         return lambda tau, _: tau
 
+    def sparsifiers(self, parents: Parents, settings: Settings) -> list[Sparsifier]:
+        return [self.sparsifier(parents, settings, model) for model in range(len(parents))]
+
     def check(self, settings: Settings) -> None:
         if self.elects and settings.shared["normalize"] and min(settings.each("weight"), default=0) < 0:
             raise InputError("with `normalize`, a negative weight cancels its own sign. Set `normalize: false`.")
 
     def merge(self, parents: Parents, settings: Settings) -> Tensor:
         weights, normalize = settings.each("weight"), settings.shared["normalize"]
-        sparsifiers = [self.sparsifier(parents, settings, model) for model in range(len(parents))]
+        sparsifiers = self.sparsifiers(parents, settings)
         if settings.shared.get("rescale"):
             sparsifiers = [restoring_l1_norm(sparsify, parents, model) for model, sparsify in enumerate(sparsifiers)]
 
@@ -97,31 +105,18 @@ class Ties(TaskVectorMethod):
     parameters: tuple[Parameter, ...] = (WEIGHT, TRIM, LAMBDA, MEAN, RESCALE, INT8_MASK)
     elects = True
 
-    def cut(self, parents: Parents, settings: Settings, model: int) -> Cut:
-        return trim(parents, model, settings.models[model]["density"])
+    def cuts(self, parents: Parents, densities: Sequence[float]) -> list[Cut]:
+        return trim(parents, densities)
 
-    def sparsifier(self, parents: Parents, settings: Settings, model: int) -> Sparsifier:
-        cut = self.cut(parents, settings, model)
-        return lambda tau, chunk: tau * cut.keeps(tau, chunk.start)
+    def sparsifiers(self, parents: Parents, settings: Settings) -> list[Sparsifier]:
+        return [partial(keep, cut) for cut in self.cuts(parents, settings.each("density"))]
 
     def merge(self, parents: Parents, settings: Settings) -> Tensor:
-        base, engine, shared = parents.stored_base, parents.engine, settings.shared
-        assert base is not None
-        if shared["rescale"] or not is_fusable([base, *parents.stored], engine):
+        shared = settings.shared
+        if shared["rescale"] or not parents.fused:
             return super().merge(parents, settings)
-        from evomerge.tensors.kernels import ties
-
-        cuts = [self.cut(parents, settings, model) for model in range(len(parents))]
-        thresholds, lasts = np.array([cut.threshold for cut in cuts], np.float32), np.array([cut.last for cut in cuts])
-        rest = np.array(settings.each("weight"), np.float32), bool(shared["normalize"]), float(shared["lambda"])
-        merged = engine.empty(base.shape, torch.float32)
-
-        def fill(chunk: Chunk) -> None:
-            models = tuple(flat(theta[chunk.rows]) for theta in parents.stored)
-            ties(flat(base[chunk.rows]), models, thresholds, lasts - chunk.start, *rest, flat(merged[chunk.rows]))
-
-        parents.visit(fill)
-        return merged
+        cuts = self.cuts(parents, settings.each("density"))
+        return parents.fused.ties(cuts, settings.each("weight"), bool(shared["normalize"]), shared["lambda"])
 
 
 class WholeModelTies(Ties):
@@ -132,12 +127,11 @@ class WholeModelTies(Ties):
     parameters = (replace(WEIGHT, default=1.0), replace(TRIM, default=0.2), LAMBDA, MEAN, RESCALE)
     whole_model = True
 
-    def cut(self, parents: Parents, settings: Settings, model: int) -> Cut:
-        densities, size = settings.each("density"), parents.whole.size()
-        if not 0 < densities[model] < 1:
-            return EVERYTHING if densities[model] else NOTHING
+    def cuts(self, parents: Parents, densities: Sequence[float]) -> list[Cut]:
+        size = parents.whole.size()
         ranks = [[max(0, size - int(density * size) - 1)] for density in densities]
-        return Cut(parents.whole.ranked("magnitudes", magnitudes, ranks)[model][0])
+        found = parents.whole.ranked("magnitudes", magnitudes, ranks)
+        return [Cut(least) if density else NOTHING for density, [least] in zip(densities, found, strict=True)]
 
 
 def magnitudes(chunk: Chunk) -> list[Tensor]:
@@ -163,7 +157,7 @@ class Breadcrumbs(TaskVectorMethod):
         size, own = parents.shape.numel(), settings.models[model]
         kept = int(own["density"] * size)
         dropped = min(int(own["gamma"] * size), size - kept)
-        outliers, both = parents.largest(model, dropped), parents.largest(model, dropped + kept)
+        [outliers], [both] = (parents.largest({model: count}) for count in (dropped, dropped + kept))
         return lambda tau, chunk: tau * (both.keeps(tau, chunk.start) & ~outliers.keeps(tau, chunk.start))
 
 

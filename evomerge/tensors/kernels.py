@@ -1,7 +1,4 @@
-"""Compiled loops over flat float32 arrays. `selection.py` and TIES hold their plain twins, which give the same bits.
-
-Importing Numba takes half a second, so this module is imported only for a tensor that is worth it.
-"""
+"""Compiled loops over flat float32 arrays. `selection.py` and TIES hold their plain twins, which give the same bits."""
 
 import numpy as np
 from numba import njit
@@ -14,7 +11,8 @@ BUCKET_BITS = 15
 
 BUCKETS = 2 ** (31 - BUCKET_BITS)
 
-_BLOCK, _GLANCE = 1024, 64
+_BLOCK = 1024
+_INFINITY = 0x7F800000
 _compiled = njit(nogil=True, cache=True, error_model="numpy")
 
 
@@ -32,23 +30,27 @@ def count_buckets(theta: Floats, base: Floats, counts: NDArray[np.int64]) -> Non
 
 
 @_compiled
-def find_between(theta: Floats, base: Floats, low: float, high: float, most: int) -> tuple[NDArray[np.int64], Floats]:
-    """The places and values of the magnitudes in [low, high], of which there are few: `most` at most."""
-    places, values = np.empty(most + 1, np.int64), np.empty(most + 1, np.float32)
-    low, high, found = np.float32(low), np.float32(high), 0  # type: ignore[assignment]
-    for start in range(0, len(base), _GLANCE):
-        ours, theirs = theta[start : start + _GLANCE], base[start : start + _GLANCE]
-        hit = False
+def find_bucket(theta: Floats, base: Floats, bucket: int, most: int, first: int) -> tuple[NDArray[np.int64], Floats]:
+    """The places, counted from `first`, and the values of the magnitudes in a bucket: `most` at most."""
+    places, values, found = np.empty(most, np.int64), np.empty(most, np.float32), 0
+    ends = np.empty(2, np.uint32)
+    ends[0], ends[1] = bucket << BUCKET_BITS, min(((bucket + 1) << BUCKET_BITS) - 1, _INFINITY)
+    low, high = ends.view(np.float32)[0], ends.view(np.float32)[1]
+    # They are rare, so they are marked without a branch, and the marks are then read eight at a time.
+    marks = np.zeros(_BLOCK, np.uint8)
+    words = marks.view(np.uint64)
+    for start in range(0, len(base), _BLOCK):
+        ours, theirs = theta[start : start + _BLOCK], base[start : start + _BLOCK]
         for i in range(len(ours)):
             magnitude = abs(ours[i] - theirs[i])
-            hit |= (magnitude >= low) & (magnitude <= high)
-        if hit:
-            for i in range(len(ours)):
-                magnitude = abs(ours[i] - theirs[i])
-                if (magnitude >= low) & (magnitude <= high) and found < most:
-                    places[found], values[found] = start + i, magnitude
-                    found += 1
-    return places[:found], values[:found]
+            marks[i] = (magnitude >= low) & (magnitude <= high)
+        for word in range(len(words)):
+            if words[word]:
+                for i in range(8 * word, min(8 * word + 8, len(ours))):
+                    if marks[i] and found < most:
+                        places[found], values[found] = first + start + i, abs(ours[i] - theirs[i])
+                        found += 1
+    return places[:found].copy(), values[:found].copy()
 
 
 @_compiled
@@ -64,26 +66,27 @@ def ties(
 ) -> None:
     """Trim, elect and merge in one pass. A magnitude equal to its threshold is kept up to the index in `lasts`."""
     zero, one, factor = np.float32(0), np.float32(1), np.float32(scale)
-    total, plus, minus = np.empty(_BLOCK, np.float32), np.empty(_BLOCK, np.float32), np.empty(_BLOCK, np.float32)
-    plus_weight, minus_weight = np.empty(_BLOCK, np.float32), np.empty(_BLOCK, np.float32)
-    for start in range(0, len(base), _BLOCK):
-        origin, merged = base[start : start + _BLOCK], out[start : start + _BLOCK]
-        for i in range(_BLOCK):
-            total[i] = plus[i] = minus[i] = plus_weight[i] = minus_weight[i] = zero
+    least, start = thresholds.copy(), 0
+    while start < len(base):
+        # Each run has one threshold for each model, which lets the compiler take eight entries at a time.
+        end = len(base)
         for model in range(len(models)):
-            theta, weight, threshold = models[model][start : start + _BLOCK], weights[model], thresholds[model]
-            above = np.nextafter(threshold, np.float32(np.inf))
-            equals_end = min(max(lasts[model] + 1 - start, 0), len(origin))
-            for first, end, least in ((0, equals_end, threshold), (equals_end, len(origin), above)):
-                for i in range(np.uint64(first), np.uint64(end)):
-                    tau = theta[i] - origin[i]
-                    vote = tau * weight if abs(tau) >= least else zero
-                    total[i] += vote
-                    plus[i] += vote if vote > zero else zero
-                    minus[i] += vote if vote < zero else zero
-                    plus_weight[i] += weight if vote > zero else zero
-                    minus_weight[i] += weight if vote < zero else zero
-        for i in range(len(origin)):
-            up, down, up_weight, down_weight = plus[i], minus[i], plus_weight[i], minus_weight[i]
-            delta, divisor = (up, up_weight) if total[i] >= zero else (down, down_weight)
-            merged[i] = origin[i] + delta / (divisor if normalize & (divisor != zero) else one) * factor
+            if lasts[model] < start:
+                least[model] = np.nextafter(thresholds[model], np.float32(np.inf))
+            else:
+                end = min(end, lasts[model] + 1)
+        for i in range(np.uint64(start), np.uint64(end)):
+            origin = base[i]
+            total = plus = minus = plus_weight = minus_weight = zero
+            for model in range(len(models)):
+                tau, weight = models[model][i] - origin, weights[model]
+                vote = tau * weight if abs(tau) >= least[model] else zero
+                total += vote
+                plus += vote if vote > zero else zero
+                minus += vote if vote < zero else zero
+                plus_weight += weight if vote > zero else zero
+                minus_weight += weight if vote < zero else zero
+            delta = plus if total >= zero else minus
+            divisor = plus_weight if total >= zero else minus_weight
+            out[i] = origin + delta / (divisor if normalize & (divisor != zero) else one) * factor
+        start = end

@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.tensors.engine import TensorEngine
-
-_WORTH_COMPILING = 2**16
 _HALF = 2**16
 """The number of values that half of a float32's bits can have."""
 
@@ -44,64 +41,12 @@ def cut_largest(values: Tensor, count: int) -> Cut:
     if magnitudes.is_cuda:
         last = int(magnitudes.argsort(descending=True, stable=True)[count - 1])
     else:
-        last = _last_kept(magnitudes.numpy(), count)
+        last = last_kept(magnitudes.numpy(), count)
     return Cut(float(magnitudes[last]), last)
 
 
-def is_fusable(tensors: Sequence[Tensor], engine: TensorEngine) -> bool:
-    small = tensors[0].numel() < _WORTH_COMPILING
-    return engine.device == "cpu" and not small and all(tensor.dtype != torch.float64 for tensor in tensors)
-
-
-def flat(tensor: Tensor) -> np.ndarray:
-    """As the kernels take it."""
-    return tensor.float().contiguous().numpy().reshape(-1)
-
-
-def cut_differences(theta: Tensor, base: Tensor, count: int, engine: TensorEngine, remember: Remember) -> Cut:
-    """`cut_largest(theta - base, count)`.
-
-    A histogram, which serves every count, says in which narrow range the cut lies. One pass then finds the few there.
-    """
-    if not 0 < count < base.numel():
-        return EVERYTHING if count > 0 else NOTHING
-    if not is_fusable([theta, base], engine):
-        return cut_largest(engine.widen(theta) - engine.widen(base), count)
-    from evomerge.tensors import kernels
-
-    def histogram() -> tuple[np.ndarray, np.ndarray]:
-        """The buckets in use, from the top, and the number of entries down to each."""
-        counts: dict[int, np.ndarray] = {}
-
-        def add(rows: slice) -> None:
-            own = counts.setdefault(threading.get_ident(), np.zeros(kernels.BUCKETS, np.int64))
-            kernels.count_buckets(flat(theta[rows]), flat(base[rows]), own)
-
-        engine.in_chunks(add, base.shape)
-        summed = np.sum(list(counts.values()), axis=0)
-        used = np.flatnonzero(summed)[::-1]
-        return used.astype(np.uint16), summed[used].cumsum()
-
-    buckets, reached = remember("histogram", histogram)
-    index = int(np.searchsorted(reached, count))
-    above = int(reached[index - 1]) if index else 0
-    first = int(buckets[index]) << kernels.BUCKET_BITS
-    low, high = np.array([first, first + 2**kernels.BUCKET_BITS - 1], np.uint32).view(np.float32).tolist()
-    width, most = base.numel() // len(base), int(reached[index]) - above
-
-    def find(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-        ours = flat(theta[rows])
-        places, values = kernels.find_between(ours, flat(base[rows]), low, high, min(most, len(ours)))
-        return places + rows.start * width, values.copy()
-
-    places, values = map(np.concatenate, zip(*engine.in_chunks(find, base.shape), strict=True))
-    if len(values) < most:  # The difference of two finite numbers has overflowed.
-        return cut_largest(engine.widen(theta) - engine.widen(base), count)
-    last = _last_kept(values, count - above)
-    return Cut(float(values[last]), int(places[last]))
-
-
-def _last_kept(magnitudes: np.ndarray, count: int) -> int:
+def last_kept(magnitudes: np.ndarray, count: int) -> int:
+    """The index of the `count`-th largest."""
     threshold = np.partition(magnitudes, -count)[-count]
     return int(np.flatnonzero(magnitudes == threshold)[count - np.count_nonzero(magnitudes > threshold) - 1])
 

@@ -1,5 +1,7 @@
 """What every merge method must do, a plug-in's as much as ours."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -140,7 +142,8 @@ class TestEveryMethod:
     def test_gives_the_same_bits_however_it_is_chunked(self, method, options, tmp_path, monkeypatch):
         merge = Merger(tmp_path, method, options)
         whole = merge()
-        for chunk in (1, 100):
+        for chunk, worth_compiling in [(1, math.inf), (100, 0)]:
+            monkeypatch.setattr("evomerge.strategies.parents._WORTH_COMPILING", worth_compiling)
             monkeypatch.setattr("evomerge.merging.engine.TensorEngine", lambda on, size=chunk: TensorEngine(on, size))
             assert same(merge(), whole)
 

@@ -159,7 +159,7 @@ def test_fused_ties_equals_the_plain_one(seed, weights, densities, dtype, method
     base, *models = (noise(seed + n, (301, 229), dtype) for n in range(4))
     fused = merged()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("evomerge.tensors.selection._WORTH_COMPILING", math.inf)
+        patch.setattr("evomerge.strategies.parents._WORTH_COMPILING", math.inf)
         assert torch.equal(fused, merged())
 
 

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evomerge.tensors.engine import TensorEngine
-from evomerge.tensors.selection import cut_differences, cut_largest, ranked
+from evomerge.tensors.fused import Fused
+from evomerge.tensors.selection import cut_largest, ranked
 
 
 def forget(_, compute):
@@ -29,7 +30,7 @@ def test_the_compiled_cut_equals_the_plain_one(share, scale, dtype, frozen):
     base, change = torch.randn(2, 301, 229, generator=torch.Generator().manual_seed(frozen))
     change[:frozen] = 0
     theta, base, count = ((base + change) * scale).to(dtype), (base * scale).to(dtype), int(share * base.numel())
-    fast = cut_differences(theta, base, count, TensorEngine(chunk=9000), forget)
+    [fast] = Fused(base, [theta], TensorEngine(chunk=9000)).cuts({0: count}, forget)
     assert fast == cut_largest(theta.float() - base.float(), count)
 
 
