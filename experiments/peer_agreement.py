@@ -33,7 +33,7 @@ METHODS: dict[str, tuple[int, bool, dict[str, Any], dict[str, Any]]] = {
     "ties": (3, True, WEIGHT | DENSITY, {**SCALE, "normalize": bool, "rescale": bool}),
     "breadcrumbs": (2, True, WEIGHT | DENSITY | {"gamma": (0.0, 0.1)}, SCALE),
     "breadcrumbs_ties": (3, True, WEIGHT | DENSITY | {"gamma": (0.0, 0.1)}, SCALE),
-    "sce": (3, True, {}, {"select_topk": (0.3, 1.0)}),
+    "sce": (3, True, {}, {"select_topk": (0.3, 1.0, 7)}),
     "nearswap": (1, True, {}, {"t": (0.01, 0.1)}),
     "arcee_fusion": (1, True, {}, {}),
     "ram": (3, True, {}, {"epsilon": (0.01, 0.1)}),
@@ -58,11 +58,16 @@ def save_family(folder: Path, dtype: torch.dtype) -> list[str]:
     return [str(folder / f"model-{index}") for index in range(4)]
 
 
+def random_number(draw: random.Random, low: float, high: float, digits: int = 2) -> float:
+    """Round shares make whole counts, which test the flooring. Only SCE's is floored in float32 by mergekit."""
+    return round(draw.uniform(low, high), digits)
+
+
 def random_parameters(draw: random.Random, ranges: dict[str, Any], complete: bool = False) -> dict[str, Any]:
     """Scalars, gradients and filters. Unless `complete`, they leave some tensors to the next level."""
 
     def value(limits: Any) -> Any:
-        knots = [draw.random() < 0.5 if limits is bool else round(draw.uniform(*limits), 2) for _ in range(4)]
+        knots = [draw.random() < 0.5 if limits is bool else random_number(draw, *limits) for _ in range(4)]
         return draw.choice([knots[0], knots[:2], knots[:3], knots])
 
     def filtered(limits: Any) -> list[Any]:

@@ -70,6 +70,51 @@ def test_paths_are_sought_in_the_working_directory_then_beside_the_recipe(recipe
     assert (recipe.base_model, recipe.models[0].model) == (str(recipe_file.parent / "base.pt"), str(here / "a.pt"))
 
 
+def test_every_form_of_a_reference_means_the_same():
+    def model(entry):
+        return Recipe.parse({"merge_method": "passthrough", "models": [entry]}).models[0].model
+
+    adapter = {"path": "me/fr", "revision": "v2"}
+    assert model({"model": {"model": "base", "lora": adapter}}) == model("base+me/fr@v2") == "base+me/fr@v2"
+    assert model({"model": "base", "lora": "fr"}) == "base+fr"
+    with pytest.raises(InputError, match=r"models\.0\.model\.override_architecture: this key is not supported"):
+        model({"model": {"model": "base", "override_architecture": "Other"}})
+
+
+def test_every_model_of_slices_and_tokens_is_sought_beside_the_recipe(recipe_file):
+    recipe_file.write_text("""\
+merge_method: ties
+parameters: {weight: 1}
+tokenizer: {source: a.pt, tokens: {x: {source: base.pt}, y: }}
+modules:
+  default:
+    slices:
+      - {base_model: base.pt, residual_weight: 0.5, sources: [{model: a.pt, layer_range: [0, 2]}]}
+""")
+    recipe, base, a = Recipe.load(recipe_file), *(str(recipe_file.parent / name) for name in ("base.pt", "a.pt"))
+    assert recipe.tokenizer.models(None) == [a, base]
+    assert [block.sources for block in recipe.blocks().values()] == [(base, a)]
+    recipe.save(recipe_file)
+    assert Recipe.load(recipe_file) == recipe
+
+
+def test_a_parameter_that_mergekit_would_ignore_is_noted_and_has_no_effect(tmp_path, caplog):
+    models, base = [{"w": torch.arange(4.0)}], {"w": torch.zeros(4)}
+    parameters = {"weight": 1, "density": 0.5, "int8_mask": True}
+    assert merge_tensors(tmp_path, "task_arithmetic", models, base, parameters=parameters)["w"].tolist() == [0, 1, 2, 3]
+    assert "task_arithmetic has no `density`" in caplog.text
+    assert "int8_mask" not in caplog.text
+    for method, name in [("task_arithmetic", "densty"), ("regmean", "density")]:
+        with pytest.raises(InputError, match=f"{name}: not a parameter of {method}"):
+            merge_tensors(tmp_path, method, models, base, parameters={"weight": 1, name: 0.5})
+
+
+def test_calibration_is_refused_where_layers_move():
+    entry = {"model": "a", "calibration": "a.jsonl"}
+    with pytest.raises(InputError, match="cannot go with `match_layers`"):
+        Recipe.parse({"merge_method": "regmean", "base_model": "b", "models": [entry], "match_layers": "similarity"})
+
+
 NAMES = [f"encoder.layers.{layer}.fc1.weight" for layer in range(5)] + ["encoder.layer_norm.weight"]
 
 
@@ -90,7 +135,12 @@ def test_the_first_matching_filter_wins_and_no_match_falls_to_the_next_level(tmp
         applied_weights(tmp_path, own)
 
 
-KEYS = st.sampled_from(["models", "model", "modules", "encoder", "parameters", "weight", "filter", "value", "dtype", 1])
+KEYS = st.sampled_from(
+    [
+        *("models", "model", "modules", "encoder", "parameters", "weight", "filter", "value", "dtype", 1),
+        *("slices", "sources", "layer_range", "lora", "tokenizer", "tokenizer_source", "tokens", "source", "kind"),
+    ]
+)
 ANYTHING = st.recursive(
     st.none() | st.booleans() | st.floats() | st.sampled_from(["", "a", "linear"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
