@@ -100,7 +100,8 @@ def random_recipe(draw: random.Random, method: str, family: list[str], dtype: st
         body = {"slices": [random_slice() for _ in range(draw.randint(1, 3))]}
     if draw.random() < 0.3:
         body = {"modules": {"default": {**body, "parameters": random_parameters(draw, own | shared)}}}
-    top = {"merge_method": method, "dtype": dtype, "parameters": random_parameters(draw, own | shared, complete=True)}
+    top = {"merge_method": method, "parameters": random_parameters(draw, own | shared, complete=True)}
+    top |= {"dtype": dtype, "out_dtype": dtype}  # Without the second, mergekit's arcee_fusion writes another dtype.
     return top | body | ({"base_model": family[0]} if has_base else {})
 
 
