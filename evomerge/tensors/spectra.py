@@ -12,7 +12,7 @@ from torch import Tensor
 
 from evomerge.tensors.threads import fixed_order, spread
 
-_ROWS = 1024
+_ROWS, _PANEL = 1024, 128
 
 _QUINTIC = (
     (4.0848, -6.8946, 2.9270),
@@ -95,6 +95,7 @@ def _right_side(tall: Tensor) -> tuple[Tensor, Tensor]:
     with fixed_order():
         for rows in tall.split(_ROWS):
             wide = rows.double()
-            gram.addmm_(wide.T, wide)
+            for first in range(0, len(gram), _PANEL):  # The lower triangle is all that `eigh` reads.
+                gram[first:, first : first + _PANEL].addmm_(wide[:, first:].T, wide[:, first : first + _PANEL])
         values, vectors = torch.linalg.eigh(gram)
     return values.flip(0).clamp(min=0).sqrt(), vectors.flip(1)

@@ -8,7 +8,7 @@ from evomerge.tensors.spectra import leading, newton_schulz, polar
 MATRICES = st.builds(
     lambda rows, columns, seed: torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed)),
     st.integers(1, 30) | st.just(2100),
-    st.integers(1, 30),
+    st.integers(1, 30) | st.just(150),
     st.integers(0, 99),
 )
 
