@@ -1,5 +1,58 @@
 """The `espnet` commands."""
 
-import typer
+from pathlib import Path
+from typing import Annotated
 
-app = typer.Typer(name="espnet")
+import typer
+from typer import Argument, Option
+
+from evomerge.cli.options import Overwrite
+
+app = typer.Typer(name="espnet", help="Take ESPnet checkpoints apart and put them together.", no_args_is_help=True)
+
+_Checkpoint = Annotated[str, Argument(help="Such as valid.acc.ave.pth or checkpoint.pth.")]
+
+
+@app.command()
+def export(
+    checkpoint: _Checkpoint,
+    out: Annotated[Path, Argument(help="The .pth or .pt file to write.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a checkpoint's weights as a bare state dict."""
+    from evomerge.api.espnet import espnet_export
+
+    typer.echo(espnet_export(checkpoint, out, overwrite=overwrite))
+
+
+@app.command()
+def split(
+    checkpoint: _Checkpoint,
+    out: Annotated[Path, Argument(help="Folder for encoder.safetensors and the other parts.")],
+    min_size: Annotated[int, Option(min=0, help="Tensors with fewer entries stay out of merges.")] = 10,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the encoder, the decoder and the rest as files to merge."""
+    from evomerge.api.espnet import espnet_split
+
+    for path in espnet_split(checkpoint, out, min_size=min_size, overwrite=overwrite).values():
+        typer.echo(path)
+
+
+@app.command()
+def rebuild(
+    encoder: Annotated[Path, Option(help="The folder of a merge of encoders.")],
+    source: Annotated[Path, Option(help="The split that supplies everything else.")],
+    out: Annotated[Path, Option(help="The .pth or .pt file to write.")],
+    decoder: Annotated[Path | None, Option(help="The folder of a merge of decoders.")] = None,
+    decoder_from: Annotated[Path | None, Option(help="Another split, whose decoder is taken as it is.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Put merged parts into a whole state dict."""
+    from evomerge.api.espnet import espnet_rebuild
+
+    typer.echo(
+        espnet_rebuild(
+            encoder=encoder, source=source, out=out, decoder=decoder, decoder_from=decoder_from, overwrite=overwrite
+        )
+    )
