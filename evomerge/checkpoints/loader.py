@@ -1,16 +1,22 @@
 """References, as users write them, become checkpoints."""
 
+from pathlib import Path
+
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
-from evomerge.checkpoints.sources import Source, open_source, source_at_hand, split_adapter
+from evomerge.checkpoints.sources import Source, locate, open_source, source_at_hand, split_adapter
 from evomerge.checkpoints.stored import WEIGHT_NAMES, StoredCheckpoint
+from evomerge.checkpoints.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.errors import InputError
 
 
 class ModelLoader:
-    """Opens each reference once. An adapter applies to `base`, or without one to the model that it names itself."""
+    """Opens each reference once.
+
+    An adapter or a task vector applies to `base`, or without one to the model that it names itself.
+    """
 
     def __init__(self, base: str | None = None) -> None:
         self._base = base
@@ -18,32 +24,49 @@ class ModelLoader:
 
     def __call__(self, reference: str) -> Checkpoint:
         if reference not in self._opened:
-            self._opened[reference] = self._open(reference)
+            located = locate(reference, [Path.cwd()])
+            self._opened[reference] = self._open(reference) if located == reference else self(located)
         return self._opened[reference]
 
     def _open(self, reference: str) -> Checkpoint:
         if parts := split_adapter(reference):
-            adapter = open_source(parts[1])
-            if not is_adapter(adapter):
-                raise InputError(f"{adapter.label}: no adapter_config.json. After `+`, name a LoRA adapter's folder.")
-            return LoraCheckpoint(self(parts[0]), adapter)
+            return self._apply(open_source(parts[1]), self(parts[0]))
         source = open_source(reference)
-        if not is_adapter(source):
+        header = read_header(source.path)
+        if not (header or is_adapter(source)):
             return StoredCheckpoint(source)
-        if self._base not in (None, reference) and not isinstance(base := self(str(self._base)), LoraCheckpoint):
-            _refuse_other_base(source, base)
-            return LoraCheckpoint(base, source)
-        return LoraCheckpoint(self._own_base(source), source)
+        base = self._base_for(reference)
+        if header:
+            base = base or _own_base(source, "task vector", header.base.reference)
+            return TaskVectorCheckpoint(base, source.path, header)
+        if base is None or isinstance(base, LoraCheckpoint | TaskVectorCheckpoint):
+            return LoraCheckpoint(_own_base(source, "adapter", declared_base(source)), source)
+        _refuse_other_base(source, base)
+        return LoraCheckpoint(base, source)
 
-    def _own_base(self, adapter: Source) -> Checkpoint:
-        remedy = f"Name the model that it adapts, as BASE+{adapter.label}."
-        declared = declared_base(adapter)
-        if not declared:
-            raise InputError(f"{adapter.label}: this adapter does not name its base. {remedy}")
-        try:
-            return StoredCheckpoint(open_source(declared))
-        except InputError:
-            raise InputError(f"{adapter.label}: this adapter's base, '{declared}', cannot be found. {remedy}") from None
+    def _base_for(self, reference: str) -> Checkpoint | None:
+        """None for the base itself and for its first part, as `A` is of `A+B`."""
+        base = self._base and locate(self._base, [Path.cwd()])
+        return self(base) if base and not f"{base}+".startswith(f"{reference}+") else None
+
+    def _apply(self, change: Source, base: Checkpoint) -> Checkpoint:
+        if header := read_header(change.path):
+            return TaskVectorCheckpoint(base, change.path, header, any_base=True)
+        if not is_adapter(change):
+            raise InputError(
+                f"{change.label}: no adapter_config.json. After `+`, name a LoRA adapter's folder or a task vector."
+            )
+        return LoraCheckpoint(base, change)
+
+
+def _own_base(change: Source, kind: str, declared: str | None) -> Checkpoint:
+    remedy = f"Name the model that it applies to, as BASE+{change.label}."
+    if not declared:
+        raise InputError(f"{change.label}: this {kind} does not name its base. {remedy}")
+    try:
+        return StoredCheckpoint(open_source(declared)) if is_adapter(change) else ModelLoader()(declared)
+    except (InputError, RecursionError):  # Two task vectors may have come to name each other.
+        raise InputError(f"{change.label}: this {kind}'s base, '{declared}', cannot be found. {remedy}") from None
 
 
 def _refuse_other_base(adapter: Source, base: Checkpoint) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.lora_config import MERGE_IN_PEFT, LoraConfig, read_lora_config
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
@@ -42,6 +42,14 @@ def declared_base(source: Source) -> str | None:
     if not (name and isinstance(name, str)):
         return None
     return f"{name}@{revision}" if revision and not Path(name).exists() else name
+
+
+def adapter_files(source: Source) -> tuple[Path, Path]:
+    """Its configuration and its weights."""
+    path = source.path if source.path.is_file() else next(filter(None, map(source.fetch, _WEIGHT_NAMES)), None)
+    if path is None:
+        raise InputError(f"{source.label}: no {' or '.join(_WEIGHT_NAMES)}. Copy or download the adapter again.")
+    return _config_path(source), path
 
 
 def _config_path(source: Source) -> Path:
@@ -120,6 +128,13 @@ class LoraCheckpoint(Checkpoint):
     def config(self) -> Mapping[str, Any]:
         return self._base.config
 
+    @property
+    def stored_as(self) -> Storage:
+        return self._base.stored_as
+
+    def companions(self) -> Mapping[str, Path | bytes]:
+        return self._base.companions()
+
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         untied = self._base.ties.keys() - self.ties.keys()
@@ -148,11 +163,7 @@ class LoraCheckpoint(Checkpoint):
 
     @cached_property
     def _file(self) -> WeightFile:
-        source = self._adapter
-        path = source.path if source.path.is_file() else next(filter(None, map(source.fetch, _WEIGHT_NAMES)), None)
-        if path is None:
-            raise InputError(f"{self.label}: no {' or '.join(_WEIGHT_NAMES)}. Copy or download the adapter again.")
-        return WeightFile(path)
+        return WeightFile(adapter_files(self._adapter)[1])
 
     @cached_property
     def _steps(self) -> Mapping[str, tuple[_Step, ...]]:

@@ -1,4 +1,4 @@
-"""Where a model's files are: on this machine, or on the Hugging Face Hub."""
+"""Where a model's files are: on this machine, perhaps under a registered name, or on the Hugging Face Hub."""
 
 import re
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import disable_progress_bars
 
-from evomerge.errors import InputError
+from evomerge.checkpoints.names import NAME, model_files, read_names
+from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _SMALL_FILES = ["*.json", "merges.txt"]
-_WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt")
+_WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt", "*.gguf")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Source:
     repository: str | None = None
     """Set if `path` is a snapshot of this hub repository, whose large files may not be there yet."""
 
+    @property
+    def pinned(self) -> str:
+        """A reference that a later commit to the hub does not change."""
+        return f"{self.repository}@{self.path.name}" if self.repository else self.label
+
     def fetch(self, name: str) -> Path | None:
         """A file of the folder, downloaded if need be. None if there is no such file."""
         if self.repository and not (self.path / name).exists():
@@ -38,9 +44,15 @@ class Source:
 def locate(reference: str, folders: Sequence[Path]) -> str:
     """A reference that means the same in any directory: an absolute path found from one of `folders`, or a hub id.
 
-    `BASE+ADAPTER` has both its parts located.
+    A registered name gives way to a path, and becomes what it stands for. `BASE+ADAPTER` has both its parts located.
     """
-    if path := find_path(reference, folders):
+    path = find_path(reference, folders)
+    # A folder of data is often named like the model that was trained on it, and must not hide that.
+    holds_model = path is not None and (path.is_file() or bool(model_files(path)))
+    names = read_names() if NAME.fullmatch(reference) and not holds_model else {}
+    if reference in names:
+        return names[reference].checked_reference(reference)
+    if path:
         # A link to a file keeps its name: in the hub's cache, the target has no suffix and no config beside it.
         return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if parts := split_adapter(reference):
@@ -52,6 +64,8 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
         if not looks_local or "@" in reference or source_at_hand(reference):
             return reference
         remedy = f"Correct the path, or if it is a hub id, write {reference}@main."
+    if names and not any(fnmatch(reference, pattern) for pattern in _WEIGHT_FILES):
+        remedy = f"Nor is it a registered name. {suggest(reference, names)}"
     places = " or ".join(dict.fromkeys(str(folder.resolve()) for folder in folders))
     raise InputError(f"there is no file or folder '{reference}' (looked from {places}). {remedy}")
 
@@ -62,7 +76,7 @@ def split_adapter(reference: str) -> tuple[str, str] | None:
         return None
     cuts = [(reference[:at], reference[at + 1 :]) for at, sign in enumerate(reference) if sign == "+"]
     cuts = [cut for cut in cuts if all(cut)]
-    return max(cuts, key=lambda cut: sum(Path(part).exists() for part in cut), default=None)
+    return max(cuts, key=lambda cut: [Path(part).exists() for part in reversed(cut)], default=None)
 
 
 def open_source(reference: str) -> Source:
