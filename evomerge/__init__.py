@@ -7,52 +7,71 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from evomerge.api.merges import merge
+    from evomerge.api.checks import CheckReport, check
+    from evomerge.api.espnet import espnet_export, espnet_rebuild, espnet_split
+    from evomerge.api.merges import blend, merge
+    from evomerge.api.models import add_model, find_model, list_models, remove_model, save_task_vector
     from evomerge.api.scoring import evaluate
     from evomerge.api.searches import demo, export, search
-    from evomerge.api.strategies import Method, methods
+    from evomerge.api.strategies import Method, load_methods, methods, unload_method
     from evomerge.errors import InputError, RunError
     from evomerge.evaluation.single_model import Evaluation
+    from evomerge.merging.blending import BlendReport
     from evomerge.merging.recipe import Recipe
     from evomerge.searching.interrupts import SearchInterrupted
     from evomerge.searching.progress import Progress
+    from evomerge.store.model_registry import RegisteredModel
     from evomerge.store.summary import Summary
+    from evomerge.strategies.parameters import Parameter, SearchRange
+    from evomerge.strategies.strategy import MergeStrategy
 
 __all__ = [
+    "BlendReport",
+    "CheckReport",
     "Evaluation",
     "InputError",
+    "MergeStrategy",
     "Method",
+    "Parameter",
     "Progress",
     "Recipe",
+    "RegisteredModel",
     "RunError",
     "SearchInterrupted",
+    "SearchRange",
     "Summary",
+    "add_model",
+    "blend",
+    "check",
     "demo",
+    "espnet_export",
+    "espnet_rebuild",
+    "espnet_split",
     "evaluate",
     "export",
+    "find_model",
+    "list_models",
+    "load_methods",
     "merge",
     "methods",
+    "remove_model",
+    "save_task_vector",
     "search",
+    "unload_method",
 ]
 
 _HOMES = {
     "api.checks": ("CheckReport", "check"),
     "api.espnet": ("espnet_export", "espnet_rebuild", "espnet_split"),
     "api.merges": ("BlendReport", "Recipe", "blend", "merge"),
-    "api.models": ("RegisteredModel", "add_model", "find_model", "list_models", "save_task_vector"),
+    "api.models": ("RegisteredModel", "add_model", "find_model", "list_models", "remove_model", "save_task_vector"),
     "api.scoring": ("Evaluation", "evaluate"),
     "api.searches": ("Progress", "Summary", "demo", "export", "search"),
-    "api.strategies": (
-        "MergeStrategy",
-        "Method",
-        "Parameter",
-        "SearchRange",
-        "load_methods",
-        "methods",
-        "unload_method",
-    ),
+    "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
     "errors": ("InputError", "RunError"),
     "searching.interrupts": ("SearchInterrupted",),
+    "strategies.parameters": ("Parameter", "SearchRange"),
+    "strategies.strategy": ("MergeStrategy",),
 }
 
 

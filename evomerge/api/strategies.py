@@ -6,10 +6,8 @@ from pathlib import Path
 from evomerge.plugins import STRATEGIES, plugin_names
 from evomerge.strategies import registry
 from evomerge.strategies.loading import PluginFile
-from evomerge.strategies.parameters import Parameter, SearchRange
+from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.strategy import MergeStrategy
-
-__all__ = ["MergeStrategy", "Method", "Parameter", "SearchRange", "load_methods", "methods", "unload_method"]
 
 
 @dataclass(frozen=True)

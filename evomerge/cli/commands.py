@@ -62,7 +62,7 @@ def search(
 
 @app.command()
 def evaluate(
-    model: Annotated[str, Argument(help="A hub id, model folder or LoRA adapter.")],
+    model: Annotated[str, Argument(help="A hub id, model folder, LoRA adapter or registered name.")],
     data: Annotated[list[str], Argument(help="JSON Lines manifests.")],
     language: Annotated[str | None, Option(help="[default: each line's `lang`, else detected]")] = None,
     normalizer: Annotated[str, Option(help="plain or none.")] = "plain",

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import evomerge
 from evomerge.cli.options import Overwrite
 
 app = typer.Typer(name="espnet", help="Take ESPnet checkpoints apart and put them together.", no_args_is_help=True)
@@ -20,9 +21,7 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a checkpoint's weights as a bare state dict."""
-    from evomerge.api.espnet import espnet_export
-
-    typer.echo(espnet_export(checkpoint, out, overwrite=overwrite))
+    typer.echo(evomerge.espnet_export(checkpoint, out, overwrite=overwrite))
 
 
 @app.command()
@@ -33,9 +32,7 @@ def split(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the encoder, the decoder and the rest as files to merge."""
-    from evomerge.api.espnet import espnet_split
-
-    for path in espnet_split(checkpoint, out, min_size=min_size, overwrite=overwrite).values():
+    for path in evomerge.espnet_split(checkpoint, out, min_size=min_size, overwrite=overwrite).values():
         typer.echo(path)
 
 
@@ -49,10 +46,8 @@ def rebuild(
     overwrite: Overwrite = False,
 ) -> None:
     """Put merged parts into a whole state dict."""
-    from evomerge.api.espnet import espnet_rebuild
-
     typer.echo(
-        espnet_rebuild(
+        evomerge.espnet_rebuild(
             encoder=encoder, source=source, out=out, decoder=decoder, decoder_from=decoder_from, overwrite=overwrite
         )
     )

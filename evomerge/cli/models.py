@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+import evomerge
 from evomerge.cli.options import Overwrite
 
 if TYPE_CHECKING:
@@ -34,9 +35,7 @@ def task_vector(
     overwrite: Overwrite = False,
 ) -> None:
     """Save a model's difference from its base, to use as a parent."""
-    from evomerge.api.models import save_task_vector
-
-    typer.echo(save_task_vector(model, out, base=base, overwrite=overwrite))
+    typer.echo(evomerge.save_task_vector(model, out, base=base, overwrite=overwrite))
 
 
 @registry.command()
@@ -49,17 +48,13 @@ def add(
     as_json: _Json = False,
 ) -> None:
     """Register a model. Its files stay where they are."""
-    from evomerge.api.models import add_model
-
-    _show(add_model(name, model, parents=parent or (), note=note, overwrite=overwrite), as_json)
+    _show(evomerge.add_model(name, model, parents=parent or (), note=note, overwrite=overwrite), as_json)
 
 
 @registry.command("list")
 def list_(as_json: _Json = False) -> None:
     """List the registered models, and whether their files are unchanged."""
-    from evomerge.api.models import list_models
-
-    models = list_models()
+    models = evomerge.list_models()
     if as_json:
         typer.echo(json.dumps(list(map(asdict, models)), ensure_ascii=False))
     elif not models:
@@ -80,17 +75,13 @@ def list_(as_json: _Json = False) -> None:
 @registry.command()
 def show(name: _Name, as_json: _Json = False) -> None:
     """Show a model's hashes and lineage."""
-    from evomerge.api.models import find_model
-
-    _show(find_model(name), as_json)
+    _show(evomerge.find_model(name), as_json)
 
 
 @registry.command()
 def remove(name: _Name) -> None:
     """Forget a name. No file of the model is deleted."""
-    from evomerge.api.models import remove_model
-
-    remove_model(name)
+    evomerge.remove_model(name)
     typer.echo(f"'{name}' is no longer registered.")
 
 

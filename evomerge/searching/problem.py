@@ -8,6 +8,7 @@ from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.names import read_names
 from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import Keys, blame, read_yaml
@@ -192,7 +193,7 @@ class Problem:
                 chosen[name] = own[name]
                 continue
             with blame(self._file, "baselines"):
-                if not (written or "/" in name or find_path(name, [self._file.parent])):
+                if not (written or "/" in name or name in read_names() or find_path(name, [self._file.parent])):
                     raise InputError(f"unknown baseline '{name}'. {suggest(name, own)} Write others as `NAME: MODEL`.")
                 self.checkpoints[name] = self._load(locate(written or name, [self._file.parent]))
             chosen[name] = self._merged("linear", [name], None)

@@ -6,11 +6,10 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from platformdirs import user_cache_path
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
 from evomerge.errors import InputError
-from evomerge.files import hash_values, staged, write_text
+from evomerge.files import cache_folder, hash_values, staged, write_text
 
 _DEFAULT_GB = "10"
 _LARGEST_SHARE = 0.4
@@ -23,8 +22,7 @@ class Cache:
     """Past its size limit, the files that have gone unused longest are deleted."""
 
     def __init__(self) -> None:
-        home = os.environ.get("EVOMERGE_HOME")
-        self._folder = Path(home).expanduser() / "cache" if home else user_cache_path("evomerge")
+        self._folder = cache_folder()
         self._versions = [version(name) for name in _LIBRARIES]
         written = os.environ.get("EVOMERGE_CACHE_GB") or _DEFAULT_GB
         try:
