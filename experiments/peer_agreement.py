@@ -33,7 +33,7 @@ METHODS: dict[str, tuple[int, bool, dict[str, Any], dict[str, Any]]] = {
     "ties": (3, True, WEIGHT | DENSITY, {**SCALE, "normalize": bool, "rescale": bool}),
     "breadcrumbs": (2, True, WEIGHT | DENSITY | {"gamma": (0.0, 0.1)}, SCALE),
     "breadcrumbs_ties": (3, True, WEIGHT | DENSITY | {"gamma": (0.0, 0.1)}, SCALE),
-    "sce": (3, True, {}, {"select_topk": (0.3, 1.0, 7)}),
+    "sce": (3, True, {}, {"select_topk": (0.3, 1.0)}),
     "nearswap": (1, True, {}, {"t": (0.01, 0.1)}),
     "arcee_fusion": (1, True, {}, {}),
     "ram": (3, True, {}, {"epsilon": (0.01, 0.1)}),

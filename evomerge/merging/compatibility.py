@@ -80,6 +80,10 @@ def _check_config(reference: Checkpoint, model: Checkpoint, free: frozenset[str]
 
 
 def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
+    if not (reference.folder or model.folder):
+        tokens = reference.stored_as.tokens, model.stored_as.tokens
+        if all(tokens) and tokens[0] != tokens[1]:
+            raise InputError(f"{model.label} has another vocabulary than {reference.label}. {_REMEDY}")
     if not (reference.folder and model.folder) or reference.folder == model.folder:
         return
     ours, theirs = read_vocabulary(reference.folder), read_vocabulary(model.folder)

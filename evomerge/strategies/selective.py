@@ -43,7 +43,7 @@ class Sce(MergeStrategy):
         cut = EVERYTHING
         if share < 1:
             variances = parents.remember("variances", lambda: parents.map(variance))
-            cut = cut_largest(variances, int(share * int(variances.count_nonzero())))
+            cut = cut_largest(variances, int(share * variances.count_nonzero()))  # In float32, as mergekit counts.
 
         def selected(chunk: Chunk) -> list[Tensor]:
             if share >= 1:

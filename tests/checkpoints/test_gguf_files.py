@@ -112,3 +112,10 @@ def test_a_file_that_cannot_be_read_whole_is_refused(tmp_path, options, cut, mes
     os.truncate(a, a.stat().st_size - cut)
     with pytest.raises(InputError, match=message):
         _ = ModelLoader()(str(a)).tensors
+
+
+def test_another_vocabulary_of_equal_size_is_refused(tmp_path):
+    models = save_gguf(tmp_path / "a.gguf", 1), save_gguf(tmp_path / "b.gguf", 2, tokens=("b", "a", "c"))
+    recipe = {"merge_method": "linear", "parameters": {"weight": 1}, "models": list(map(str, models))}
+    with pytest.raises(InputError, match="another vocabulary"):
+        evomerge.merge(recipe, tmp_path / "out")
