@@ -78,12 +78,11 @@ class Audition:
         return report, failure and f"{failure} Check the recipe, and that --language is that of the clips."
 
     def _evaluator_for(self, parent: Checkpoint, merge: Checkpoint) -> Evaluator:
-        """The merge's own, unless the merge is a splice, and so has other layers."""
-        if parent.tensors.keys() | parent.ties.keys() == merge.tensors.keys() | merge.ties.keys() and all(
-            parent.info(name).shape == info.shape for name, info in merge.tensors.items()
-        ):
-            return self._evaluator
-        return open_evaluator(parent, EvaluatorOptions(), self._device)
+        """The merge's own, unless it has other layers, widths or tokens than this parent."""
+        realigned = parent.folder is not None and _has_new_companions(merge)
+        if realigned or _shapes(parent) != _shapes(merge):
+            return open_evaluator(parent, EvaluatorOptions(), self._device)
+        return self._evaluator
 
     def _hear(self, model: Checkpoint, evaluator: Evaluator) -> Hearing:
         evaluator.load(model)
@@ -100,15 +99,22 @@ class Audition:
         )
 
 
+def _shapes(model: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {name: model.info(name).shape for name in (*model.tensors, *model.ties)}
+
+
+def _has_new_companions(model: Checkpoint) -> bool:
+    return any(isinstance(content, bytes) for content in model.companions().values())
+
+
 def _evaluator_as_written(model: Checkpoint, device: str) -> Evaluator:
     """An evaluator reads the tokenizer from a folder, and that of aligned vocabularies lies in none yet."""
-    companions = model.companions()
-    if not any(isinstance(content, bytes) for content in companions.values()):
+    if not _has_new_companions(model):
         return open_evaluator(model, EvaluatorOptions(), device)
     with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
         written = View(model)
         written.folder = Path(scratch)
-        for name, content in companions.items():
+        for name, content in model.companions().items():
             (written.folder / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
         write_json(written.folder / "config.json", model.config)
         return open_evaluator(written, EvaluatorOptions(), device)

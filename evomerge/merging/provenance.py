@@ -39,7 +39,8 @@ def provenance(recipe: Recipe, parents: Mapping[str, Checkpoint]) -> Iterator[Ca
     """Hashes the parents on a thread while the block runs. Yields a function that waits for the result."""
     pool = ThreadPoolExecutor(1)
     files = dict.fromkeys(file for parent in parents.values() for file in parent.files)
-    hashes = {file: pool.submit(hash_file, file) for file in files}
+    # The merge hashes them too, from the first. Large files' hashes are remembered, so the two share the work.
+    hashes = {file: pool.submit(hash_file, file) for file in reversed(files)}
 
     def describe(name: str, parent: Checkpoint) -> dict[str, Any]:
         short = [file.name for file in parent.files]

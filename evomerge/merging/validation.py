@@ -3,6 +3,7 @@
 Wrong shapes, NaN and infinity never get this far, since `MergedCheckpoint` refuses them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +16,9 @@ from torch import Tensor
 from evomerge.checkpoints.views import View
 from evomerge.merging.merged import MergedCheckpoint
 
-_SAMPLE = 1024
+_RUNS, _RUN = 64, 16
+"""The sample is so many runs of so many neighbours, since fetching from memory is most of its cost."""
+
 _FEWEST = 16
 """Fewer entries have no distribution to speak of."""
 
@@ -61,22 +64,29 @@ def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison 
     if not (merged.is_floating_point() and merged.numel() >= _FEWEST):
         return None
     places = _places(merged.numel())
-    rows = np.stack([tensor.take(places.to(tensor.device)).cpu().double().numpy() for tensor in (merged, *parents)])
-    ours, theirs = rows[0], rows[1:]
-    size, sizes = _rms(ours), _rms(theirs)
-    if sizes.min() <= _VANISHED * sizes.max():  # It began as zeros, and is all task vector: any size may be right.
+    rows = torch.stack([tensor.take(places.to(tensor.device)).cpu() for tensor in (merged, *parents)]).double().numpy()
+    # All else follows from the inner products, which saves many small operations for each candidate of a search.
+    gram = (np.einsum("ik,jk->ij", rows, rows) / len(places)).tolist()
+    size, *sizes = (math.sqrt(gram[i][i]) for i in range(len(rows)))
+    if min(sizes) <= _VANISHED * max(sizes):  # It began as zeros, and is all task vector: any size may be right.
         return None
-    spread = _rms(theirs - theirs[0]).sum()
-    means, stds = rows.mean(axis=1).tolist(), rows.std(axis=1).tolist()
+
+    def distances(i: int) -> list[float]:
+        """From row i to each parent, as multiples of the largest."""
+        squares = (gram[i][i] - 2 * gram[i][j] + gram[j][j] for j in range(1, len(rows)))
+        return [math.sqrt(max(square, 0)) / max(sizes) for square in squares]
+
+    means = (rows.sum(axis=1) / len(places)).tolist()
+    stds = [math.sqrt(max(gram[i][i] - mean * mean, 0)) for i, mean in enumerate(means)]
     return Comparison(
         name,
         means[0],
         stds[0],
         means[1:],
         stds[1:],
-        size=float(size / sizes[np.abs(sizes - size).argmin()]),
-        distance=float(_rms(theirs - ours).min() / sizes.max()),
-        allowed=float(_SCALE_SLACK + _SPREAD_SLACK * spread / sizes.max()),
+        size=size / min(sizes, key=lambda other: abs(other - size)),
+        distance=min(distances(0)),
+        allowed=_SCALE_SLACK + _SPREAD_SLACK * sum(distances(1)),
     )
 
 
@@ -128,10 +138,7 @@ class Inspected(View):
 @lru_cache(256)
 def _places(count: int) -> Tensor:
     """Drawn at random, since a stride could fall on one column. They are the same for every tensor of this size."""
-    if count <= _SAMPLE:
+    if count <= _RUNS * _RUN:
         return torch.arange(count)
-    return torch.from_numpy(np.sort(np.random.default_rng(0).integers(count, size=_SAMPLE)))
-
-
-def _rms(rows: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.square(rows).mean(axis=-1))
+    starts = np.sort(np.random.default_rng(0).choice(count // _RUN, _RUNS, replace=False)) * _RUN
+    return torch.from_numpy((starts[:, None] + np.arange(_RUN)).ravel())

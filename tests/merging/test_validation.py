@@ -111,6 +111,16 @@ def test_each_kind_of_damage_is_odd(fault):
     assert compare("w", fault(parents[0]), parents).is_odd
 
 
+def test_the_figures_are_those_of_the_tensors_whatever_their_dtypes_and_strides():
+    a, b = (1 + noise(1, 20, 30)).half(), (1 + noise(2, 30, 20)).bfloat16().T
+    merged = 3 * a.float()
+    found = compare("w", merged, [a, b])
+    size = max(float(parent.float().square().mean().sqrt()) for parent in (a, b))
+    assert (found.mean, found.std) == pytest.approx((float(merged.mean()), float(merged.std(correction=0))))
+    assert found.parent_means == pytest.approx([float(parent.float().mean()) for parent in (a, b)])
+    assert found.distance == pytest.approx(float((merged - a).square().mean().sqrt()) / size)
+
+
 @given(
     st.lists(st.floats(-2, 2), min_size=1, max_size=10),
     st.sampled_from([0, 1e-6, 0.02, 1]),
