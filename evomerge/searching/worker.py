@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.refitting import Lesson, refit
 from evomerge.merging.validation import Inspected
+from evomerge.strategies.loading import PluginFile
+from evomerge.strategies.registry import load_file, loaded_files
 from evomerge.tensors.keeping import release_free_pages
 
 _MEMO_BYTES = 512 * 2**20
@@ -36,6 +38,9 @@ class Equipment:
     device: str
     indispensable: Sequence[Recipe] = ()
     """The merges that are scored however odd their weights: the baselines, and the trial on which all others build."""
+
+    plugins: Sequence[PluginFile] = field(default_factory=loaded_files)
+    """The files of merge methods that this process has loaded."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,8 @@ class Worker:
         """`threads` are its own, and `lanes` those of all the workers."""
         self._lanes = lanes
         torch.set_num_threads(threads)
+        for file in equipment.plugins:
+            load_file(file)
         self._checkpoints, self._evaluator = equipment.checkpoints, equipment.evaluator
         self._new_engine = partial(
             MergeEngine, self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device
