@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,9 @@ _DIGEST_FORMAT = 1
 _WORTH_REMEMBERING = 2**24
 _CLOCK_TICK_SECONDS = 2
 """That of the coarsest file systems."""
+
+_hashing: dict[Path, threading.Lock] = {}
+"""A second thread that wants a file's hash waits for the first one's."""
 
 
 def read_text(path: Path) -> str:
@@ -97,7 +101,7 @@ def cache_folder() -> Path:
 
 def hash_file(path: Path) -> str:
     """Its SHA-256. That of a large file is remembered between commands, for as long as the file is untouched."""
-    with path.open("rb") as file:
+    with _hashing.setdefault(path, threading.Lock()), path.open("rb") as file:
         stat = os.fstat(file.fileno())
         # No program can set the change time back. A write within one tick of the last could leave it as it is.
         settled = time.time() - stat.st_ctime > _CLOCK_TICK_SECONDS

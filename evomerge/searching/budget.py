@@ -11,7 +11,7 @@ from evomerge.searching.problem import Problem
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
-_DEFAULT_TRIALS = 60
+DEFAULT_TRIALS = 60
 _CAUTION = 1.1
 """Work is begun only if it would still end in time when this much slower than it has been."""
 
@@ -26,7 +26,7 @@ class Budget:
     ) -> None:
         """`started` is when this command began, by `time.monotonic`."""
         options = problem.options
-        self.trials = options.trials or (None if options.minutes else _DEFAULT_TRIALS)
+        self.trials = options.trials or (None if options.minutes else DEFAULT_TRIALS)
         self.seconds = options.minutes and options.minutes * 60
         self._folder, self._record, self._workers = folder, record, workers
         self._origin = started - record.seconds

@@ -24,6 +24,7 @@ from evomerge.searching.samples import Selection
 from evomerge.searching.scorer import Scorer, Tick
 from evomerge.searching.space import BASE, Start
 from evomerge.searching.trials import Trial, TrialLog, best_trial
+from evomerge.searching.worker import DISCARDED
 from evomerge.store.run_folder import RunRecord
 
 _SCREENING_SLACK, _PROBE_SLACK, _START_SLACK = 0.25, 1.0, 2.0
@@ -141,7 +142,8 @@ class Driver:
         return next(iter(self._shortcuts), None)
 
     def _check_failures(self, trials: Sequence[Trial]) -> None:
-        if len(trials) >= POPULATION and all(t.failure for t in trials) and trials[-1].number >= self._inherited:
+        faults = [trial.failure and not trial.failure.startswith(DISCARDED) for trial in trials]
+        if len(trials) >= POPULATION and all(faults) and trials[-1].number >= self._inherited:
             raise RunError(
                 f"{len(trials)} trials in a row failed, the last with {trials[-1].failure}. "
                 "Mend that (if memory ran out, lower --workers); the same command then goes on."

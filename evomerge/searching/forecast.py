@@ -5,6 +5,7 @@ import os
 import time
 
 from evomerge.merging.costs import Estimate
+from evomerge.searching.budget import DEFAULT_TRIALS
 from evomerge.searching.problem import Problem
 from evomerge.searching.seating import fit_workers
 from evomerge.searching.space import BASE
@@ -14,7 +15,6 @@ _FEW_WORDS = 200
 _TRIAL_UTTERANCES = 8, 64
 """What a trial costs, in utterances at full fidelity: a short race by a shortcut, and a long one without."""
 
-_DEFAULT_TRIALS = 60
 _DRIVER_BYTES, _WORKER_BYTES, _WORKER_COPIES = 2e9, 1.6e9, 3
 """Fitted to the searches in `docs/performance.md`. The copies are of the model, in float32."""
 
@@ -44,7 +44,7 @@ def search_costs(problem: Problem) -> list[Estimate]:
     dev, test = (sum(map(len, problem.data[split].values())) for split in ("dev", "test"))
     basis = f"{pace:.2f} s a clip, timed here"
     first = (0.7 * pace * dev, 2.5 * pace * dev)  # Calibration, and the base's race, come on top of trial 0.
-    trials = options.trials or (math.inf if options.minutes else _DEFAULT_TRIALS)
+    trials = options.trials or (math.inf if options.minutes else DEFAULT_TRIALS)
     limit = 60 * (options.minutes or math.inf)
     # Finalists and the refit take up to four more passes over dev. Trial 0 is scored whatever the limit.
     low, high = (

@@ -22,7 +22,7 @@ from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import load_file, loaded_files
 from evomerge.tensors.keeping import release_free_pages
 
-_MEMO_BYTES = 512 * 2**20
+MEMO_BYTES = 512 * 2**20
 
 DISCARDED = "discarded before decoding"
 """How the reason starts when the fault lies in a candidate's weights, and not in the machine."""
@@ -89,7 +89,7 @@ class Worker:
         self._new_engine = partial(
             MergeEngine, self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device
         )
-        self._engine = self._new_engine(_MEMO_BYTES)
+        self._engine = self._new_engine(MEMO_BYTES)
         self._recipe: Recipe | None = None
         self._indispensable = [_essence(recipe) for recipe in equipment.indispensable]
         self._odd: dict[str, tuple[str, str]] = {}

@@ -2,7 +2,7 @@
 
 THP_MEM_ALLOC_ENABLE=1 python -m experiments.merging.candidates FOLDER RESULT.json [--methods ties ...]
 
-Every candidate has new parameters. Ours is planned, checked and copied into a model's memory, as in a worker.
+Every candidate has new parameters. Ours is planned, validated and copied into a model's memory, as in a worker.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
+from evomerge.merging.validation import Inspected
 from evomerge.searching.worker import MEMO_BYTES
 from evomerge.strategies.registry import find_strategy
 from experiments.merging.commands import recipe
@@ -66,7 +67,7 @@ def main() -> None:
         engine = MergeEngine(load, memo_bytes=MEMO_BYTES)
 
         def build(seed: int) -> None:
-            merged = engine.build(Recipe.parse(drawn(method, files, seed)))
+            merged = Inspected(engine.build(Recipe.parse(drawn(method, files, seed))))
             for name, tensor in model.items():
                 merged.identity(name)
                 tensor.copy_(merged.read(name))
