@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 _CHUNK = {"cpu": 2**18, "cuda": 2**24}
 """Entries. On a CPU, what is computed from a chunk stays in the processor's cache."""
 
-_SMALLEST_SHARED = 2**16
+_SMALLEST_SHARED = 2**18
 """A smaller tensor is done before a second thread would have woken."""
 
 RandomKey = tuple[int | str, ...]

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from evomerge.tensors import kernels
 from evomerge.tensors.engine import TensorEngine
-from evomerge.tensors.selection import EVERYTHING, NOTHING, Cut, last_kept
+from evomerge.tensors.selection import EVERYTHING, NOTHING, Cut, cut_largest, last_kept
+
+_MOST_FOUND = 2**22
 
 Histogram = tuple[np.ndarray, np.ndarray]
 """The buckets in use, from the top, and the number of entries down to each."""
@@ -46,7 +48,10 @@ class Fused:
                 buckets, reached = remember(model, partial(self._histogram, model))
                 index = reached.searchsorted(count)
                 above = int(reached[index - 1]) if index else 0
-                sought.append((model, int(buckets[index]), int(reached[index]) - above, count - above))
+                if (most := int(reached[index]) - above) <= _MOST_FOUND:
+                    sought.append((model, int(buckets[index]), most, count - above))
+                else:  # As where a tensor is frozen. Their places would take more memory than the task vector.
+                    cuts[model] = cut_largest(self._task_vector(model), count)
 
         def find(rows: slice) -> list[tuple[np.ndarray, np.ndarray]]:
             base, first = self._base(rows), rows.start * self._width
@@ -57,7 +62,7 @@ class Fused:
 
         found = self._engine.in_chunks(find, self._shape) if sought else []
         for (model, *_, count), parts in zip(sought, zip(*found, strict=True), strict=True):
-            places, values = map(np.concatenate, zip(*parts, strict=True))
+            places, values = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
             last = last_kept(values, count)
             cuts[model] = Cut(float(values[last]), int(places[last]))
         return list(cuts.values())
@@ -73,6 +78,13 @@ class Fused:
 
         self._engine.in_chunks(fill, self._shape)
         return merged
+
+    def _task_vector(self, model: int) -> Tensor:
+        out = _reader(tau := self._engine.empty(self._shape, torch.float32))
+        self._engine.in_chunks(
+            lambda rows: np.subtract(self._models[model](rows), self._base(rows), out(rows)), tau.shape
+        )
+        return tau
 
     def _histogram(self, model: int) -> Histogram:
         counts: dict[int, np.ndarray] = {}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_FEW = 256
 _HALF = 2**16
 """The number of values that half of a float32's bits can have."""
 
@@ -47,7 +48,10 @@ def cut_largest(values: Tensor, count: int) -> Cut:
 
 def last_kept(magnitudes: np.ndarray, count: int) -> int:
     """The index of the `count`-th largest."""
-    threshold = np.partition(magnitudes, -count)[-count]
+    if len(magnitudes) <= _FEW:
+        return int((-magnitudes).argsort(kind="stable")[count - 1])
+    # Partitioning is slow among many equal values, and a frozen tensor is all zeros.
+    threshold = np.partition(magnitudes, -count)[-count] if np.count_nonzero(magnitudes) >= count else 0
     return int(np.flatnonzero(magnitudes == threshold)[count - np.count_nonzero(magnitudes > threshold) - 1])
 
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,8 +12,9 @@ def forget(_, compute):
     return compute()
 
 
-@given(st.lists(st.integers(-3, 3), min_size=1, max_size=40), st.data())
-def test_a_cut_equals_a_stable_sort_even_among_equal_magnitudes(values, data):
+@given(st.lists(st.integers(-3, 3), min_size=1, max_size=40), st.sampled_from([1, 300]), st.data())
+def test_a_cut_equals_a_stable_sort_even_among_equal_magnitudes(values, repeats, data):
+    values = values * repeats
     count, split = (data.draw(st.integers(0, len(values))) for _ in range(2))
     expected = sorted(sorted(range(len(values)), key=lambda index: -abs(values[index]))[:count])
     cut = cut_largest(tensor := torch.tensor(values).float(), count)
@@ -32,6 +34,9 @@ def test_the_compiled_cut_equals_the_plain_one(share, scale, dtype, frozen):
     theta, base, count = ((base + change) * scale).to(dtype), (base * scale).to(dtype), int(share * base.numel())
     [fast] = Fused(base, [theta], TensorEngine(chunk=9000)).cuts({0: count}, forget)
     assert fast == cut_largest(theta.float() - base.float(), count)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("evomerge.tensors.fused._MOST_FOUND", 0)
+        assert Fused(base, [theta], TensorEngine(chunk=9000)).cuts({0: count}, forget) == [fast]
 
 
 @given(st.lists(st.floats(width=32, allow_nan=False) | st.sampled_from([0.0, -0.0, 1.0, -1.0]), min_size=1), st.data())
