@@ -42,13 +42,14 @@ def spread(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Re
                 while share := _next(waiting):
                     results[share[0]] = work(share[1])
         finally:
-            waiting.clear()
+            waiting.clear()  # After an error or Ctrl-C, the other threads end with the item at hand.
 
-    try:
-        for server in [_pool(threads, os.getpid()).submit(serve) for _ in range(min(threads, len(items)))]:
-            server.result()
-    finally:
-        waiting.clear()  # After Ctrl-C, the threads end with the item at hand.
+    others = [_pool(threads - 1, os.getpid()).submit(serve) for _ in range(min(threads, len(items)) - 1)]
+    with fixed_order():  # This thread is awake already, and small tasks may be done before the others are.
+        serve()
+    for other in others:
+        if not other.cancel():
+            other.result()
     return [results[index] for index in range(len(items))]
 
 
