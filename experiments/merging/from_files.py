@@ -7,7 +7,7 @@ import argparse
 from importlib.metadata import version
 from pathlib import Path
 
-from mergekit.merge_methods import REGISTERED_MERGE_METHODS
+from mergekit.merge_methods.registry import registered_methods
 
 from evomerge.strategies.registry import all_strategies
 from experiments.merging.commands import measure, recipe
@@ -29,7 +29,7 @@ def main() -> None:
     measure("evomerge", recipe("ties", files))  # The files are then in the system's cache, and the kernels compiled.
     for method in args.methods:
         content, runs = recipe(method, files), {"evomerge": ("evomerge", [])}
-        if method in REGISTERED_MERGE_METHODS:
+        if method in [known.spec.name for known in registered_methods()]:
             runs |= {f"mergekit {flags}".strip(): ("mergekit", flags.split()) for flags in args.peer_flags or [""]}
         result[method] = {
             label: [measure(tool, content, flags) for _ in range(args.repeats)] for label, (tool, flags) in runs.items()
