@@ -29,6 +29,7 @@ COMPANIONS = (
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
+    "vocab.txt",
 )
 _LAYER = re.compile(r"\.\d+\.")
 
@@ -122,6 +123,11 @@ class Checkpoint(ABC):
     def fingerprint(self) -> str:
         """A key for all the weights."""
         return hash_values({name: self.identity(name) for name in self.tensors})
+
+    @property
+    def names(self) -> list[str]:
+        """Of its tensors, and their second names."""
+        return sorted(self.tensors.keys() | self.ties.keys())
 
     def info(self, name: str) -> TensorInfo:
         """Shape and dtype under either name of a tied tensor."""

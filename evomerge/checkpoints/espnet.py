@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
+from evomerge.checkpoints.layout import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.checkpoints.writer import Destination, write_checkpoint
@@ -67,7 +68,7 @@ class StateDict(Checkpoint):
 
 
 def part_of(name: str, size: int, min_size: int) -> str:
-    if any(word in name for word in ("running_mean", "running_var", "num_batches_tracked")):
+    if any(word in name for word in BATCH_NORM_STATISTICS):
         return "bn_stats"
     if size < min_size:
         return "small_tensors"

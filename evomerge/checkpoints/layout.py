@@ -33,7 +33,9 @@ _OTHER_LIST = re.compile(r"conv|embed|feature_extractor|front_?end|subsampl|adap
 _INPUT_SIDE = re.compile(
     r"embed(?!_out)|embd|conv\d|feature_|front_?end|subsampl|pre_?encode|prenet|(^|\.)(wte|wpe|shared|normalize)\."
 )
-_BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_FIXED_BUFFERS = ("normalize.mean", "normalize.std", "logmel.melmat", "featurizer.fb", "featurizer.window", ".inv_freq")
+"""ESPnet's and NeMo's feature statistics, filters and windows, and rotary frequencies."""
 
 MODULE_NAMES = (
     "encoder",
@@ -112,7 +114,8 @@ def precedes_layers(name: str, config: Mapping[str, object]) -> bool:
 
 
 def is_statistic(name: str) -> bool:
-    return name.endswith(_BATCH_NORM_STATISTICS)
+    """Whether it is measured or fixed, and not learnt."""
+    return name.endswith((*BATCH_NORM_STATISTICS, *_FIXED_BUFFERS))
 
 
 def _numbers(name: str) -> list[tuple[str, int, str]]:

@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.folders import WEIGHT_NAMES
 from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
 from evomerge.checkpoints.sources import Source, locate, open_source, source_at_hand, split_adapter
-from evomerge.checkpoints.stored import WEIGHT_NAMES, StoredCheckpoint
+from evomerge.checkpoints.stored import StoredCheckpoint
 from evomerge.checkpoints.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.errors import InputError
 

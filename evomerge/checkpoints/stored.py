@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
-from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
+from evomerge.checkpoints.folders import find_tensors
 from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.openai_whisper import transformers_config, transformers_names
 from evomerge.checkpoints.sources import Source
@@ -16,8 +16,6 @@ from evomerge.checkpoints.spellings import standard, unwrapped
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
 from evomerge.files import read_json
-
-__all__ = ["WEIGHT_NAMES", "StoredCheckpoint"]
 
 
 class _Home(NamedTuple):

@@ -62,10 +62,10 @@ def read_header(path: Path) -> Header | None:
 def write_task_vector(model: Checkpoint, base: Checkpoint, base_reference: str, out: Path) -> None:
     """The two must have the same names and shapes."""
     ties = {second: first for second, first in base.ties.items() if model.ties.get(second) == first}
-    difference = _Difference(model, base, [name for name in _names(base) if name not in ties])
+    difference = _Difference(model, base, [name for name in base.names if name not in ties])
     if not difference.tensors:
         raise InputError(f"{model.label} has the same weights as {base.label}. Name a fine-tune, and its base.")
-    dtypes = {name: model.info(name).dtype for name in _names(base) if model.info(name).dtype != base.info(name).dtype}
+    dtypes = {name: model.info(name).dtype for name in base.names if model.info(name).dtype != base.info(name).dtype}
     header = Header.model_validate(
         {
             "format": 1,
@@ -79,14 +79,10 @@ def write_task_vector(model: Checkpoint, base: Checkpoint, base_reference: str, 
     write_checkpoint(difference, Destination(out), metadata={_HEADER_KEY: header.model_dump_json()})
 
 
-def _names(model: Checkpoint) -> list[str]:
-    return sorted(model.tensors.keys() | model.ties.keys())
-
-
 def _hash_content(model: Checkpoint) -> str:
     """The same in every file format, with a tied weight stored once or twice, and after widening to float32."""
     digest = hashlib.sha256()
-    for name in _names(model):
+    for name in model.names:
         digest.update(f"{name} {list(model.info(name).shape)}".encode())
         digest.update(model.read(name).float().contiguous().numpy().data)
     return digest.hexdigest()
@@ -201,7 +197,7 @@ class TaskVectorCheckpoint(Checkpoint):
                 f"weights. Name its own base, or to add it to this one all the same, write {base.label}+{self.label}."
             )
         keys = {key.partition(".")[2]: key for key in self._file.tensors}
-        names = set(_names(base))
+        names = set(base.names)
         for name, key in keys.items():
             shape = tuple(self._file.tensors[key].shape)
             if name not in names or base.info(name).shape != shape:

@@ -30,8 +30,13 @@ _SUFFIX_FORMATS = {
     ".pth": ("pytorch", "openai"),
     ".gguf": ("gguf",),
 }
-_WEIGHTS = (*_NAME_IN_FOLDER.values(), "model*.safetensors", "pytorch_model*.bin")
-_MODEL_FILES = (*_WEIGHTS, *COMPANIONS, RECORD_NAME, "config.json", "*.index.json")
+_WEIGHTS = (
+    ("model.safetensors", "model-?????-of-?????.safetensors"),
+    ("pytorch_model.bin", "pytorch_model-?????-of-?????.bin"),
+    ("model.pt",),
+    ("model.gguf",),
+)
+_BESIDE_WEIGHTS = (*COMPANIONS, RECORD_NAME, "config.json", "*.index.json")
 
 
 @dataclass(frozen=True)
@@ -79,13 +84,17 @@ class Destination:
 
 
 def foreign_entries(folder: Path) -> list[Path]:
-    """What a folder holds beside a model's files."""
-    entries = sorted(folder.glob("*"))
-    return [e for e in entries if e.is_dir() or not any(fnmatch(e.name, pattern) for pattern in _MODEL_FILES)]
+    """What a folder holds beside one model's files. Weights in a second format are someone's conversion."""
+    own = (*_weight_patterns(folder), *_BESIDE_WEIGHTS)
+    return [e for e in sorted(folder.glob("*")) if e.is_dir() or not any(fnmatch(e.name, pattern) for pattern in own)]
 
 
 def holds_weights(folder: Path) -> bool:
-    return any(path.is_file() for pattern in _WEIGHTS for path in folder.glob(pattern))
+    return bool(_weight_patterns(folder))
+
+
+def _weight_patterns(folder: Path) -> tuple[str, ...]:
+    return next((kind for kind in _WEIGHTS if any(f.is_file() for pattern in kind for f in folder.glob(pattern))), ())
 
 
 def check_destination(out: Path | Destination, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -123,6 +132,7 @@ def write_checkpoint(
     out = _destination(out)
     format = out.format_for(checkpoint)
     _check_inputs_are_spared(out, checkpoint.files)
+    before = _stamps(out.path)
     try:
         with ExitStack() as outputs:
             # Staged first, a file's record appears last.
@@ -137,11 +147,17 @@ def write_checkpoint(
                 _write_companions(checkpoint, new)
             if record:
                 write_json(record_path or new / RECORD_NAME, record())
+            if _stamps(out.path) not in (before, {}):
+                raise InputError(f"{out.path} has changed during the merge, and is left as it is. Choose a new name.")
         if not record:
             out.record_path.unlink(missing_ok=True)  # It would describe the file that was replaced.
     except OSError as error:
         cause = error.strerror or error
         raise RunError(f"{out.path} could not be written ({cause}). Free some disk space, and try again.") from None
+
+
+def _stamps(path: Path) -> dict[Path, int]:
+    return {entry: entry.lstat().st_mtime_ns for entry in ([path] if path.is_file() else path.glob("*"))}
 
 
 def _destination(out: Path | Destination) -> Destination:

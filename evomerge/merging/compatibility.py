@@ -8,7 +8,7 @@ from evomerge.checkpoints.depths import DEPTH_KEYS
 from evomerge.checkpoints.padding import FEED_FORWARD_KEYS, HEAD_KEYS
 from evomerge.checkpoints.token_rows import token_tensors
 from evomerge.checkpoints.views import View
-from evomerge.checkpoints.vocabulary import read_vocabulary
+from evomerge.checkpoints.vocabulary import has_tokenizer, read_vocabulary
 from evomerge.errors import InputError
 
 _REMEDY = "Only fine-tunes of one model can be merged: remove it, or correct the base."
@@ -58,9 +58,12 @@ class ModelCompatibilityAnalyzer:
         new = [case for case in new if case not in self._described]
         for case in new:
             _check_config(*case)
+        # A bare file has no tokens, so its fine-tunes are held to the first that has.
+        knowing = (one for one in (reference, *models) if _has_tokens(one))
+        standard = next(knowing, reference) if new else reference
         for _, model, free in new:
             if "vocab_size" not in free:
-                _check_vocabulary(reference, model)
+                _check_vocabulary(standard, model)
         self._described.update(new)
 
     def check_tensors(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
@@ -77,6 +80,10 @@ def _check_config(reference: Checkpoint, model: Checkpoint, free: frozenset[str]
         is_alias = key == "num_hidden_layers" and "encoder_layers" in reference.config
         if ours != theirs and None not in (ours, theirs) and key not in free and not is_alias:
             raise InputError(f"{model.label} has {key} {theirs}, but {reference.label} has {ours}. {remedy}")
+
+
+def _has_tokens(model: Checkpoint) -> bool:
+    return has_tokenizer(model.folder) if model.folder else bool(model.stored_as.tokens)
 
 
 def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:

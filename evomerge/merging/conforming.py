@@ -9,7 +9,7 @@ from evomerge.checkpoints.padding import FEED_FORWARD_KEYS, HEAD_KEYS, pad_to_wi
 from evomerge.errors import InputError
 from evomerge.merging.blocks import Block, BlockKey
 from evomerge.merging.recipe import Recipe
-from evomerge.merging.splicing import all_names, block_outside_layers
+from evomerge.merging.splicing import block_outside_layers
 from evomerge.merging.tokens import align_by_token
 
 
@@ -44,7 +44,7 @@ def conformed(
             "Merge the models that it was made from, and convert the result."
         )
     if request := recipe.vocabulary:
-        places, base = layout_of(all_names(reference)).places, recipe.base_model
+        places, base = layout_of(reference.names).places, recipe.base_model
 
         def lenders(name: str) -> list[list[Checkpoint]]:
             block = block_outside_layers(blocks, name, places[name], reference)

@@ -16,6 +16,7 @@ from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values
+from evomerge.strategies.interpolation import Passthrough
 from evomerge.strategies.parents import Parents, WholeModel
 from evomerge.strategies.strategy import MergeStrategy, Settings
 from evomerge.tensors.engine import TensorEngine
@@ -134,6 +135,11 @@ class MergedCheckpoint(Checkpoint):
         """Whether it lies in a module that the recipe merges, and is not just taken from the reference model."""
         return self._plan(name).step is not None
 
+    def is_passed_through(self, name: str) -> bool:
+        """Whether it is one model's tensor, at a scale that the recipe states."""
+        step = self._plan(name).step
+        return step is not None and isinstance(step.strategy, Passthrough)
+
     def read(self, name: str) -> torch.Tensor:
         return self.read_with_inputs(name)[0]
 
@@ -169,7 +175,9 @@ class MergedCheckpoint(Checkpoint):
         stored, inputs = [tensor if tensor.ndim else tensor[None] for tensor in tensors], list(plan.inputs)
         base, origin = (stored.pop(0), inputs.pop(0)) if step.has_base else (None, None)
         grams = [self._engine.widen(file.read(plan.name)) if file else None for file in step.statistics]
-        identities = [f"{origin} {own} {digest}" for own, digest in zip(inputs, step.digests, strict=True)]
+        # Our methods share what they precompute. A plug-in could mean something else by the same key.
+        owner = step.strategy.version and step.strategy.name + step.strategy.version
+        identities = [f"{owner} {origin} {own} {digest}" for own, digest in zip(inputs, step.digests, strict=True)]
         whole = WholeModel(
             partial(self._all_parents, step.scope),
             lambda: self._scope_sizes[step.scope],

@@ -26,7 +26,7 @@ class Splice:
         self, recipe: Recipe, blocks: Mapping[BlockKey, Block], models: Mapping[str, Checkpoint], matcher: LayerMatcher
     ) -> None:
         self._blocks, self._models, self._matcher, self._matching = blocks, models, matcher, recipe.match_layers
-        self._layouts = {model: layout_of(all_names(model)) for model in models.values()}
+        self._layouts = {model: layout_of(model.names) for model in models.values()}
         self._slices: dict[tuple[str, int], tuple[Block, float]] = {}
         self._numbers: dict[tuple[int, str], dict[str, _Numbers]] = {}
 
@@ -36,7 +36,7 @@ class Splice:
         _check_modules_exist(blocks, self._layouts[original], original)
         for module in dict.fromkeys(block.module for block in blocks.values() if block.layers):
             self._restack(original, [block for block in blocks.values() if block.module == module])
-        self._layout = layout_of(all_names(self.reference))
+        self._layout = layout_of(self.reference.names)
 
         named = {name for block in blocks.values() for name in block.sources}
         is_plain = not recipe.reshaping and all(self._layouts[models[n]].depths == self._layout.depths for n in named)
@@ -139,10 +139,6 @@ class Splice:
         raise InputError(f"{name} has {len(theirs)} layers in {stack}, but the output has {len(ours)}. {OTHER_DEPTH}")
 
 
-def all_names(model: Checkpoint) -> list[str]:
-    return [*model.tensors, *(name for name in model.ties if name not in model.tensors)]
-
-
 def block_outside_layers(blocks: Mapping[BlockKey, Block], name: str, place: Place, model: Checkpoint) -> Block | None:
     """Tensors ahead of the layers belong to the first slice, and those after them to the last."""
     for module in (*place.modules, None):
@@ -152,7 +148,7 @@ def block_outside_layers(blocks: Mapping[BlockKey, Block], name: str, place: Pla
 
 
 def _parts(model: Checkpoint) -> _Parts:
-    return dict(model.parts) if isinstance(model, Assembled) else {name: (model, name) for name in all_names(model)}
+    return dict(model.parts) if isinstance(model, Assembled) else {name: (model, name) for name in model.names}
 
 
 def _position(layer: int, depth: int) -> float:

@@ -100,7 +100,7 @@ class Inspected(View):
 
     def read(self, name: str) -> Tensor:
         tensor, parents = self._merged.read_with_inputs(name)
-        is_copy = any(tensor is parent for parent in parents)
+        is_copy = any(tensor is parent for parent in parents) or self._merged.is_passed_through(name)
         self.comparisons[name] = None if is_copy else compare(name, tensor, parents)
         return tensor
 

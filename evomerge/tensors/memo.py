@@ -28,14 +28,23 @@ class Memo:
         self._kept: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
-        """The result is a number, a tensor, an array, or a plain tuple of these."""
         if key in self._kept:
             return self._kept[key]
         result = compute()
-        parts = result if isinstance(result, tuple) else (result,)
-        size = _UPKEEP + sum(getattr(part, "nbytes", 0) for part in parts)
+        size = _UPKEEP + _size(result)
         if self._spent + size <= self._budget * (1 if size < _SMALL else _LARGE_SHARE):
-            kept = tuple(set_apart(part) if isinstance(part, Tensor) else part for part in parts)
-            self._kept[key] = kept if isinstance(result, tuple) else kept[0]
+            self._kept[key] = _apart(result)
             self._spent += size
         return result
+
+
+def _size(result: object) -> int:
+    if isinstance(result, tuple | list | dict):
+        return sum(map(_size, result.values() if isinstance(result, dict) else result))
+    return getattr(result, "nbytes", 0)
+
+
+def _apart(result: Any) -> Any:
+    if type(result) is tuple:
+        return tuple(map(_apart, result))
+    return set_apart(result) if isinstance(result, Tensor) else result

@@ -84,6 +84,25 @@ def test_inputs_and_other_files_are_never_replaced(family, tmp_path):
         evomerge.merge(copy_recipe(family / "b"), a, overwrite=True)
 
 
+@pytest.mark.parametrize("name", ["model.gguf", "model.pt", "model_fr.safetensors"])
+def test_other_weights_beside_a_model_are_not_taken_for_its_own(family, tmp_path, name):
+    out = evomerge.merge(copy_recipe(family / "a"), tmp_path / "out")
+    (out / name).touch()
+    with pytest.raises(InputError, match=f"such as {name}"):
+        evomerge.merge(copy_recipe(family / "b"), out, overwrite=True)
+
+
+@pytest.mark.parametrize(("name", "intruder"), [("out", "out/notes.txt"), ("out.pt", "out.pt")])
+def test_what_appears_during_a_merge_is_not_replaced(tmp_path, name, intruder):
+    def record():
+        (tmp_path / intruder).parent.mkdir(exist_ok=True)
+        (tmp_path / intruder).write_text("mine")
+
+    with pytest.raises(InputError, match="has changed during the merge"):
+        write_checkpoint(Computed(layers(1.0)), tmp_path / name, record)
+    assert (tmp_path / intruder).read_text() == "mine"
+
+
 def test_a_single_file_replaces_no_input_under_any_of_its_names(family, tmp_path):
     a = shutil.copytree(family / "a", tmp_path / "a") / "model.safetensors"
     (tmp_path / "soft.safetensors").symlink_to(a)

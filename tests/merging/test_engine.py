@@ -105,6 +105,13 @@ def test_shared_tensors_and_batch_norm_statistics_survive(tmp_path):
     assert (merged["bn.running_mean"].tolist(), merged["bn.num_batches_tracked"].item()) == ([1, 1], 5)
 
 
+def test_fixed_buffers_come_from_the_reference(tmp_path):
+    names = ["normalize.std", "frontend.logmel.melmat", "preprocessor.featurizer.fb", "encoder.norm.weight"]
+    base, model = ({name: torch.tensor([value]) for name in names} for value in (3.0, 1.0))
+    merged = merge_tensors(tmp_path, "task_arithmetic", [model, model], base, parameters={"weight": 1})
+    assert [merged[name].item() for name in names] == [3, 3, 3, -1]
+
+
 class TestAdapters:
     @staticmethod
     def save_adapter(base, folder, seed):
@@ -170,8 +177,9 @@ class TestIncompatibleParents:
         evomerge.merge(soup(family / "a", b), tmp_path / "older-tokenizer-files")
         rows = json.loads((b / "vocab.json").read_text())
         edit_json(b / "vocab.json", a=rows["b"], b=rows["a"])
-        with pytest.raises(InputError, match="another vocabulary"):
-            evomerge.merge(soup(family / "a", b), tmp_path / "out")
+        for first in ([], [family / "base" / "model.safetensors"]):
+            with pytest.raises(InputError, match="another vocabulary"):
+                evomerge.merge(soup(*first, family / "a", b), tmp_path / "out")
 
     def test_an_added_token_does_not_vanish(self, family, tmp_path):
         b = copy_of(family, "b", tmp_path)

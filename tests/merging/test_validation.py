@@ -212,3 +212,9 @@ def test_bad_data_is_found_before_any_tensor_is_merged(terse, tmp_path, monkeypa
     ]:
         with pytest.raises(evomerge.InputError, match=message):
             evomerge.merge(soup(terse / "a", terse / "b"), tmp_path / "out", **options)
+
+
+def test_a_copy_that_the_recipe_silences_is_not_odd(family, tmp_path):
+    recipe = {"merge_method": "passthrough", "parameters": {"scale": [{"filter": "fc2", "value": 0}]}}
+    out = evomerge.merge({**recipe, "models": [str(family / "a")]}, tmp_path / "out", strict=True)
+    assert not weights(out)["model.encoder.layers.0.fc2.weight"].any()

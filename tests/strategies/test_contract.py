@@ -167,6 +167,35 @@ class TestEveryMethod:
             assert same(merge(searching, at=at), merge(at=at))
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        "linear",
+        "slerp",
+        "slerp_quaternion",
+        "nuslerp",
+        "multislerp",
+        "karcher",
+        "model_stock",
+        "ties",
+        "ties_global",
+        "ram",
+        "regmean",
+        "median",
+    ],
+)
+def test_an_average_of_one_fine_tune_with_itself_is_that_fine_tune(method, tmp_path):
+    # The first model of a method without a base differs in one entry, or the engine would not ask the method.
+    near = {**MODELS[0], "tall": MODELS[0]["tall"] + 1e-6 * torch.eye(*SHAPES["tall"])}
+    options = {"density": 1} if method.startswith("ties") else {}
+    merge = Merger(tmp_path, method, {}, BASE, [near, MODELS[0], MODELS[0]])
+    recipe = merge.recipe(at=[0.5] * 4).content()
+    for entry in recipe["models"]:
+        entry.setdefault("parameters", {}).update(options)
+    merged = MergeEngine(ModelLoader()).build(Recipe.parse(recipe)).read("tall")
+    assert torch.allclose(merged, MODELS[0]["tall"], atol=1e-5)
+
+
 def test_every_method_is_documented_with_its_parameters():
     page = (ROOT / "docs" / "methods.md").read_text()
     for method in evomerge.methods():

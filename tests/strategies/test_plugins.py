@@ -3,6 +3,8 @@ import torch
 
 import evomerge
 from evomerge import InputError, RunError
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.merging.engine import MergeEngine
 from tiny import ROOT, edited, merge_tensors, same_files
 
 MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
@@ -79,6 +81,19 @@ def test_a_result_of_the_wrong_shape_writes_nothing(file, tmp_path):
     with pytest.raises(RunError, match=r"median gave the shape \(1, 1\) for w"):
         median(tmp_path)
     assert not list(tmp_path.glob("*/out"))
+
+
+def test_a_plugin_does_not_get_what_another_method_remembers_under_its_key(file, family):
+    file.write_text(MEDIAN.replace("return parents", 'return parents.remember("variances", lambda: parents')[:-1] + ")")
+    evomerge.load_methods(file)
+
+    def merged(engine, method, **parameters):
+        models = {"base_model": str(family / "base"), "models": [str(family / name) for name in "ab"]}
+        recipe = evomerge.Recipe.parse({"merge_method": method, "parameters": parameters, **models})
+        return engine.build(recipe).read("model.encoder.layers.0.fc1.weight")
+
+    merged(searching := MergeEngine(ModelLoader(), memo_bytes=10**6), "sce", select_topk=0.5)
+    assert torch.equal(merged(searching, "median"), merged(MergeEngine(ModelLoader()), "median"))
 
 
 def test_a_studys_plugin_reaches_the_actors_beside_our_unusual_methods(file, study, tmp_path, cli):

@@ -26,3 +26,9 @@ def test_a_single_bad_entry_is_found():
             assert engine.is_finite(tensor)
             tensor[617] = bad
             assert not engine.is_finite(tensor)
+
+
+def test_a_total_over_several_runs_of_rows_covers_each_row_once():
+    values = torch.arange(1001 * 701, dtype=torch.float64).view(1001, 701)
+    assert engine.total(lambda rows: values[rows].sum(), values.shape) == values.sum()
+    assert engine.total(lambda _: torch.tensor(1), values.shape) == 3
