@@ -76,6 +76,8 @@ def _template(examples: Sequence[Prepared]) -> Prepared:
 
 
 class WhisperEvaluator:
+    takes = ("max_new_tokens",)
+
     @staticmethod
     def accepts(reference: Checkpoint) -> bool:
         return reference.config.get("model_type") == "whisper"

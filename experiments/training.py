@@ -80,7 +80,7 @@ def _cpu_has_bfloat16() -> bool:
 
 
 def _features(batch: Sequence[Utterance], processor: WhisperProcessor, window: int) -> torch.Tensor:
-    audio = [read_audio(clip, RATE, FULL_WINDOW) for clip in batch]
+    audio = [read_audio(clip, RATE) for clip in batch]
     seconds = max(window, *(math.ceil(samples.size / RATE) for samples in audio))
     features = processor.feature_extractor(audio, sampling_rate=RATE, return_tensors="pt").input_features
     return features[..., : seconds * FRAMES_PER_SECOND]

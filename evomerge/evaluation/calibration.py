@@ -16,9 +16,11 @@ from evomerge.evaluation.evaluator import Calibrates, Evaluator
 from evomerge.evaluation.speech_set import checked_audio, hash_audio
 from evomerge.files import find_path, hash_values
 from evomerge.speech.nemo import read_manifest
+from evomerge.speech.pauses import split_at_pauses
 from evomerge.tensors.threads import fixed_order
 
 _CANDIDATES_PER_CLIP = 4
+_LONGEST_SECONDS = 30
 
 
 def _check_digest(digest: str) -> str:
@@ -100,18 +102,25 @@ class CalibrationSet:
             utterances = read_manifest(Path(manifest.path), language, labelled=False)
             count = min(len(utterances), _CANDIDATES_PER_CLIP * calibration.clips)
             spread = [utterances[index] for index in np.linspace(0, len(utterances) - 1, count).round().astype(int)]
-            clips = [(checked_audio(utterance, evaluator), utterance.language) for utterance in spread]
+            clips = []
+            for utterance in spread:
+                whole = hash_audio(audio := checked_audio(utterance, evaluator))
+                cut = split_at_pauses(audio, evaluator.sample_rate, min(evaluator.longest_clip, _LONGEST_SECONDS))
+                clips += [(piece, utterance.language, whole) for piece in cut]
             self._chosen += sorted(clips, key=lambda clip: -len(clip[0]))[: calibration.clips]
-        self.clips = [hash_audio(audio) for audio, _ in self._chosen]
-        self.seconds = sum(len(audio) for audio, _ in self._chosen) / evaluator.sample_rate
-        self.digest = hash_values(self.clips, [language for _, language in self._chosen], evaluator.fingerprint)
+        self.clips = [whole for *_, whole in self._chosen]
+        """For a piece of a long clip, the hash of the whole."""
+
+        self.seconds = sum(len(audio) for audio, *_ in self._chosen) / evaluator.sample_rate
+        heard, languages = [hash_audio(clip[0]) for clip in self._chosen], [clip[1] for clip in self._chosen]
+        self.digest = hash_values(heard, languages, evaluator.fingerprint)
 
     def key(self, model: Checkpoint, device: str) -> str:
         """For the statistics of a model on these clips."""
         return hash_values("statistics", model.fingerprint, self.digest, device)
 
     def prepare(self) -> list[Any]:
-        return [self._evaluator.prepare(audio, language) for audio, language in self._chosen]
+        return [self._evaluator.prepare(audio, language) for audio, language, _ in self._chosen]
 
 
 def calibrate(model: Checkpoint, evaluator: Evaluator, prepared: Sequence[Any], path: Path) -> None:

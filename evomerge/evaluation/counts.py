@@ -1,12 +1,14 @@
 """Error counts. They are kept for each utterance, so that any subset can be pooled into a corpus rate."""
 
-from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 import jiwer
 
 from evomerge.evaluation.normalizers import Normalizer
+from evomerge.evaluation.scripts import is_unspaced, without_idle_spaces
+from evomerge.speech.utterance import Utterance
 
 Metric = Literal["wer", "cer"]
 
@@ -36,17 +38,31 @@ class Scored:
     tokens: tuple[int, ...]
     words: Edits
     characters: Edits
-    """Code points, spaces included."""
+    """Code points, spaces included, except beside writing that has none between its words."""
 
     def edits(self, metric: Metric) -> Edits:
         return self.words if metric == "wer" else self.characters
+
+    def per_clip(self) -> "Scored":
+        return replace(self, words=replace(self.words, length=1), characters=replace(self.characters, length=1))
+
+
+def usual_metric(utterances: Sequence[Utterance]) -> Metric:
+    return "cer" if is_unspaced(utterances) else "wer"
+
+
+def align(reference: str, hypothesis: str, metric: Metric) -> jiwer.WordOutput | jiwer.CharacterOutput:
+    """Of normalised texts."""
+    if metric == "wer":
+        return jiwer.process_words(reference, hypothesis)
+    return jiwer.process_characters(without_idle_spaces(reference), without_idle_spaces(hypothesis))
 
 
 def score(reference: str, hypothesis: str, tokens: tuple[int, ...], normalize: Normalizer) -> Scored:
     pair = normalize(reference), normalize(hypothesis)
     words, characters = (
         Edits(out.substitutions, out.deletions, out.insertions, out.hits + out.substitutions + out.deletions)
-        for out in (jiwer.process_words(*pair), jiwer.process_characters(*pair))
+        for out in (align(*pair, "wer"), align(*pair, "cer"))
     )
     return Scored(hypothesis, tokens, words, characters)
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
 
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_validator
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Grams
 from evomerge.documents import Mistake, Section
-from evomerge.errors import InputError, suggest
-from evomerge.evaluation.normalizers import NORMALIZERS
+from evomerge.errors import InputError
+from evomerge.evaluation.normalizers import NormalizerName
 from evomerge.plugins import EVALUATORS, load_plugin, plugin_names
 from evomerge.speech.audio import Waveform
 
@@ -26,15 +27,34 @@ class EvaluatorOptions(Section):
     unsupported: ClassVar[Mapping[str, str]] = {"device": "Move it to the top level of the study."}
 
     kind: str | None = None
-    normalizer: str = "plain"
+    normalizer: NormalizerName = "plain"
     max_new_tokens: PositiveInt | None = None
+    beam_size: PositiveInt | None = None
+    decoding: dict[str, Any] = Field(default_factory=dict)
+    """Passed through to the toolkit's decoder."""
 
-    @field_validator("normalizer")
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    timeout: PositiveFloat | None = None
+    """In seconds, for one call of the command."""
+
+    _folder: Path | None = PrivateAttr(None)
+
+    @field_validator("command", mode="before")
     @classmethod
-    def _check_normalizer(cls, name: str) -> str:
-        if name.lower() not in NORMALIZERS:
-            raise Mistake(f"unknown normalizer '{name}'. {suggest(name, NORMALIZERS)}")
-        return name.lower()
+    def _check_command(cls, command: object) -> object:
+        if isinstance(command, str):
+            raise Mistake("no shell reads it. Write the program and its arguments as a list: [python, decode.py, ...].")
+        return command
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths in these options start."""
+        return self._folder or Path.cwd()
+
+    def seen_from(self, folder: Path) -> Self:
+        located = self.model_copy()
+        located._folder = folder.resolve()
+        return located
 
 
 @dataclass(frozen=True)
@@ -47,9 +67,12 @@ class Transcript:
 class Evaluator(Protocol):
     """It is made once, to check and prepare data, and a pickled copy goes to each worker to load and transcribe."""
 
+    takes: ClassVar[tuple[str, ...]]
+    """The options that it understands, beside `kind` and `normalizer`. Others are refused."""
+
     sample_rate: int
     longest_clip: float
-    """In seconds."""
+    """In seconds, and may be infinite. It is given longer clips in pieces."""
 
     batch_size: int
     """Fixed for a device, so that which utterances are decoded together does not depend on the workers."""
@@ -127,17 +150,24 @@ class Traces(Protocol):
 
 
 def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str = "cpu") -> Evaluator:
-    if options.kind:
-        return load_plugin(EVALUATORS, options.kind)(reference, options, device)
+    kind = options.kind.lower() if options.kind else "command" if options.command else _kind_of(reference)
+    plugin = load_plugin(EVALUATORS, kind)
+    for key in options.model_dump(exclude_defaults=True, exclude={"kind", "normalizer", *plugin.takes}):
+        raise InputError(f"the {kind} evaluator has no use for `{key}`. Remove it.")
+    return plugin(reference, options, device)
+
+
+def _kind_of(reference: Checkpoint) -> str:
     for kind in plugin_names(EVALUATORS):
-        if (plugin := load_plugin(EVALUATORS, kind)).accepts(reference):
-            return plugin(reference, options, device)
+        if load_plugin(EVALUATORS, kind).accepts(reference):
+            return kind
     if not reference.config:
         raise InputError(
             f"{reference.label} has no config.json or tokenizer to decode with. "
-            "Name a model folder that has them as the reference (`reference:` in a study, --reference for evaluate)."
+            "Name a model folder that has them as the reference (`reference:` in a study, --reference for evaluate), "
+            "or decode with your own program (`evaluator: {command: [...]}`)."
         )
     raise InputError(
-        f"{reference.label} is a {reference.config.get('model_type')} model, which cannot be scored. "
-        f"Use a model of one of these kinds: {', '.join(plugin_names(EVALUATORS))}."
+        f"{reference.label} is a {reference.config.get('model_type')} model, which no evaluator can score. "
+        "Decode with your own program (`evaluator: {command: [...]}`)."
     )

@@ -7,6 +7,7 @@ from statistics import fmean
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.evaluation.counts import Scored, pool
 from evomerge.evaluation.evaluator import Evaluator, in_batches
+from evomerge.evaluation.pieces import transcribe
 from evomerge.evaluation.speech_set import SpeechSet
 
 
@@ -35,7 +36,7 @@ def evaluate_model(
     for name, data in sets.items():
         results: list[Scored] = []
         for batch in in_batches(range(len(data)), evaluator.batch_size):
-            transcripts = evaluator.transcribe([data.prepare(index) for index in batch], [()] * len(batch))
+            transcripts = transcribe(evaluator, [data.prepare(index) for index in batch])
             results += map(data.score, batch, transcripts)
             done += len(batch)
             if listener:

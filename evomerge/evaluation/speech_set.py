@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.errors import InputError
+from evomerge.evaluation import pieces
 from evomerge.evaluation.counts import Scored, score
 from evomerge.evaluation.evaluator import Evaluator, Transcript
 from evomerge.evaluation.normalizers import Normalizer
@@ -18,10 +19,11 @@ class SpeechSet:
     def __init__(self, path: Path, language: str | None, evaluator: Evaluator, normalize: Normalizer) -> None:
         """Every clip is read once here, so that a bad one is found before any decoding."""
         self.utterances = read_manifest(path, language)
-        self._evaluator, self._normalize = evaluator, normalize
+        self._evaluator, self.normalize = evaluator, normalize
         self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
-        if not any(self.lengths):
-            raise InputError(f"{path}: every transcript is empty, so it has no error rate. Fill in `text`.")
+        self.wordless = not any(self.lengths)
+        """Such a set, of noise say, has no words to divide by. Its rate is that of insertions to clips."""
+
         self.clips = [hash_audio(checked_audio(utterance, evaluator)) for utterance in self.utterances]
         """A hash of each one's samples, wherever its file lies."""
 
@@ -32,10 +34,11 @@ class SpeechSet:
 
     def prepare(self, index: int) -> Any:
         utterance = self.utterances[index]
-        return self._evaluator.prepare(checked_audio(utterance, self._evaluator), utterance.language)
+        return pieces.prepare(self._evaluator, checked_audio(utterance, self._evaluator), utterance.language)
 
     def score(self, index: int, transcript: Transcript) -> Scored:
-        return score(self.utterances[index].text, transcript.text, transcript.tokens, self._normalize)
+        scored = score(self.utterances[index].text, transcript.text, transcript.tokens, self.normalize)
+        return scored.per_clip() if self.wordless else scored
 
 
 def checked_audio(utterance: Utterance, evaluator: Evaluator) -> Waveform:
@@ -43,7 +46,7 @@ def checked_audio(utterance: Utterance, evaluator: Evaluator) -> Waveform:
         evaluator.check_language(utterance.language)
     except InputError as error:
         raise InputError(f"{utterance.place}: {error}") from None
-    return read_audio(utterance, evaluator.sample_rate, evaluator.longest_clip)
+    return read_audio(utterance, evaluator.sample_rate)
 
 
 def hash_audio(audio: Waveform) -> str:

@@ -12,6 +12,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.counts import score
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
+from evomerge.evaluation.pieces import prepare, transcribe
 from evomerge.evaluation.speech_set import checked_audio
 from evomerge.files import write_json
 from evomerge.speech.nemo import read_manifest
@@ -86,8 +87,8 @@ class Audition:
 
     def _hear(self, model: Checkpoint, evaluator: Evaluator) -> Hearing:
         evaluator.load(model)
-        prepared = [evaluator.prepare(checked_audio(one, evaluator), one.language) for one in self._utterances]
-        texts = [transcript.text for transcript in evaluator.transcribe(prepared, [()] * len(prepared))]
+        prepared = [prepare(evaluator, checked_audio(one, evaluator), one.language) for one in self._utterances]
+        texts = [transcript.text for transcript in transcribe(evaluator, prepared)]
         edits = [score(one.text, text, (), plain).characters for one, text in zip(self._utterances, texts, strict=True)]
         lengths = [len(plain(text)) for text in texts]
         return Hearing(

@@ -4,6 +4,7 @@ import math
 import os
 import time
 
+from evomerge.evaluation.pieces import transcribe
 from evomerge.merging.costs import Estimate
 from evomerge.searching.budget import DEFAULT_TRIALS
 from evomerge.searching.problem import Problem
@@ -31,7 +32,7 @@ def data_warnings(problem: Problem) -> list[str]:
             }
             found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]
             words = sum(len(utterance.text.split()) for utterance in data.utterances)
-            if split == "dev" and words < _FEW_WORDS and problem.study.domains[name].metric == "wer":
+            if split == "dev" and 0 < words < _FEW_WORDS and problem.metrics[name] == "wer":
                 found.append(f"{name} dev has {words} words, so one error moves its rate by {100 / words:.1f} points.")
     if not problem.data["test"]:
         found.append("No domain has a test set, so the winner's figures will be those that it was chosen on.")
@@ -73,5 +74,5 @@ def _seconds_per_utterance(problem: Problem) -> float:
     prepared = [data.prepare(index) for data, index in (clips[n * len(clips) // count] for n in range(count))]
     evaluator.load(problem.checkpoints[BASE])
     started = time.perf_counter()
-    evaluator.transcribe(prepared, [()] * count)
+    transcribe(evaluator, prepared)
     return (time.perf_counter() - started) / count

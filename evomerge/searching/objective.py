@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from evomerge.evaluation.paired import Difference, weighted
-from evomerge.searching.study import Domain
+from evomerge.searching.domains import Domain
 
 Rates = Mapping[str, float]
 """Corpus error rates, by domain."""

@@ -13,19 +13,19 @@ from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import Keys, blame, read_yaml
 from evomerge.errors import InputError, suggest
+from evomerge.evaluation.counts import Metric, usual_metric
 from evomerge.evaluation.evaluator import Calibrates, Traces, open_evaluator
-from evomerge.evaluation.normalizers import NORMALIZERS
-from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.evaluation.normalizers import Normalizer, OwnNormalizer, open_normalizer
 from evomerge.files import find_path
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import identity_note
 from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration
+from evomerge.searching.domains import open_data
 from evomerge.searching.objective import Objective
 from evomerge.searching.space import ALL_METHODS, BASE, REFERENCE, Point, SearchSpace
 from evomerge.searching.study import Plugins, SearchOptions, Study
-from evomerge.store.summary import SPLITS, Split
 from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import all_strategies, find_strategy, load_file
 from evomerge.tensors.device import choose_device
@@ -60,18 +60,23 @@ class Problem:
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
         self.objective = Objective(study.domains)
+        self._normalizers = self._open_normalizers()
         with blame(None) if device else blame(file, "device"):
             self.device = choose_device(device or study.device)
 
         self.references, self.checkpoints = self._open_models()
         with blame(file, "evaluator"):
             reference = self.checkpoints.get(REFERENCE, self.checkpoints[BASE])
-            self.evaluator = open_evaluator(reference, study.evaluator, self.device)
+            self.evaluator = open_evaluator(reference, study.evaluator.seen_from(file.parent), self.device)
         calibrations = assign_calibration(study) if isinstance(self.evaluator, Calibrates) else {}
         with blame(file, "space"):
             space = load_plugin(SEARCH_SPACES, study.space.kind)
             self.space: SearchSpace = space(study.space, list(study.models), list(calibrations))
-        self.data = self._open_data()
+        self.data = open_data(study.domains, file, self.evaluator, self._normalizers)
+        self.metrics: dict[str, Metric] = {
+            name: domain.metric or usual_metric((self.data["test"] | self.data["dev"])[name].utterances)
+            for name, domain in study.domains.items()
+        }
 
         statistics: dict[str, Statistics] = {}
         self.engine = MergeEngine(self.checkpoints.__getitem__, statistics.__getitem__, self.device)
@@ -113,7 +118,7 @@ class Problem:
             "device": self.device,
             "order of models and domains": [*study.models, *study.domains],
             **{f"search.{key}": getattr(self.options, key) for key in ("seed", "sample", "screening", "sampler")},
-            **{f"evaluator.{key}": value for key, value in study.evaluator.model_dump().items()},
+            **{f"evaluator.{key}": value for key, value in study.evaluator.model_dump(exclude={"timeout"}).items()},
             **{f"space.{key}": value for key, value in study.space.model_dump().items()},
             "decoding files of the reference model": self.evaluator.fingerprint,
         }
@@ -130,6 +135,8 @@ class Problem:
         for name, domain in study.domains.items():
             digests = {split: sets[name].digest for split, sets in self.data.items() if name in sets}
             inputs |= {f"domains.{name}.{key}": value for key, value in (domain.model_dump() | digests).items()}
+            if isinstance(normalize := self._normalizers[name], OwnNormalizer):
+                inputs[f"the code of {normalize.name}"] = normalize.version
         return inputs
 
     def _model_keys(self) -> dict[str, Keys]:
@@ -153,27 +160,15 @@ class Problem:
                 checkpoints[name] = self._load(references[name])
         return references, checkpoints
 
-    def _open_data(self) -> dict[Split, dict[str, SpeechSet]]:
-        data: dict[Split, dict[str, SpeechSet]] = {split: {} for split in SPLITS}
-        normalize = NORMALIZERS[self.study.evaluator.normalizer]
+    def _open_normalizers(self) -> dict[str, Normalizer]:
+        """By domain."""
+        with blame(self._file, "evaluator", "normalizer"):
+            usual = open_normalizer(self.study.evaluator.normalizer, self._file.parent)
+        chosen = {}
         for name, domain in self.study.domains.items():
-            with blame(self._file, "domains", name, "language"):
-                self.evaluator.check_language(domain.language)
-            for split in SPLITS:
-                if written := getattr(domain, split):
-                    with blame(self._file, "domains", name, split):
-                        path = find_path(written, [self._file.parent]) or self._file.parent / written
-                        data[split][name] = SpeechSet(path, domain.language, self.evaluator, normalize)
-        steering = {clip for dev in data["dev"].values() for clip in dev.clips}
-        for name, test in data["test"].items():
-            # A stray duplicate is common in real corpora. Most of a set is a mistake.
-            if 2 * (shared := sum(clip in steering for clip in test.clips)) > len(test):
-                with blame(self._file, "domains", name, "test"):
-                    raise InputError(
-                        f"{shared} of its {len(test)} clips are in a dev set too, so the search would be tuned on it. "
-                        "Use other clips."
-                    )
-        return data
+            with blame(self._file, "domains", name, "normalizer"):
+                chosen[name] = open_normalizer(domain.normalizer, self._file.parent) if domain.normalizer else usual
+        return chosen
 
     def _choose_baselines(self, calibrated: Collection[str]) -> dict[str, Recipe]:
         study, parents, dtype = self.study, list(self.study.models), self.study.out_dtype

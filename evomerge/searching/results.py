@@ -41,16 +41,16 @@ class Results:
         return [key for key in selection.keys if key not in results]
 
     def rates(self, candidate: Candidate, selection: Selection) -> Rates:
-        results, domains = self.of(candidate, selection.split), self._problem.study.domains
+        results, metrics = self.of(candidate, selection.split), self._problem.metrics
         return {
-            name: pool((results[name, index] for index in indices), domains[name].metric).rate
+            name: pool((results[name, index] for index in indices), metrics[name]).rate
             for name, indices in selection.indices.items()
         }
 
     def edits(self, candidate: Candidate, selection: Selection, shortcut: Shortcut | None) -> dict[str, list[Edits]]:
-        results, domains = self.of(candidate, selection.split, shortcut), self._problem.study.domains
+        results, metrics = self.of(candidate, selection.split, shortcut), self._problem.metrics
         return {
-            name: [results[name, index].edits(domains[name].metric) for index in indices]
+            name: [results[name, index].edits(metrics[name]) for index in indices]
             for name, indices in selection.indices.items()
         }
 
@@ -84,7 +84,7 @@ class Results:
 
     def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
         problem = self._problem
-        decoding = problem.evaluator.fingerprint, problem.study.evaluator.model_dump(exclude={"normalizer"})
+        decoding = problem.evaluator.fingerprint, problem.study.evaluator.model_dump(exclude={"normalizer", "timeout"})
         return hash_values(
             "transcripts", candidate.fingerprint, problem.data[split][domain].digest, decoding, problem.device
         )

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Screens, Shortcut, in_batches
+from evomerge.evaluation.pieces import pieces_of
 from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.results import Key, Results
@@ -33,7 +34,8 @@ class Scorer:
         evaluator = self._problem.evaluator
         if self._problem.options.screening == "exact" or not isinstance(evaluator, Screens):
             return []
-        return evaluator.shortcuts([self._prepared(examples.split, *key) for key in examples.keys])
+        prepared = [self._prepared(examples.split, *key) for key in examples.keys]
+        return evaluator.shortcuts([piece for clip in prepared for piece in pieces_of(clip)])
 
     def score(
         self,

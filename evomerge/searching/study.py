@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from evomerge.documents import Mistake, Section
 from evomerge.evaluation.calibration import CalibrationEntry
-from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.merging.recipe import DtypeName
+from evomerge.searching.domains import Domain
 from evomerge.searching.space import BASE, REFERENCE, SpaceOptions
 from evomerge.tensors.device import DeviceName
 
@@ -22,27 +22,6 @@ class Plugins(Section):
     """The part of a study that is needed to check the rest, which may name their methods."""
 
     plugins: _Paths = Field(default_factory=list)
-
-
-class Domain(Section):
-    never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "max_regression")
-
-    dev: str | None = None
-    test: str | None = None
-    language: str | None = None
-    weight: NonNegativeFloat = 1.0
-    metric: Annotated[Metric, _LOWER] = "wer"
-    max_regression: NonNegativeFloat | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not (self.dev or self.test):
-            raise Mistake("this domain has no data. Add a `dev` set.")
-        if self.max_regression is not None and self.max_regression >= 1:
-            raise Mistake("rates are fractions here. Write 0.01 for one point.", "max_regression")
-        if self.max_regression is not None and not self.dev:
-            raise Mistake("a guard is held on the dev set. Add one.", "max_regression")
-        return self
 
 
 class Parent(Section):

@@ -33,7 +33,7 @@ class Summariser:
             complete=complete,
             trials=trials,
             seconds=round(record.seconds, 1),
-            metrics={name: domain.metric for name, domain in study.domains.items()},
+            metrics=dict(self._problem.metrics),
             parents=list(study.models),
             best=of_finalist(self._winner, True),
             baselines=baselines,

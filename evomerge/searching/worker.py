@@ -13,7 +13,8 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.calibration import calibrate
-from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript
+from evomerge.evaluation.evaluator import Evaluator, Shortcut, Transcript
+from evomerge.evaluation.pieces import transcribe
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.refitting import Lesson, refit
@@ -109,11 +110,8 @@ class Worker:
             self._recipe = None  # A load that fails leaves parts of two candidates behind.
             self._load(task.recipe)
             self._recipe = task.recipe
-        if task.shortcut:
-            assert isinstance(self._evaluator, Screens)
-            transcripts = self._evaluator.screen(task.prepared, task.drafts, task.shortcut)
-        else:
-            transcripts = self._evaluator.transcribe(task.prepared, task.drafts)
+        transcripts = transcribe(self._evaluator, task.prepared, task.drafts, task.shortcut)
+        if not task.shortcut:
             release_free_pages()  # Screening has smaller tensors, and tasks too short to pay for new pages.
         return Done(transcripts, time.perf_counter() - started)
 

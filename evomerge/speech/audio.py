@@ -11,11 +11,9 @@ from evomerge.speech.utterance import Utterance
 Waveform = NDArray[np.float32]
 
 
-def read_audio(utterance: Utterance, rate: int, longest: float) -> Waveform:
-    """A clip of more than `longest` seconds is refused unread: cutting it would count its end as errors."""
-
-    def refusal(problem: str, remedy: str = "Replace the file, or remove the line.") -> InputError:
-        return InputError(f"{utterance.place}: {utterance.audio} {problem}. {remedy}")
+def read_audio(utterance: Utterance, rate: int) -> Waveform:
+    def refusal(problem: str) -> InputError:
+        return InputError(f"{utterance.place}: {utterance.audio} {problem}. Replace the file, or remove the line.")
 
     try:
         with soundfile.SoundFile(utterance.audio) as file:
@@ -26,11 +24,6 @@ def read_audio(utterance: Utterance, rate: int, longest: float) -> Waveform:
                 frames = min(frames, round(utterance.duration * source_rate))
             if frames <= 0:
                 raise refusal(f"has no audio from second {utterance.offset:g} on")
-            if frames > longest * source_rate:
-                raise refusal(
-                    f"lasts {frames / source_rate:.2f} s, and the model hears at most {longest:g} s",
-                    "Split it, with `offset` and `duration` or into files.",
-                )
             if start:
                 file.seek(start)
             samples = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)

@@ -1,49 +1,26 @@
 """Merge methods that others have written."""
 
 import inspect
-import sys
-import traceback
-from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Self
 
 from evomerge.errors import InputError
-from evomerge.files import hash_values, read_text
-from evomerge.plugins import STRATEGIES, load_plugin
+from evomerge.files import hash_values
+from evomerge.plugins import STRATEGIES, PythonFile, load_plugin
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.strategy import MergeStrategy
 
 _ROLES = ("none", "origin", "optional", "first")
 
 
-@dataclass(frozen=True)
-class PluginFile:
-    """It carries its text, so that every worker runs the same code, whatever becomes of the file."""
-
-    path: Path
-    text: str
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        return cls(path.resolve(), read_text(path))
-
+class PluginFile(PythonFile):
     def strategies(self) -> list[MergeStrategy]:
         """Runs the file. Each class of its own that derives from MergeStrategy and has a `name` is a method."""
-        version = hash_values(self.text)
-        module = sys.modules[f"evomerge_plugin_{version}"] = ModuleType(f"evomerge_plugin_{version}")
-        module.__file__ = str(self.path)
-        try:
-            exec(compile(self.text, self.path, "exec"), vars(module))
-        except Exception as error:
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame[0] == str(self.path)]
-            place = f"{self.path}, line {lines[-1]}" if lines else self.path
-            raise InputError(f"{place}: the plug-in fails to load ({type(error).__name__}: {error}).") from None
+        module = self.run()
         kinds = dict.fromkeys(kind for kind in vars(module).values() if inspect.isclass(kind))
         own = [kind for kind in kinds if issubclass(kind, MergeStrategy) and kind.__module__ == module.__name__]
         if not (named := [kind for kind in own if "name" in vars(kind)]):
             raise InputError(f"{self.path}: it has no method. Derive a class from MergeStrategy, and give it a `name`.")
-        return [_checked(kind, version, str(self.path)) for kind in named]
+        return [_checked(kind, self.version, str(self.path)) for kind in named]
 
 
 def from_entry_point(name: str) -> MergeStrategy:

@@ -28,7 +28,7 @@ def repeated(clips: list[Utterance], times: int, folder: Path, rng: np.random.Ge
     (folder / "audio").mkdir(parents=True, exist_ok=True)
     for index, clip in enumerate(clips):
         yield manifest_row(clip)
-        speech = read_audio(clip, RATE, LONGEST)
+        speech = read_audio(clip, RATE)
         for copy in range(1, times):
             path = Path("audio", f"{index:04}-{copy}.flac")
             soundfile.write(folder / path, noisy(speech, rng), RATE)

@@ -76,7 +76,7 @@ def open_scorer(study: Path, threads: int) -> Iterator[Scorer]:
         jobs = [w.submit(score_share, study, parameters, share) for w, share in zip(workers, shares, strict=True)]
         results = {clip: result for job in jobs for clip, result in job.result().items()}
         rates = {
-            name: pool((results[clip] for clip in clips if clip[1] == name), problem.study.domains[name].metric).rate
+            name: pool((results[clip] for clip in clips if clip[1] == name), problem.metrics[name]).rate
             for name in problem.data[split]
         }
         return rates, {clip: result.tokens for clip, result in results.items()}

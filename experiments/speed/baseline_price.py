@@ -58,7 +58,7 @@ class Loop:
         extractor, self.clips = self._processor.feature_extractor, []
         for domain, data in problem.data["dev"].items():
             for utterance in data.utterances:
-                audio = read_audio(utterance, extractor.sampling_rate, extractor.chunk_length)
+                audio = read_audio(utterance, extractor.sampling_rate)
                 features = extractor(audio, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
                 self.clips.append(Clip(domain, utterance.language, utterance.text, features[0]))
         self.clips.sort(key=lambda clip: (clip.language is None, len(clip.text)))
@@ -108,7 +108,7 @@ class Loop:
             pairs = [(clip.text, text) for clip, text in zip(self.clips, texts, strict=True) if clip.domain == name]
             if pairs:
                 sides = ([normalize(text) for text in side] for side in zip(*pairs, strict=True))
-                rates[name] = getattr(jiwer, domain.metric)(*sides)
+                rates[name] = getattr(jiwer, domain.metric or "wer")(*sides)
         return rates
 
 

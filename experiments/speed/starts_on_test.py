@@ -42,7 +42,7 @@ def winner_edits(problem: Problem, out: Path) -> Heard:
     name = Path(test["utterances"]).name
     edits: Heard = {}
     for row in folder.read_results(name.partition(".")[0], "test"):
-        unit = "words" if problem.study.domains[row["domain"]].metric == "wer" else "characters"
+        unit = "words" if problem.metrics[row["domain"]] == "wer" else "characters"
         edits.setdefault(row["domain"], []).append(Edits(**row[unit]))
     return edits
 

@@ -1,7 +1,7 @@
 import pytest
 
+from evomerge.searching.domains import Domain
 from evomerge.searching.objective import Objective
-from evomerge.searching.study import Domain
 
 OBJECTIVE = Objective(
     {

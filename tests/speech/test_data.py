@@ -16,7 +16,7 @@ def tone(rate, seconds=1.0):
 
 def read_line(folder, **row):
     (folder / "set.jsonl").write_text(json.dumps({"text": "a", **row}))
-    return read_audio(read_manifest(folder / "set.jsonl")[0], 16000, longest=30)
+    return read_audio(read_manifest(folder / "set.jsonl")[0], 16000)
 
 
 @pytest.mark.parametrize(

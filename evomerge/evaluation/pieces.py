@@ -1,0 +1,67 @@
+"""Clips of any length. An evaluator gets only pieces that it can hear whole, and their transcripts are joined."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript, in_batches
+from evomerge.speech.audio import Waveform
+from evomerge.speech.pauses import split_at_pauses
+
+_BREAK = -1
+"""Stands between the tokens of two pieces."""
+
+
+@dataclass(frozen=True)
+class _Long:
+    pieces: list[Any]
+
+
+def prepare(evaluator: Evaluator, audio: Waveform, language: str | None) -> Any:
+    cut = split_at_pauses(audio, evaluator.sample_rate, evaluator.longest_clip)
+    pieces = [evaluator.prepare(piece, language) for piece in cut]
+    return _Long(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def pieces_of(prepared: Any) -> list[Any]:
+    return prepared.pieces if isinstance(prepared, _Long) else [prepared]
+
+
+def transcribe(
+    evaluator: Evaluator,
+    prepared: Sequence[Any],
+    drafts: Sequence[Sequence[int]] | None = None,
+    shortcut: Shortcut | None = None,
+) -> list[Transcript]:
+    """With no shortcut, at full fidelity."""
+    clips = list(map(pieces_of, prepared))
+    pieces = [piece for clip in clips for piece in clip]
+    parts = [
+        part
+        for clip, draft in zip(clips, drafts or [()] * len(clips), strict=True)
+        for part in _parts(draft, len(clip))
+    ]
+    heard: list[Transcript] = []
+    for batch in zip(*(in_batches(items, evaluator.batch_size) for items in (pieces, parts)), strict=True):
+        if shortcut:
+            assert isinstance(evaluator, Screens)
+            heard += evaluator.screen(batch[0], batch[1], shortcut)
+        else:
+            heard += evaluator.transcribe(*batch)
+    following = iter(heard)
+    return [_joined(list(islice(following, len(clip)))) for clip in clips]
+
+
+def _parts(draft: Sequence[int], count: int) -> list[Sequence[int]]:
+    breaks = [index for index, token in enumerate(draft) if token == _BREAK]
+    if len(breaks) != count - 1:
+        return [()] * count
+    return [draft[start + 1 : end] for start, end in zip([-1, *breaks], [*breaks, len(draft)], strict=True)]
+
+
+def _joined(transcripts: Sequence[Transcript]) -> Transcript:
+    if len(transcripts) == 1:
+        return transcripts[0]
+    tokens = [token for transcript in transcripts for token in (_BREAK, *transcript.tokens)]
+    return Transcript(" ".join(filter(None, (one.text.strip() for one in transcripts))), tuple(tokens[1:]))
