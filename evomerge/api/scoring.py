@@ -1,16 +1,28 @@
 """Scoring one model."""
 
-from collections.abc import Callable, Sequence
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.sources import locate
+from evomerge.documents import Section, blame, read_yaml
 from evomerge.errors import InputError
+from evomerge.evaluation.counts import MetricName
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
-from evomerge.evaluation.normalizers import NORMALIZERS
-from evomerge.evaluation.single_model import Evaluation, evaluate_model
+from evomerge.evaluation.normalizers import open_normalizer
+from evomerge.evaluation.single_model import Evaluation, Transcribed
 from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.files import make_folder, write_text
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.tensors.device import choose_device
+
+
+class _Asked(Section):
+    evaluator: EvaluatorOptions = EvaluatorOptions()
+    metric: MetricName | None = None
 
 
 def evaluate(
@@ -18,25 +30,70 @@ def evaluate(
     data: str | Path | Sequence[str | Path],
     *,
     language: str | None = None,
-    normalizer: str = "plain",
+    normalizer: str | None = None,
+    metric: str | None = None,
     max_new_tokens: int | None = None,
+    beam_size: int | None = None,
+    evaluator: str | Path | Mapping[str, Any] | None = None,
     reference: str | Path | None = None,
+    hypotheses: str | Path | None = None,
+    overwrite: bool = False,
+    worst: int = 0,
     device: str = "auto",
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
-    """Score a model or adapter on one or more manifests.
+    """Score a model or adapter on one or more data sets.
 
-    `reference` supplies the configuration and tokenizer that a bare file or a trainer's checkpoint lacks, and is an
-    adapter's base. `on_progress` gets the utterances done, and their total.
+    `evaluator` is that section of a study, or a file that has it; the other arguments override it. `reference`
+    supplies the configuration and tokenizer that a bare file or a trainer's checkpoint lacks, and is an adapter's base.
+    `hypotheses` is a JSON Lines file to write. `on_progress` gets the utterances done, and their total.
     """
-    options = EvaluatorOptions.parse({"normalizer": normalizer, "max_new_tokens": max_new_tokens})
+    given = {"normalizer": normalizer, "max_new_tokens": max_new_tokens, "beam_size": beam_size}
+    options, chosen = _options(evaluator, given), _Asked.parse({"metric": metric}).metric
+    normalize = open_normalizer(options.normalizer, Path.cwd() if normalizer else options.folder)
     paths = [data] if isinstance(data, str | Path) else data
     if not paths:
-        raise InputError("there is nothing to score. Name at least one manifest.")
+        raise InputError("there is nothing to score. Name at least one data set.")
+    reference = reference or _reference_of(evaluator)
     load = ModelLoader(str(reference) if reference else None)
     checkpoint, supplier = load(str(model)), load(str(reference or model))
-    evaluator = open_evaluator(supplier, options, choose_device(device))
-    evaluator.check_language(language)
-    sets = {str(path): SpeechSet(Path(path), language, evaluator, NORMALIZERS[options.normalizer]) for path in paths}
+    decoder = open_evaluator(supplier, options, choose_device(device))
+    decoder.check_language(language)
+    sets = {str(path): SpeechSet(Path(path), language, decoder, normalize) for path in paths}
     ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
-    return evaluate_model(checkpoint, evaluator, sets, on_progress)
+    if hypotheses:
+        _check_output(Path(hypotheses), [*map(Path, sets), *checkpoint.files, *supplier.files], overwrite)
+    heard = Transcribed(checkpoint, decoder, sets, on_progress)
+    if hypotheses:
+        write_text(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in heard.rows()))
+    return heard.evaluation(chosen, max(worst, 0))
+
+
+def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[str, object]) -> EvaluatorOptions:
+    file = Path(evaluator) if isinstance(evaluator, str | Path) else None
+    content = read_yaml(file) if file else {"evaluator": evaluator}
+    if not (isinstance(content, Mapping) and "evaluator" in content):
+        raise InputError(f"{file} has no `evaluator:` section. Name a study that has one, or leave this out.")
+    written = _Asked.parse({"evaluator": content["evaluator"]}, file).evaluator.model_dump()
+    options = EvaluatorOptions.parse(written | {key: value for key, value in given.items() if value is not None})
+    return options.seen_from(file.parent) if file else options
+
+
+def _reference_of(study: object) -> str | None:
+    """A command is given a model in the format of its study's reference, whatever format the model is stored in."""
+    if isinstance(study, str | Path) and ((content := read_yaml(Path(study)))["evaluator"] or {}).get("command"):
+        for key in ("reference", "base_model"):
+            if content.get(key):
+                with blame(Path(study), key):
+                    return locate(str(content[key]), [Path(study).parent])
+    return None
+
+
+def _check_output(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+    if path.is_dir() or path.resolve() in [file.resolve() for file in inputs]:
+        raise InputError(f"{path} is a folder or an input. Name a new file for the hypotheses.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Name a new file, or replace it with --overwrite.")
+    make_folder(path.parent)
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path.parent}: cannot write here. Choose another place.")

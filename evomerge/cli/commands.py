@@ -1,10 +1,8 @@
 """The commands. They reach the API through the package, which imports it on first use."""
 
-import json
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,12 +11,12 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli import checks, espnet, merges, models
+from evomerge.cli import checks, espnet, merges, models, scoring
 from evomerge.cli.display import describe, print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins
 from evomerge.errors import InputError, RunError, suggest
 from evomerge.places import DEMO_FOLDER, default_run_folder
-from evomerge.reporting.tables import TextTable, percent, result_tables
+from evomerge.reporting.tables import TextTable, result_tables
 from evomerge.reporting.verdict import verdict
 from evomerge.searching.interrupts import SearchInterrupted
 from evomerge.searching.progress import Progress
@@ -32,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for group in (merges, checks, espnet, models):
+for group in (scoring, merges, checks, espnet, models):
     app.add_typer(group.app)
 
 
@@ -58,40 +56,6 @@ def search(
     folder = out or default_run_folder(study)
     call = partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed)
     _search(partial(call, device=device), folder)
-
-
-@app.command()
-def evaluate(
-    model: Annotated[str, Argument(help="A hub id, model folder, LoRA adapter or registered name.")],
-    data: Annotated[list[str], Argument(help="JSON Lines manifests.")],
-    language: Annotated[str | None, Option(help="[default: each line's `lang`, else detected]")] = None,
-    normalizer: Annotated[str, Option(help="plain or none.")] = "plain",
-    max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the model's limit]")] = None,
-    reference: Annotated[str | None, Option(help="A model that has the tokenizer, if MODEL lacks it.")] = None,
-    device: Device = "auto",
-    as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
-) -> None:
-    """Score one model."""
-    with status_line("checking the model and the data") as show:
-        result = evomerge.evaluate(
-            model,
-            data,
-            language=language,
-            normalizer=normalizer,
-            max_new_tokens=max_new_tokens,
-            reference=reference,
-            device=device,
-            on_progress=lambda done, total: show(f"{done} of {total} utterances", None),
-        )
-    if as_json:
-        typer.echo(json.dumps(asdict(result), ensure_ascii=False))
-        return
-    rows = [
-        [name, percent(score.wer), percent(score.cer), str(score.errors), str(score.words), str(score.utterances)]
-        for name, score in result.domains.items()
-    ]
-    header = ["data", "WER %", "CER %", "errors", "words", "utterances"]
-    print_table(TextTable(model, header, [*rows, ["mean", percent(result.mean)]]))
 
 
 @app.command()

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import jiwer
+from pydantic import BeforeValidator
 
 from evomerge.evaluation.normalizers import Normalizer
 from evomerge.evaluation.scripts import is_unspaced, without_idle_spaces
 from evomerge.speech.utterance import Utterance
 
 Metric = Literal["wer", "cer"]
+MetricName = Annotated[Metric, BeforeValidator(lambda name: str(name).lower())]
 
 
 @dataclass(frozen=True)

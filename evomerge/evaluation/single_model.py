@@ -1,11 +1,13 @@
 """Scoring one model, in this process."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.evaluation.counts import Scored, pool
+from evomerge.evaluation.alignment import Pair, aligned_pairs
+from evomerge.evaluation.counts import Edits, Metric, Scored, pool, usual_metric
 from evomerge.evaluation.evaluator import Evaluator, in_batches
 from evomerge.evaluation.pieces import transcribe
 from evomerge.evaluation.speech_set import SpeechSet
@@ -13,34 +15,100 @@ from evomerge.evaluation.speech_set import SpeechSet
 
 @dataclass(frozen=True)
 class SetScore:
+    """The counts are of words. A set with no words has insertions per utterance as its rates."""
+
     wer: float
     cer: float
     errors: int
     words: int
     utterances: int
+    substitutions: int
+    deletions: int
+    insertions: int
+    characters: Edits
+    metric: Metric
+
+    @property
+    def rate(self) -> float:
+        return self.wer if self.metric == "wer" else self.cer
+
+
+@dataclass(frozen=True)
+class Mishearing:
+    data: str
+    id: str
+    errors: int
+    alignment: list[Pair]
 
 
 @dataclass(frozen=True)
 class Evaluation:
     mean: float
-    """Of the sets' word error rates."""
+    """Of the sets' rates, each in its own metric. Sets with no words count only if there are no others."""
 
     domains: dict[str, SetScore]
+    worst: list[Mishearing]
 
 
-def evaluate_model(
-    model: Checkpoint, evaluator: Evaluator, sets: Mapping[str, SpeechSet], listener: Callable[[int, int], None] | None
-) -> Evaluation:
-    evaluator.load(model)
-    domains, done, total = {}, 0, sum(map(len, sets.values()))
-    for name, data in sets.items():
-        results: list[Scored] = []
-        for batch in in_batches(range(len(data)), evaluator.batch_size):
-            transcripts = transcribe(evaluator, [data.prepare(index) for index in batch])
-            results += map(data.score, batch, transcripts)
-            done += len(batch)
-            if listener:
-                listener(done, total)
-        words = pool(results, "wer")
-        domains[name] = SetScore(words.rate, pool(results, "cer").rate, words.errors, words.length, len(data))
-    return Evaluation(fmean(score.wer for score in domains.values()), domains)
+class Transcribed:
+    """One model's results on some sets."""
+
+    def __init__(
+        self,
+        model: Checkpoint,
+        evaluator: Evaluator,
+        sets: Mapping[str, SpeechSet],
+        listener: Callable[[int, int], None] | None,
+    ) -> None:
+        evaluator.load(model)
+        self._sets = sets
+        self._results: dict[str, list[Scored]] = {name: [] for name in sets}
+        for name, data in sets.items():
+            for batch in in_batches(range(len(data)), evaluator.batch_size):
+                self._results[name] += map(data.score, batch, transcribe(evaluator, list(map(data.prepare, batch))))
+                if listener:
+                    listener(sum(map(len, self._results.values())), sum(map(len, sets.values())))
+
+    def evaluation(self, metric: Metric | None, worst: int) -> Evaluation:
+        """`worst` is for each set."""
+        domains = {name: self._score(name, metric or usual_metric(s.utterances)) for name, s in self._sets.items()}
+        counted = [score for score in domains.values() if score.words] or domains.values()
+        misheard = [one for name, score in domains.items() for one in self._worst(name, score.metric, worst)]
+        return Evaluation(fmean(score.rate for score in counted), domains, misheard)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for name, data in self._sets.items():
+            for utterance, result in zip(data.utterances, self._results[name], strict=True):
+                about = {"data": name, "id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
+                counts = {"words": result.words, "characters": result.characters}
+                counts = {unit: _unpadded(edits, data) for unit, edits in counts.items()}
+                yield {**about, "hypothesis": result.hypothesis, **{unit: asdict(c) for unit, c in counts.items()}}
+
+    def _score(self, name: str, metric: Metric) -> SetScore:
+        data, words, characters = self._sets[name], pool(self._results[name], "wer"), pool(self._results[name], "cer")
+        return SetScore(
+            wer=words.rate,
+            cer=characters.rate,
+            errors=words.errors,
+            words=_unpadded(words, data).length,
+            utterances=len(data),
+            substitutions=words.substitutions,
+            deletions=words.deletions,
+            insertions=words.insertions,
+            characters=_unpadded(characters, data),
+            metric=metric,
+        )
+
+    def _worst(self, name: str, metric: Metric, count: int) -> Iterator[Mishearing]:
+        """By the number of errors, which is what an utterance adds to the corpus rate."""
+        data = self._sets[name]
+        pairs = sorted(zip(data.utterances, self._results[name], strict=True), key=lambda p: -p[1].edits(metric).errors)
+        for utterance, result in pairs[:count]:
+            if errors := result.edits(metric).errors:
+                texts = data.normalize(utterance.text), data.normalize(result.hypothesis)
+                yield Mishearing(name, utterance.id, errors, aligned_pairs(*texts, metric))
+
+
+def _unpadded(edits: Edits, data: SpeechSet) -> Edits:
+    """A wordless set counts each clip as one unit, to have a rate."""
+    return replace(edits, length=0) if data.wordless else edits

@@ -22,12 +22,17 @@ def result_tables(summary: Summary) -> list[TextTable]:
     return [_table(summary, split) for split in SPLITS if getattr(summary.best, split)]
 
 
+def _mean(result: SplitResult) -> list[str]:
+    """With the substitutions, deletions and insertions that make it up."""
+    return [percent(result.mean), *(percent(rate) for _, rate in result.mean_kinds or ())]
+
+
 def _table(summary: Summary, split: Split) -> TextTable:
     models = {**summary.baselines, "winner": summary.best}
     results: dict[str, SplitResult] = {name: result for name, m in models.items() if (result := getattr(m, split))}
     domains = list(results["winner"].domains)
     rows = [
-        [name, *(percent(r.domains[d]) + "*" * (d in r.broken_guards) for d in domains), percent(r.mean)]
+        [name, *(percent(r.domains[d]) + "*" * (d in r.broken_guards) for d in domains), *_mean(r)]
         for name, r in results.items()
     ]
     if kept := summary.best_parents.get(split):
@@ -36,7 +41,7 @@ def _table(summary: Summary, split: Split) -> TextTable:
     header = [d if len(metrics) == 1 else f"{d} ({summary.metrics[d].upper()})" for d in domains]
     return TextTable(
         title=f"{split.capitalize()} {' and '.join(sorted(metrics, reverse=True))}, %",
-        header=["model", *header, "mean"],
+        header=["model", *header, "mean", "sub", "del", "ins"],
         rows=rows,
         note="* breaks the domain's guard" if any(result.broken_guards for result in results.values()) else None,
     )

@@ -3,13 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
+from evomerge.evaluation.counts import Edits
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.results import Results
 from evomerge.searching.samples import Selection
 from evomerge.searching.space import BASE
 from evomerge.searching.standings import Finalist
 from evomerge.store.run_folder import RunFolder, RunRecord
-from evomerge.store.summary import FailedTrial, Gap, ModelResult, Split, SplitRates, SplitResult, Summary
+from evomerge.store.summary import FailedTrial, Gap, Kinds, ModelResult, Split, SplitRates, SplitResult, Summary
+
+
+def _kinds(edits: Sequence[Edits]) -> Kinds:
+    length = sum(one.length for one in edits)
+    return Kinds(**{kind: sum(getattr(one, kind) for one in edits) / length for kind in Kinds.model_fields})
 
 
 class Summariser:
@@ -72,7 +78,11 @@ class Summariser:
             return None
         rates = results.rates(candidate, selection)
         mean, gaps = objective.mean(rates), results.differences(winner, candidate, selection)
+        kinds = {name: _kinds(edits) for name, edits in results.edits(candidate, selection, None).items()}
+        means = {kind: objective.mean({d: getattr(k, kind) for d, k in kinds.items()}) for kind in Kinds.model_fields}
         return SplitResult(
+            kinds=kinds,
+            mean_kinds=None if mean is None else Kinds.model_validate(means),
             mean=mean,
             domains=dict(rates),
             winner_gap=None if mean is None else Gap(**asdict(objective.difference(gaps))),

@@ -26,7 +26,17 @@ class Gap(_Frozen):
     standard_error: float
 
 
+class Kinds(_Frozen):
+    """The parts of an error rate, which sum to it."""
+
+    substitutions: float
+    deletions: float
+    insertions: float
+
+
 class SplitResult(SplitRates):
+    kinds: dict[str, Kinds] = {}
+    mean_kinds: Kinds | None = None
     winner_gap: Gap | None = None
     broken_guards: list[str]
     utterances: str

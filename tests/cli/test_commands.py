@@ -35,7 +35,9 @@ def test_evaluate_prints_json_or_a_table(family, study, cli):
     result = json.loads(out)
     assert status == 0
     assert result["domains"][str(data)].pop("words") > 0
-    assert result == {"mean": 0, "domains": {str(data): {"wer": 0, "cer": 0, "errors": 0, "utterances": 5}}}
+    assert result["domains"][str(data)].pop("characters")["length"] > 0
+    zeros = dict.fromkeys(["wer", "cer", "errors", "substitutions", "deletions", "insertions"], 0)
+    assert result == {"mean": 0, "domains": {str(data): {**zeros, "utterances": 5, "metric": "wer"}}}
     wer = evomerge.evaluate(family / "b", data, language="fr", max_new_tokens=5).mean
     assert wer > 0
     assert f"{100 * wer:.1f}" in cli("evaluate", family / "b", data, *options)[1]
@@ -87,7 +89,13 @@ def broken(tmp_path_factory):
         ("{data}/i-dev.jsonl", "", "domains.it.dev: it has no value"),
         ("language: it", "language: auto", "Leave it out to have it detected"),
         ("{data}/i-dev.jsonl", "{broken}/empty.jsonl", "empty.jsonl: it lists no utterances"),
-        ("{data}/i-dev.jsonl", "{broken}/silent.jsonl", "every transcript is empty"),
+        (
+            "{data}/f-dev.jsonl, test: {data}/f-test.jsonl, language: fr}\n  it: {dev: {data}/i-dev.jsonl",
+            "{broken}/silent.jsonl}\n  it: {dev: {broken}/silent.jsonl",
+            "every transcript is empty",
+        ),
+        ("language: it", "normalizer: 'gone.py:clean'", "line 7, domains.it.normalizer: "),
+        ("max_new_tokens: 5", "decoding: {ctc_weight: 1}", "the whisper evaluator has no use for `decoding`"),
         ("{data}/i-test.jsonl", "{broken}/damaged.jsonl", "damaged.jsonl, line 2: "),
     ],
 )

@@ -1,0 +1,62 @@
+"""The `evaluate` command."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import evomerge
+from evomerge.cli.display import print_table, status_line
+from evomerge.cli.options import Device
+from evomerge.reporting.evaluations import aligned_lines, score_table
+
+app = typer.Typer()
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, Argument(help="A hub id, model folder, checkpoint, LoRA adapter or registered name.")],
+    data: Annotated[list[str], Argument(help="Data sets: manifests, tables or corpus folders.")],
+    language: Annotated[str | None, Option(help="[default: each utterance's own, else detected]")] = None,
+    normalizer: Annotated[
+        str | None, Option(help="plain, english, basic, none or FILE.py:FUNCTION. [default: plain]")
+    ] = None,
+    metric: Annotated[str | None, Option(help="wer or cer. [default: cer for writing without spaces]")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="[default: the model's limit]")] = None,
+    beam_size: Annotated[int | None, Option(min=1, help="[default: greedy]")] = None,
+    evaluator: Annotated[Path | None, Option(help="Decode as the `evaluator:` section of this study says.")] = None,
+    reference: Annotated[str | None, Option(help="A model that has the tokenizer, if MODEL lacks it.")] = None,
+    hypotheses: Annotated[Path | None, Option(help="Write each transcript and its errors here, as JSON Lines.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file of hypotheses.")] = False,
+    worst: Annotated[int, Option(min=0, help="Show so many utterances of each set, with their errors aligned.")] = 0,
+    device: Device = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
+) -> None:
+    """Score one model."""
+    with status_line("checking the model and the data") as show:
+        result = evomerge.evaluate(
+            model,
+            data,
+            language=language,
+            normalizer=normalizer,
+            metric=metric,
+            max_new_tokens=max_new_tokens,
+            beam_size=beam_size,
+            evaluator=evaluator,
+            reference=reference,
+            hypotheses=hypotheses,
+            overwrite=overwrite,
+            worst=worst,
+            device=device,
+            on_progress=lambda done, total: show(f"{done} of {total} utterances", None),
+        )
+    if as_json:
+        typer.echo(json.dumps({k: v for k, v in asdict(result).items() if worst or k != "worst"}, ensure_ascii=False))
+        return
+    for mishearing in result.worst:
+        typer.echo("\n".join([*aligned_lines(mishearing, shutil.get_terminal_size().columns), ""]))
+    print_table(score_table(model, result))
