@@ -60,7 +60,12 @@ def test_each_domain_has_its_own_normaliser_and_default_metric(study, tmp_path):
 @pytest.mark.parametrize(
     ("said", "heard", "metric", "lines"),
     [
-        ("a cat sat", "cat sit down", "wer", ["said:  a cat sat ****", "heard: * cat sit down", "       D     S   I"]),
+        (
+            "a b c sat d",
+            "b c sit d no",
+            "wer",
+            ["said:  a b c sat d **", "heard: * b c sit d no", "       D     S     I"],
+        ),
         ("天气好", "天\x1b好", "cer", ["said:  天 气 好", "heard: 天 \ufffd  好", "          S"]),
     ],
 )
