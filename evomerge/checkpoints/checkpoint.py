@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+from evomerge.checkpoints.espnet_config import EspnetConfig
 from evomerge.files import hash_values
 
 Format = Literal["safetensors", "pytorch", "openai", "gguf"]
@@ -47,7 +48,13 @@ class Storage:
     """What the files call each tensor. Empty if that is what `tensors` calls it."""
 
     tokens: tuple[str, ...] = ()
-    """The vocabulary of a GGUF file, which has no tokenizer beside it."""
+    """The vocabulary of a GGUF file or an ESPnet model, which have no tokenizer beside them."""
+
+    espnet: EspnetConfig | None = None
+    """The config that lay beside an ESPnet model."""
+
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of the tensors that `espnet` describes."""
 
     def spell(self, name: str) -> str:
         """A tensor in a layer that the files do not have is spelled like its fellow in another layer."""
@@ -113,8 +120,15 @@ class Checkpoint(ABC):
         """A checkpoint that is made from others gives that of its reference."""
         return Storage()
 
+    @property
+    def espnet(self) -> EspnetConfig | None:
+        """Its `config.yaml`, if it is an ESPnet model. Such a model has no `folder` and no `config`."""
+        return None if self.config else self.stored_as.espnet
+
     def companions(self) -> Mapping[str, Path | bytes]:
         """What is written beside the weights and the config, by file name: a file to copy, or its content."""
+        if self.espnet:
+            return self.espnet.bundle()
         if self.folder is None:
             return {}
         return {name: self.folder / name for name in COMPANIONS if (self.folder / name).is_file()}

@@ -44,7 +44,9 @@ def _entry_points(source: Source) -> list[Path]:
     if loose := matching("*.safetensors"):
         _check_none_is_missing(source, loose)
         return loose
-    others = [usual] if usual else matching("*.gguf") + matching("*.pt") + matching("*.pth")
+    # Of the many files in an ESPnet experiment's folder, this is the one that its recipe decodes.
+    averages = matching("valid.acc.ave.pth") or matching("valid.*.ave.pth")
+    others = [usual] if usual else averages or matching("*.gguf") + matching("*.pt") + matching("*.pth")
     if len(others) > 1:
         raise InputError(f"{source.label} holds several weight files. Name one, such as {others[0]}.")
     if not others:

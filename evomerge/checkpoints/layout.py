@@ -15,6 +15,7 @@ TIED_NAMES = {
 _WAVEFORM_FRONT_END = ("feature_extractor", "feature_projection", "masked_spec_embed")
 _MODULES = {
     **dict.fromkeys(("encoder", *_WAVEFORM_FRONT_END), "encoder"),
+    **dict.fromkeys(("preencoder", "postencoder", "prompt_encoder", "prompt_proj", "embed_proj"), "encoder"),  # ESPnet
     **dict.fromkeys(("decoder", "proj_out"), "decoder"),
     **dict.fromkeys(("ctc", "ctc_head"), "ctc"),
 }

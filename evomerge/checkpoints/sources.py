@@ -1,5 +1,6 @@
 """Where a model's files are: on this machine, perhaps under a registered name, or on the Hugging Face Hub."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import disable_progress_bars
 
+from evomerge.checkpoints.espnet_config import CONFIG_NAME
 from evomerge.checkpoints.names import NAME, model_files, read_names
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
@@ -53,6 +55,11 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
     if reference in names:
         return names[reference].checked_reference(reference)
     if path:
+        # A recipe's `exp` is often a link to another disk, from which its other files could not be found.
+        linked = Path(os.path.abspath(path))
+        config = (linked if path.is_dir() else linked.parent) / CONFIG_NAME
+        if config.is_file() and linked.resolve() == path.resolve():
+            return str(linked)
         # A link to a file keeps its name: in the hub's cache, the target has no suffix and no config beside it.
         return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if parts := split_adapter(reference):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.espnet_config import config_beside
 from evomerge.checkpoints.folders import find_tensors
 from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.openai_whisper import transformers_config, transformers_names
@@ -72,11 +73,14 @@ class StoredCheckpoint(Checkpoint):
     @cached_property
     def stored_as(self) -> Storage:
         spellings = {name: home.spelling for name, home in self._homes.items()}
+        espnet = None if self.folder else config_beside(self._source.path)
         return Storage(
             "openai" if self._is_openai else self._first.format,
             self._first.path if self._first.format == "gguf" else None,
             spellings if list(spellings) != list(spellings.values()) else {},
-            self._first.tokens,
+            espnet.tokens if espnet else self._first.tokens,
+            espnet,
+            {name: info.shape for name, info in self.tensors.items()} if espnet else {},
         )
 
     def read(self, name: str) -> torch.Tensor:

@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import COMPANIONS, Checkpoint
+from evomerge.checkpoints.espnet_config import BUNDLE_NAMES
 from evomerge.checkpoints.openai_whisper import write_openai
 from evomerge.checkpoints.pytorch_files import write_pytorch
 from evomerge.checkpoints.shards import write_safetensors, write_shards
@@ -23,6 +24,7 @@ _NAME_IN_FOLDER = {
     "pytorch": "pytorch_model.bin",
     "openai": "model.pt",
     "gguf": "model.gguf",
+    "espnet": "model.pth",
 }
 _SUFFIX_FORMATS = {
     ".safetensors": ("safetensors",),
@@ -35,8 +37,9 @@ _WEIGHTS = (
     ("pytorch_model.bin", "pytorch_model-?????-of-?????.bin"),
     ("model.pt",),
     ("model.gguf",),
+    ("model.pth",),
 )
-_BESIDE_WEIGHTS = (*COMPANIONS, RECORD_NAME, "config.json", "*.index.json")
+_BESIDE_WEIGHTS = (*COMPANIONS, *BUNDLE_NAMES, RECORD_NAME, "config.json", "*.index.json")
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,15 @@ class Destination:
 
     path: Path
     format: str | None = None
-    """safetensors, pytorch, openai or gguf. None chooses by the path and by how the reference is stored."""
+    """safetensors, pytorch, openai, gguf or espnet. None chooses by the path and by how the reference is stored."""
 
     max_shard_gib: float = 5.0
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in _NAME_IN_FOLDER:
             raise InputError(f"there is no format '{self.format}'. {suggest(self.format, _NAME_IN_FOLDER)}")
+        if self.format == "espnet" and self.is_file:
+            raise InputError(f"{self.path}: the format espnet is a folder. Name one, or leave out --format.")
         if self.format and self.format not in self._formats:
             suffix = next(suffix for suffix, formats in _SUFFIX_FORMATS.items() if self.format in formats)
             raise InputError(f"{self.path} is no name for the format {self.format}. End it in {suffix}.")
@@ -68,6 +73,10 @@ class Destination:
 
     def format_for(self, checkpoint: Checkpoint) -> str:
         stored = checkpoint.stored_as.format
+        if not self.is_file and (checkpoint.espnet or self.format == "espnet"):
+            _check_bundle(checkpoint, self.path)
+            if self.format in (None, "espnet"):
+                return "espnet"
         # OpenAI's form carries over only to a file: a folder is expected to be one that Transformers loads.
         inherited = stored in self._formats and (self.is_file or stored == "gguf")
         chosen = self.format or (stored if inherited else self._formats[0])
@@ -81,6 +90,18 @@ class Destination:
     @property
     def _formats(self) -> tuple[str, ...]:
         return _SUFFIX_FORMATS.get(self.path.suffix.lower(), tuple(_NAME_IN_FOLDER))
+
+
+def _check_bundle(checkpoint: Checkpoint, folder: Path) -> None:
+    """ESPnet loads whichever tensors fit its config, and says nothing of the others."""
+    if not checkpoint.espnet:
+        raise InputError(f"{folder}: the format espnet needs a `reference` that is a .pth file with its config.yaml.")
+    if {name: info.shape for name, info in checkpoint.tensors.items()} != checkpoint.stored_as.shapes:
+        raise InputError(
+            f"{folder}: the merge has other layers or widths than {checkpoint.espnet.path} describes. "
+            "Write one .pth file instead of a folder, and edit a copy of the config to match."
+        )
+    checkpoint.espnet.files()
 
 
 def foreign_entries(folder: Path) -> list[Path]:
@@ -143,7 +164,7 @@ def write_checkpoint(
             _write_weights(
                 checkpoint, out, format, new if out.is_file else new / _NAME_IN_FOLDER[format], metadata or {}
             )
-            if not out.is_file and format in ("safetensors", "pytorch"):
+            if not out.is_file and format in ("safetensors", "pytorch", "espnet"):
                 _write_companions(checkpoint, new)
             if record:
                 write_json(record_path or new / RECORD_NAME, record())
@@ -189,7 +210,7 @@ def _write_weights(
         from evomerge.checkpoints.gguf_files import write_gguf  # The package is slow to import.
 
         write_gguf(checkpoint, names, path)
-    elif format == "pytorch":
+    elif format in ("pytorch", "espnet"):
         # A folder leaves out its tied head, which `load_state_dict` would miss.
         heads = {name: name for name in checkpoint.ties if name not in names} if checkpoint.folder else {}
         write_pytorch(checkpoint, names | heads, path)

@@ -75,6 +75,8 @@ class ModelCompatibilityAnalyzer:
 
 
 def _check_config(reference: Checkpoint, model: Checkpoint, free: frozenset[str]) -> None:
+    if reference.espnet and model.espnet:
+        reference.espnet.check_mergeable(model.espnet)
     for key, remedy in _ARCHITECTURE.items():
         ours, theirs = reference.config.get(key), model.config.get(key)
         is_alias = key == "num_hidden_layers" and "encoder_layers" in reference.config
