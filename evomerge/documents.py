@@ -2,28 +2,40 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from evomerge.errors import InputError, suggest
 from evomerge.files import read_text
 
 Keys = tuple[str | int, ...]
 
+ANY_CASE = BeforeValidator(lambda name: str(name).lower())
+"""For a `Literal` of names."""
+
+_TAG = "tag:yaml.org,2002:"
 _WORDING = {
     "missing": "this key is required. Add it.",
     "model_type": "expected `key: value` entries here.",
     "dict_type": "expected `key: value` entries here.",
     "list_type": "expected a list here, such as [a, b].",
     "too_short": "it is empty. Add an entry.",
+    "string_too_short": "it is empty. Fill it in.",
 }
+_LOOKALIKE = re.compile("[\u00a0\u00ad\u2000-\u2015\u2018-\u201f\u202a-\u202f\u2060\u2212\u3000\ufeff\uff01-\uff5e]")
+"""What word processors, web pages and input methods put in place of spaces, quotes, hyphens and letters."""
+
+_ESCAPED = re.compile("[\x00-\x1f\x85\xa0\u2028\u2029]")
 
 
 class Mistake(ValueError):
@@ -34,10 +46,23 @@ class Mistake(ValueError):
         self.keys = keys
 
 
-class Section(BaseModel):
-    """A mapping in a user's file. An unknown key is an error. A key left blank counts as absent."""
+def lower_keys(content: Any, but: Container[str] = ()) -> Any:
+    """Of a mapping whose keys are ours, and not the user's own names. Of two that come to be the same, neither is."""
+    if not isinstance(content, Mapping):
+        return content
+    keys = [key.lower() if isinstance(key, str) and key not in but else key for key in content]
+    return {new if keys.count(new) == 1 else old: content[old] for old, new in zip(content, keys, strict=True)}
 
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, str_min_length=1)
+
+class Section(BaseModel):
+    """A mapping in a user's file. An unknown key is an error, but letter case is free. A blank counts as absent.
+
+    A field's docstring is what an editor shows of it, by way of the JSON Schema.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, str_min_length=1, use_attribute_docstrings=True
+    )
 
     unsupported: ClassVar[Mapping[str, str]] = {}
     """Keys that other tools know, each with the remedy."""
@@ -50,11 +75,12 @@ class Section(BaseModel):
     def _check_keys(cls, content: Any) -> Any:
         if not isinstance(content, Mapping):
             return content
+        content = lower_keys(content)
         for key in content:
             if key in cls.unsupported:
                 raise Mistake(f"this key is not supported. {cls.unsupported[key]}", key)
             if key not in cls.model_fields:
-                raise Mistake(f"unknown key. {suggest(str(key), cls.model_fields)}", key)
+                raise Mistake(_unknown(str(key), content[key], list(cls.model_fields)), key)
             if key in cls.never_blank and content[key] is None:
                 raise Mistake("it has no value. Give it one, or remove the key.", key)
         return {key: value for key, value in content.items() if value is not None}
@@ -69,19 +95,84 @@ class Section(BaseModel):
             if isinstance(cause, Mistake):
                 keys, message = (*keys, *cause.keys), str(cause)
             else:
-                message = _WORDING.get(error["type"]) or f"{error['msg']}, not {error['input']!r:.60}."
-            raise InputError(f"{describe_place(file, keys) or cls.__name__.lower()}: {message}") from None
+                message = _WORDING.get(error["type"]) or _misfit(error["type"], error["msg"], error["input"])
+            if content is None:
+                message = f"the file is empty: {message}"
+            place = describe_place(file, keys) or cls.__name__.lower()
+            raise InputError(f"{place}: {message}{_hidden_cause(file, keys)}") from None
+
+
+def _unknown(key: str, value: object, known: Sequence[str]) -> str:
+    if key.lower() in known:
+        return "this key is there twice, in different letter case. Remove one."
+    if value is None and ":" in key:
+        return "unknown key. Put a space after the colon."
+    if value is None and key.isdigit():
+        return "unknown key. If it is part of a number, write that with a point and no comma, as in 1200.5."
+    return f"unknown key. {suggest(key, known)}"
+
+
+def _misfit(kind: str, rule: str, value: object) -> str:
+    if kind == "string_type" and value is None:
+        return "it has no value. Give it one."
+    if kind == "string_type":
+        return f"expected text, not {value!r:.60}. Put quotes round text such as '{{model}}', '[a]' or 'true'."
+    return f"{rule}, not {value!r:.60}."
+
+
+class _Spelt:
+    """A number that keeps its spelling, since where text is wanted `1.10` and `007` are not `1.1` and `7`."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class _SpeltInt(_Spelt, int):
+    pass
+
+
+class _SpeltFloat(_Spelt, float):
+    pass
+
+
+class _Constructor(SafeConstructor):
+    def construct_number(self, node: ScalarNode) -> object:
+        is_whole = str(node.tag).endswith("int")
+        number = self.construct_yaml_int(node) if is_whole else self.construct_yaml_float(node)
+        if str(number) == node.value:
+            return number
+        spelt = _SpeltInt(number) if is_whole else _SpeltFloat(number)
+        spelt.spelling = node.value
+        return spelt
+
+
+class _Representer(RoundTripRepresenter):
+    def represent_spelt(self, number: _Spelt) -> Node:
+        return self.represent_scalar(f"{_TAG}{'int' if isinstance(number, int) else 'float'}", number.spelling)
+
+
+_Constructor.add_constructor(f"{_TAG}int", _Constructor.construct_number)
+_Constructor.add_constructor(f"{_TAG}float", _Constructor.construct_number)
+_Constructor.add_constructor(f"{_TAG}timestamp", _Constructor.construct_yaml_str)
+_Representer.add_representer(_SpeltInt, _Representer.represent_spelt)
+_Representer.add_representer(_SpeltFloat, _Representer.represent_spelt)
 
 
 def read_yaml(path: Path) -> Any:
-    """As YAML 1.2, in which `no` is Norwegian, `1e-3` is a number and a repeated key is an error."""
+    """As YAML 1.2, in which `no` is Norwegian, `1e-3` a number, a date text and a repeated key an error."""
+    yaml, text = YAML(typ="safe", pure=True), read_text(path)
+    yaml.Constructor = _Constructor
     try:
-        return YAML(typ="safe", pure=True).load(read_text(path))
+        return yaml.load(text)
     except MarkedYAMLError as error:
         problem = re.sub(r" with value .*", "", error.problem, flags=re.DOTALL)
+        line = error.problem_mark.line
         raise InputError(
-            f"{path}, line {error.problem_mark.line + 1}: not valid YAML ({problem}). "
+            f"{path}, line {line + 1}: not valid YAML ({problem}). "
             "Indent with spaces, write each key once, and put single quotes round text with special signs."
+            + _lookalike(text, line, line - 1)
         ) from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
@@ -89,14 +180,14 @@ def read_yaml(path: Path) -> Any:
 
 def format_yaml(content: object) -> str:
     yaml, text = YAML(), io.StringIO()
-    yaml.width = 4096
+    yaml.width, yaml.Representer = 4096, _Representer
     yaml.dump(content, text)
     return text.getvalue()
 
 
 def describe_place(file: Path | None, keys: Sequence[str | int]) -> str:
     """Such as `study.yaml, line 7, domains.fr.dev`."""
-    where = [str(file), f"line {_line_of(file, keys)}"] if file else []
+    where = [str(file), f"line {_find(file, keys)[0] + 1}"] if file else []
     return ", ".join(filter(None, [*where, ".".join(map(str, keys))]))
 
 
@@ -107,21 +198,40 @@ def blame(file: Path | None, *keys: str | int) -> Iterator[None]:
         yield
     except InputError as error:
         if place := describe_place(file, keys):
-            raise InputError(f"{place}: {error}") from None
+            raise InputError(f"{place}: {error}{_hidden_cause(file, keys)}") from None
         raise
 
 
-def _line_of(file: Path, keys: Sequence[str | int]) -> int:
-    """The line of the deepest of the keys that the file has."""
+def _find(file: Path, keys: Sequence[str | int]) -> tuple[int, Node | None]:
+    """The line, from 0, and the value of the deepest of the keys that the file has."""
     node, line = YAML(typ="safe", pure=True).compose(read_text(file)), 0
-    for key in keys:
+    for key in map(str, keys):
         children = {}
         if isinstance(node, MappingNode):
             children = {str(name.value): (name, value) for name, value in node.value}
         elif isinstance(node, SequenceNode):
             children = {str(index): (item, item) for index, item in enumerate(node.value)}
-        if str(key) not in children:
+        if not (child := children.get(key) or lower_keys(children).get(key)):
             break
-        marked, node = children[str(key)]
-        line = marked.start_mark.line
-    return line + 1
+        line, node = child[0].start_mark.line, child[1]
+    return line, node
+
+
+def _hidden_cause(file: Path | None, keys: Sequence[str | int]) -> str:
+    """A sentence on what the eye would miss at a place that is refused, or nothing."""
+    if not file:
+        return ""
+    line, node = _find(file, keys)
+    values = [value for _, value in node.value] if isinstance(node, MappingNode) else [node]
+    if any(isinstance(one, ScalarNode) and one.style == '"' and _ESCAPED.search(one.value) for one in values):
+        return " Between double quotes a backslash starts an escape: use single quotes, or forward slashes."
+    return _lookalike(read_text(file), line)
+
+
+def _lookalike(text: str, *numbers: int) -> str:
+    lines = dict(enumerate(text.split("\n")))
+    for number in numbers:
+        if found := _LOOKALIKE.search(lines.get(number, "").partition(" #")[0]):
+            sign = f"U+{ord(found[0]):04X}, {unicodedata.name(found[0]).lower()}"
+            return f" Line {number + 1} has an unusual character in column {found.start() + 1} ({sign})."
+    return ""

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import threading
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,8 +47,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def find_path(written: str, folders: Sequence[Path]) -> Path | None:
-    """The existing path that a user's file names, from the first of `folders` that has it."""
-    for spelling in (written, written.replace("\\", "/")):
+    """The existing path that a user's file names, from the first of `folders` that has it.
+
+    It may have been written on Windows, or have its accents composed otherwise, as macOS does.
+    """
+    slashed = written.replace("\\", "/")
+    forms = () if written.isascii() else (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
+    for spelling in dict.fromkeys((written, slashed, *forms)):
         for folder in folders:
             path = folder / os.path.expanduser(spelling)
             if os.path.exists(path):  # Unlike Path's own methods, these two raise on no name, however odd.

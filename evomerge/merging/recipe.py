@@ -3,25 +3,30 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.checkpoints.sources import locate
-from evomerge.documents import Keys, Mistake, Section, blame, format_yaml, read_yaml
+from evomerge.documents import ANY_CASE, Keys, Mistake, Section, blame, format_yaml, lower_keys, read_yaml
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests
 from evomerge.files import find_path, hash_values, write_text
 from evomerge.merging.blocks import Block, BlockKey, Level, make_block
-from evomerge.merging.references import Reference, as_entry
+from evomerge.merging.recipe_schema import method_schema, parameters_schema
+from evomerge.merging.references import Lora, Reference, as_entry
 from evomerge.merging.tokens import KEYWORDS, Tokenizer
-from evomerge.strategies.registry import find_strategy
+from evomerge.schemas import Described, choice
+from evomerge.strategies.registry import all_strategies, find_strategy
 
+_Dtype = Literal["float16", "bfloat16", "float32", "float64"]
 DtypeName = Annotated[
-    Literal["float16", "bfloat16", "float32", "float64"],
+    _Dtype,
     BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
+    Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
 ]
+MethodName = Annotated[str, Described(method_schema)]
 
 _WHOLE_MODEL = "default"
 """mergekit's name for the one module of a model that has no others."""
@@ -32,19 +37,45 @@ def check_module_name(name: str, *keys: str | int) -> None:
         raise Mistake(f"unknown module '{name}'. {suggest(name, MODULE_NAMES)}", *keys)
 
 
+def _lower_parameters(written: object) -> object:
+    if not isinstance(written, Mapping) or lower_keys(written) == written:
+        return written
+    # A plug-in's own may have capitals.
+    return lower_keys(written, but={parameter.name for method in all_strategies() for parameter in method.parameters})
+
+
+_Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
+_ModuleName = Annotated[str, Described(lambda: {"enum": [*MODULE_NAMES, _WHOLE_MODEL]})]
+
+
 class ModelEntry(Section):
     model: Reference
-    parameters: dict[str, Any] = Field(default_factory=dict)
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For this model alone."""
+
     calibration: CalibrationEntry | None = None
+    """Its own audio, or stored statistics, for regmean."""
 
 
-Models = Annotated[list[Annotated[ModelEntry, BeforeValidator(as_entry)]], Field(min_length=1)]
+class _WrittenModel(ModelEntry, Lora):
+    pass
+
+
+_Model = Annotated[ModelEntry, BeforeValidator(as_entry, json_schema_input_type=str | _WrittenModel)]
+Models = Annotated[list[_Model], Field(min_length=1)]
 
 
 class SourceEntry(Section):
     model: Reference
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
     layer_range: list[int]
-    parameters: dict[str, Any] = Field(default_factory=dict)
+    """[FIRST, END], such as [0, 4] for the layers 0 to 3."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For this source alone."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,10 +90,23 @@ class SourceEntry(Section):
         return range(*self.layer_range)
 
 
+class _WrittenSource(SourceEntry, Lora):
+    pass
+
+
+_Source = Annotated[SourceEntry, BeforeValidator(as_entry, json_schema_input_type=_WrittenSource)]
+
+
 class SliceEntry(Section):
-    sources: Annotated[list[Annotated[SourceEntry, BeforeValidator(as_entry)]], Field(min_length=1)]
+    sources: Annotated[list[_Source], Field(min_length=1)]
+    """The layers that are merged into this slice."""
+
     base_model: Reference | None = None
-    parameters: dict[str, Any] = Field(default_factory=dict)
+    """In place of the module's or the recipe's."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For all sources of this slice."""
+
     residual_weight: float | None = None
     """mergekit accepts it, and does nothing with it."""
 
@@ -71,11 +115,20 @@ Slices = Annotated[list[SliceEntry], Field(min_length=1)]
 
 
 class ModuleEntry(Section):
-    merge_method: str | None = None
+    merge_method: MethodName | None = None
+    """In place of the recipe's."""
+
     base_model: Reference | None = None
-    parameters: dict[str, Any] = Field(default_factory=dict)
+    """In place of the recipe's."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For all models of this module."""
+
     models: Models | None = None
+    """The models to merge in this module."""
+
     slices: Slices | None = None
+    """Ranges of layers, in the order of the output."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -86,10 +139,19 @@ class ModuleEntry(Section):
 
 class Teacher(Section):
     model: Reference
+    """The model whose activations the merge is to follow."""
+
     audio: Manifests
+    """On which it teaches. It needs no transcripts."""
+
     language: str | None = None
+    """Of the audio."""
+
     clips: PositiveInt = 64
+    """How many from each set."""
+
     emphasis: Annotated[float, Field(gt=0, le=1e3)] = 1.0
+    """How much it counts beside the other teachers."""
 
     @property
     def calibration(self) -> Calibration:
@@ -100,12 +162,19 @@ class Refit(Section):
     """`refitting.py` has the method."""
 
     teachers: Annotated[list[Teacher], Field(min_length=1)]
+    """Each has a model and its audio."""
+
     catch_up: Annotated[float, Field(ge=0, le=1)] = 0.6
+    """The share of the earlier layers' error that each layer tries to undo."""
+
     ridge: Annotated[float, Field(ge=1e-4, le=1e9)] = 0.2
+    """The pull towards the uncorrected merge."""
+
     corrections: str | None = None
     """Used if the file is there, and else computed from the teachers' audio."""
 
     sha256: str | None = None
+    """Pins the corrections."""
 
     def key(self, merge: str, teachers: Sequence[str]) -> str:
         """Given the fingerprints of the models, a hash of all that stored corrections must have been made for."""
@@ -129,21 +198,52 @@ class Recipe(Section):
     unsupported: ClassVar[Mapping[str, str]] = {"chat_template": "Remove it: the template comes with the tokenizer."}
 
     format: Literal[1] = 1
-    merge_method: str | None = None
+    """The version of this format."""
+
+    merge_method: MethodName | None = None
+    """`evomerge methods` lists them."""
+
     base_model: Reference | None = None
+    """The origin of task vectors, and slerp's first model."""
+
     reference: Reference | None = None
+    """Supplies the configuration, the tokenizer and whatever is not merged. By default the base."""
+
     dtype: DtypeName | None = None
+    """What the inputs are rounded to."""
+
     out_dtype: DtypeName | None = None
+    """Of the result. By default `dtype`, else the widest that the inputs have."""
+
     seed: int = 0
-    parameters: dict[str, Any] = Field(default_factory=dict)
+    """For random masks."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For all models and modules."""
+
     models: Models | None = None
+    """The models to merge whole."""
+
     slices: Slices | None = None
-    modules: Annotated[dict[str, ModuleEntry], Field(min_length=1)] | None = None
+    """Ranges of layers, in the order of the output."""
+
+    modules: Annotated[dict[_ModuleName, ModuleEntry], Field(min_length=1), BeforeValidator(lower_keys)] | None = None
+    """A merge for each part of the model. The most specific entry wins."""
+
     tokenizer: Tokenizer | None = None
+    """Aligns vocabularies by token."""
+
     tokenizer_source: Reference | None = None
-    match_layers: Literal["proportional", "similarity"] | None = None
+    """Short for `tokenizer: {source: ...}`: union, base or a model."""
+
+    match_layers: Annotated[Literal["proportional", "similarity"], ANY_CASE] | None = None
+    """How layers are paired in models of different depths."""
+
     pad_widths: bool = False
+    """Whether narrower models are padded to the widest."""
+
     refit: Refit | None = None
+    """Corrects the merge on its parents' audio."""
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -5,12 +5,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from evomerge.documents import Section
+from evomerge.documents import Section, lower_keys
 
 
 class _Revision(Section):
     path: str
+    """A hub id."""
+
     revision: str | None = None
+    """A branch, tag or commit."""
 
 
 def _join_revision(written: Any) -> Any:
@@ -20,16 +23,21 @@ def _join_revision(written: Any) -> Any:
     return f"{parts.path}@{parts.revision}" if parts.revision else parts.path
 
 
-_Path = Annotated[str, BeforeValidator(_join_revision)]
+_Path = Annotated[str, BeforeValidator(_join_revision, json_schema_input_type=str | _Revision)]
 
 
-class _Adapted(Section):
+class Lora(Section):
+    lora: _Path | None = None
+    """An adapter to apply to the model."""
+
+
+class _Adapted(Lora):
     unsupported: ClassVar[Mapping[str, str]] = {
         "override_architecture": "Remove it: tensors are matched by name, and the config is the reference model's."
     }
 
     model: _Path
-    lora: _Path | None = None
+    """A folder, a file of weights, a hub id or a registered name."""
 
 
 def _join_adapter(written: Any) -> Any:
@@ -39,12 +47,12 @@ def _join_adapter(written: Any) -> Any:
     return f"{parts.model}+{parts.lora}" if parts.lora else parts.model
 
 
-Reference = Annotated[str, BeforeValidator(_join_adapter)]
+Reference = Annotated[str, BeforeValidator(_join_adapter, json_schema_input_type=str | _Adapted)]
 
 
 def as_entry(written: Any) -> Any:
     """An entry of a list of models may be a bare reference, or have `lora` beside its `model`."""
-    if isinstance(written, str):
+    if isinstance(written := lower_keys(written), str | int | float):
         return {"model": written}
     if isinstance(written, Mapping) and "lora" in written:
         rest = {key: value for key, value in written.items() if key != "lora"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from evomerge.documents import Keys, Mistake
+from evomerge.documents import Keys, Mistake, lower_keys
 from evomerge.strategies.parameters import Parameter, Value
 
 _SWITCH, _NUMBER = TypeAdapter(bool), TypeAdapter(FiniteFloat)
@@ -43,7 +43,7 @@ def parse_rules(written: object, parameter: Parameter, keys: Keys) -> list[Rule]
     if not any(isinstance(item, Mapping) for item in items):
         return [Rule("", _parse_knots(written, parameter, keys), is_share)]
     rules = []
-    for item in items:
+    for item in map(lower_keys, items):
         if not isinstance(item, Mapping) or set(item) - {"filter"} != {"value"}:
             raise Mistake(f"write each entry as {{filter: TEXT, value: VALUE}}, not {item!r}.", *keys)
         text = "" if item.get("filter") in (None, "*") else str(item["filter"])
