@@ -37,6 +37,12 @@ class EvaluatorOptions(Section):
     timeout: PositiveFloat | None = None
     """In seconds, for one call of the command."""
 
+    sample_rate: Annotated[int, Field(ge=4000, le=192000)] | None = None
+    """In hertz, of the audio that the command gets. By default 16000."""
+
+    longest_clip: Annotated[float, Field(ge=1)] | None = None
+    """In seconds. The command gets longer clips in pieces, cut at pauses."""
+
     _folder: Path | None = PrivateAttr(None)
 
     @field_validator("command", mode="before")
@@ -75,7 +81,10 @@ class Evaluator(Protocol):
     """In seconds, and may be infinite. It is given longer clips in pieces."""
 
     batch_size: int
-    """Fixed for a device, so that which utterances are decoded together does not depend on the workers."""
+    """Fixed for a device, so that which utterances are decoded together does not depend on the workers.
+
+    One whose every call has a high fixed cost also sets `slow_to_start`, and gets batches that are as full as can be.
+    """
 
     fingerprint: str
     """A hash of whatever, apart from weights, audio and options, decides its transcripts."""

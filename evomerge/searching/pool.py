@@ -162,7 +162,8 @@ class WorkerPool:
         if batch.attempts < _ATTEMPTS and not job.error:
             job.waiting.appendleft(batch)
         else:
-            job.error = cause if isinstance(cause, InputError) else RunError(f"{type(cause).__name__}: {cause}")
+            described = RunError(f"{type(cause).__name__}: {cause}")
+            job.error = cause if isinstance(cause, InputError | RunError) else described
             job.waiting.clear()
 
     def _replace(self, seat: _Seat) -> None:

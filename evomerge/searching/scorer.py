@@ -80,7 +80,8 @@ class Scorer:
         shortcut: Shortcut | None,
         neighbour: Candidate | None,
     ) -> Iterator[list[Batch]]:
-        results, size = self._results, self._problem.evaluator.batch_size
+        results, evaluator = self._results, self._problem.evaluator
+        cut = in_batches if shortcut or getattr(evaluator, "slow_to_start", False) else _evenly
         for selection in selections:
             split = selection.split
             if not shortcut:
@@ -98,7 +99,7 @@ class Scorer:
                             shortcut,
                         )
                     )
-                    for some in (in_batches(keys, size) if shortcut else _evenly(keys, size))
+                    for some in cut(keys, evaluator.batch_size)
                 ]
                 yield batches
                 transcripts = [transcript for batch in batches for transcript in batch.transcripts or ()]
