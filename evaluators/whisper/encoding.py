@@ -9,7 +9,7 @@ from torch.nn.functional import conv1d, gelu, pad
 
 from evomerge.tensors.products import attend
 
-from .whisper_attention import Encoded, by_head, feed_forward, keys_and_values
+from .attention import Encoded, by_head, feed_forward, keys_and_values
 
 
 def encode(encoder: Any, features: Tensor) -> Encoded:

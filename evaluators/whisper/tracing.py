@@ -1,6 +1,6 @@
 """A merge and one of its teachers go through Whisper side by side, and stop at each linear layer.
 
-The encoder is sketched, as in `whisper_sketch.py`: a template clip fills the whole window, and the other clips attend
+The encoder is sketched, as in `sketch.py`: a template clip fills the whole window, and the other clips attend
 to its padding. All clips lie end to end in one (frames, width) tensor.
 """
 
@@ -16,9 +16,9 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.evaluation.evaluator import Shortfall
 from evomerge.tensors.products import attend, linear
 
-from .whisper_attention import Encoded, by_head
-from .whisper_encoding import embed
-from .whisper_sketch import Sketcher
+from .attention import Encoded, by_head
+from .encoding import embed
+from .sketch import Sketcher
 
 _SPEECH_STRIDE, _PADDING_STRIDE = 2, 4
 """Neighbouring frames are much alike, so only every so many are fitted."""

@@ -6,7 +6,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from evomerge.errors import InputError, suggest
 
-from .whisper_decoding import GreedyRules
+from .decoding import GreedyRules
 
 # Settings under which `generate` is more than a suppressed arg-max, each with the value that turns it off.
 _BEYOND_ARGMAX = {

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .whisper_attention import Encoded
-from .whisper_encoding import embed, through
+from .attention import Encoded
+from .encoding import embed, through
 
 _MARGIN = 24
 """Frames after the speech that are still computed."""

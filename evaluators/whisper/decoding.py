@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .drafts import guess, runaway_period
-from .whisper_attention import Encoded, by_head, feed_forward, keys_and_values
+from ..drafts import guess, runaway_period
+from .attention import Encoded, by_head, feed_forward, keys_and_values
 
 
 @dataclass(frozen=True)

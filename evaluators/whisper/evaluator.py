@@ -23,15 +23,15 @@ from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 from evomerge.tensors.keeping import set_apart
 
-from .drafts import runaway_period
-from .whisper_attention import Encoded
-from .whisper_calibration import GramRecorder
-from .whisper_decoding import decode, detect_language
-from .whisper_encoding import encode
-from .whisper_prompts import Prompts
-from .whisper_resident import Resident
-from .whisper_sketch import Sketcher
-from .whisper_tracing import Tracer
+from ..drafts import runaway_period
+from .attention import Encoded
+from .calibration import GramRecorder
+from .decoding import decode, detect_language
+from .encoding import encode
+from .prompts import Prompts
+from .resident import Resident
+from .sketch import Sketcher
+from .tracing import Tracer
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 _GPU_ENCODER_BATCH = 16
