@@ -33,14 +33,15 @@ def whisper_files():
     return Path(snapshot_download(WHISPER, allow_patterns=["*.json", "merges.txt"]))
 
 
-def save_whisper(folder, seed=0, **changes):
-    """A random Whisper, 16 wide and two layers deep, with whisper-tiny's tokenizer and generation config."""
+def save_whisper(folder, seed=0, files=None, **changes):
+    """A random Whisper, 16 wide and two layers deep, with the tokenizer and configs of `files` or of whisper-tiny."""
+    files = files or whisper_files()
     sizes = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
     heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
-    config = WhisperConfig.from_pretrained(whisper_files(), **{**sizes, **heads, "init_std": 0.3, **changes})
+    config = WhisperConfig.from_pretrained(files, **{**sizes, **heads, "init_std": 0.3, **changes})
     torch.manual_seed(seed)
     WhisperForConditionalGeneration(config).save_pretrained(folder)
-    for file in whisper_files().iterdir():
+    for file in files.iterdir():
         if file.suffix in (".json", ".txt") and file.name != "config.json":
             shutil.copyfile(file, folder / file.name)
     return folder
@@ -76,23 +77,23 @@ def save_clips(manifest, texts, seed=0, **fields):
     return manifest
 
 
-def stock_transcripts(model, manifest, language, max_new_tokens):
-    """What Transformers alone makes of a manifest's clips, which must be at 16 kHz."""
+def stock_transcripts(model, manifest, language, max_new_tokens, **options):
+    """What Transformers alone makes of a manifest's clips, which must be at 16 kHz. `options` go to `generate`."""
     processor = WhisperProcessor.from_pretrained(model)
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
     audio = [soundfile.read(manifest.parent / row["audio_filepath"], dtype="float32")[0] for row in rows]
     features = processor.feature_extractor(audio, sampling_rate=16000, return_tensors="pt").input_features
     whisper = WhisperForConditionalGeneration.from_pretrained(model, dtype="float32")
     task = {"language": language, "task": "transcribe"} if whisper.generation_config.is_multilingual else {}
-    tokens = whisper.generate(features, max_new_tokens=max_new_tokens, **task)
+    tokens = whisper.generate(features, max_new_tokens=max_new_tokens, **task, **options)
     return processor.batch_decode(tokens, skip_special_tokens=True)
 
 
 class Listener:
     """An evaluator with a model loaded and a manifest's clips prepared."""
 
-    def __init__(self, model, manifest, language, max_new_tokens, reference=None, device="cpu"):
-        load, options = ModelLoader(), EvaluatorOptions(max_new_tokens=max_new_tokens)
+    def __init__(self, model, manifest, language, max_new_tokens, reference=None, device="cpu", **options):
+        load, options = ModelLoader(), EvaluatorOptions(max_new_tokens=max_new_tokens, **options)
         self.evaluator = open_evaluator(load(str(reference or model)), options, device)
         self.evaluator.load(load(str(model)))
         data = SpeechSet(manifest, language, self.evaluator, plain)
@@ -143,8 +144,9 @@ def record(folder):
 
 
 def same_files(a, b):
-    """But for the record, which tells how each was made."""
-    first, second = ({f.name: f.read_bytes() for f in one.iterdir() if f.name != "evomerge.json"} for one in (a, b))
+    """But for the record and the card, which tell how each was made."""
+    told = ("evomerge.json", "README.md")
+    first, second = ({f.name: f.read_bytes() for f in one.iterdir() if f.name not in told} for one in (a, b))
     return first == second
 
 

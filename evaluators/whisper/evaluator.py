@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 import transformers
 from cachetools import LRUCache
 from numpy.typing import NDArray
+from transformers.modeling_outputs import BaseModelOutput
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Grams
@@ -61,12 +62,18 @@ class Fidelity:
     template: Prepared | None = None
     """If set, the encoder is sketched, with the padding that follows this clip."""
 
+    is_yardstick: bool = False
+    """Plain greedy decoding, which is the shortcut of a beam search."""
+
     @property
     def name(self) -> str:
+        if self.is_yardstick:
+            return "greedy"
         return "sketch-" * bool(self.template) + str(self.dtype).removeprefix("torch.")
 
 
 _EXACT = Fidelity(torch.float32)
+_GREEDY = Fidelity(torch.float32, is_yardstick=True)
 
 
 def _template(examples: Sequence[Prepared]) -> Prepared:
@@ -76,7 +83,7 @@ def _template(examples: Sequence[Prepared]) -> Prepared:
 
 
 class WhisperEvaluator:
-    takes = ("max_new_tokens",)
+    takes = ("max_new_tokens", "beam_size")
 
     @staticmethod
     def accepts(reference: Checkpoint) -> bool:
@@ -108,6 +115,7 @@ class WhisperEvaluator:
         self._folder, self._device = folder, device
         self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
+        self._beams: int = options.beam_size or self._generation.num_beams or 1
         self._sketcher: tuple[str, Sketcher] | None = None
         architecture = {key: value for key, value in reference.config.items() if key not in _PROVENANCE}
         self.fingerprint = hash_values(
@@ -133,30 +141,23 @@ class WhisperEvaluator:
 
     @torch.inference_mode()
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
-        if not self._prompts.is_argmax:
-            return self._transcripts([self._generate(clip) for clip in prepared])
-        model, encoded = self._resident.model(), self._encode(prepared, _EXACT)
-        decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, self._prompts.rules)
-        # Timestamps, which a model can emit unasked, make `generate` cut the clip there and decode the rest anew.
-        return self._transcripts(
-            [
-                self._generate(clip) if max(tokens, default=0) > self._generation.no_timestamps_token_id else tokens
-                for clip, tokens in zip(prepared, decoded, strict=True)
-            ]
-        )
+        return self._transcripts(self._decode(prepared, drafts, self._beams))
 
     def shortcuts(self, examples: Sequence[Prepared]) -> list[Fidelity]:
+        greedy = [_GREEDY] if self._beams > 1 else []
         if not self._prompts.is_argmax:
-            return []
+            return greedy
         half = fast_half_precision(self._device)
         if half and self._device == "cuda":  # Sketching goes clip by clip, which would leave a GPU idle.
-            return [Fidelity(half)]
-        return [Fidelity(dtype, _template(examples)) for dtype in (half, torch.float32) if dtype]
+            return [Fidelity(half), *greedy]
+        return [Fidelity(dtype, _template(examples)) for dtype in (half, torch.float32) if dtype] + greedy
 
     @torch.inference_mode()
     def screen(
         self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], shortcut: Fidelity
     ) -> list[Transcript]:
+        if shortcut.is_yardstick:
+            return self._transcripts(self._decode(prepared, drafts, beams=1))
         model, encoded = self._resident.model(shortcut.dtype), self._encode(prepared, shortcut)
         rules = replace(self._prompts.rules, stops_runaways=True)
         decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, rules)
@@ -190,9 +191,33 @@ class WhisperEvaluator:
         tracer = Tracer(self._resident.model(), corrections, teacher, catch_up)
         return tracer.trace(template, clips, partial(self._own_words, prepared))
 
+    def _decode(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], beams: int) -> list[list[int]]:
+        """What `generate` gives for each clip alone."""
+        if not self._prompts.is_argmax:
+            return [self._generate(clip, beams, input_features=self._window(clip)) for clip in prepared]
+        model, encoded = self._resident.model(), self._encode(prepared, _EXACT)
+        if beams == 1:
+            decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, self._prompts.rules)
+        else:
+            decoded = [self._search_beams(*pair, beams) for pair in zip(prepared, encoded, strict=True)]
+        # Timestamps, which a model can emit unasked, make `generate` cut the clip there and decode the rest anew.
+        return [
+            self._generate(clip, beams, input_features=self._window(clip))
+            if max(tokens, default=0) > self._generation.no_timestamps_token_id
+            else tokens
+            for clip, tokens in zip(prepared, decoded, strict=True)
+        ]
+
+    def _search_beams(self, clip: Prepared, encoded: Encoded, beams: int) -> list[int]:
+        """In one pass: after a timestamp, `generate` would take the same encoder output for the rest of the clip."""
+        heard = BaseModelOutput(encoded.states[None])
+        tokens = self._generate(clip, beams, encoder_outputs=heard, force_unique_generate_call=True)
+        said = tokens[tokens.index(self._generation.no_timestamps_token_id) + 1 :]
+        return list(takewhile(lambda token: token != self._prompts.rules.end, said))
+
     def _own_words(self, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
         """Prompts, and what the model goes on to say."""
-        # The study's token limit has no say, so that a recipe alone gives the same weights.
+        # The study's token limit and beams have no say, so that a recipe alone gives the same weights.
         rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
         model, size = self._resident.model(), self.batch_size
         prompts, decoded = self._prompts_for(model, prepared, encoded), []
@@ -251,13 +276,13 @@ class WhisperEvaluator:
         texts = self._tokenizer.batch_decode(decoded, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [Transcript(text, tuple(tokens)) for text, tokens in zip(texts, decoded, strict=True)]
 
-    def _generate(self, clip: Prepared) -> list[int]:
+    def _generate(self, clip: Prepared, beams: int, **inputs: Any) -> list[int]:
         asked = {"language": clip.language, "task": "transcribe"} if self._prompts.multilingual else {}
         limit = self._prompts.rules.max_new_tokens
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:
-            tokens = self._resident.model().generate(self._window(clip), max_new_tokens=limit, num_beams=1, **asked)
+            tokens = self._resident.model().generate(**inputs, max_new_tokens=limit, num_beams=beams, **asked)
         finally:
             transformers.logging.set_verbosity(verbosity)
         return tokens[0].tolist()

@@ -109,7 +109,11 @@ class Evaluator(Protocol):
 
 
 class Shortcut(Protocol):
-    """A way to decode that is faster than `transcribe`, and may give other text. Only its evaluator looks inside."""
+    """A way to decode that is faster than `transcribe`, and may give other text. Only its evaluator looks inside.
+
+    The last of an evaluator's may have a true attribute `is_yardstick`, as greedy decoding has beside a beam search.
+    It is never dropped, and the others are checked against it in place of `transcribe`.
+    """
 
     @property
     def name(self) -> str: ...

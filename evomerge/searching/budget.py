@@ -35,7 +35,8 @@ class Budget:
 
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
         self._cache = cache
-        self._key = hash_values("pace", problem.evaluator.fingerprint, problem.device, os.cpu_count())
+        decoding = problem.study.evaluator.model_dump(include={"beam_size", "decoding", "command"})
+        self._key = hash_values("pace", problem.evaluator.fingerprint, decoding, problem.device, os.cpu_count())
         if record.seconds_per_utterance is None and (path := cache.find(self._key)):
             with suppress(OSError, TypeError, ValueError):
                 record.seconds_per_utterance, record.lanes = json.loads(path.read_text())

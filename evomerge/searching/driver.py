@@ -130,12 +130,13 @@ class Driver:
     def _faithful_shortcut(self) -> Shortcut | None:
         """The fastest that has held for every finalist so far."""
         pair, sample = (self.judge.latest, self._problem.baselines[BASE]), self._samples.check
-        while self._shortcuts:
-            shortcut = self._shortcuts[0]
-            if unheard := [one for one in pair if self._results.missing(one, sample, shortcut)]:
-                self.judge.activity = f"checking the shortcut {shortcut.name}"
-                self._scorer.complete(unheard, sample, shortcut, None, self._tick_in_time)
-            if is_faithful(self._results, *pair, sample, shortcut):
+        yardstick = next((way for way in self._shortcuts if getattr(way, "is_yardstick", False)), None)
+        while self._shortcuts and (shortcut := self._shortcuts[0]) is not yardstick:
+            for way in filter(None, (yardstick, shortcut)):
+                if unheard := [one for one in pair if self._results.missing(one, sample, way)]:
+                    self.judge.activity = f"checking the shortcut {shortcut.name}"
+                    self._scorer.complete(unheard, sample, way, None, self._tick_in_time)
+            if is_faithful(self._results, *pair, sample, shortcut, yardstick):
                 break
             del self._shortcuts[0]
         self._record.screening = self._shortcuts[0].name if self._shortcuts else "exact"

@@ -80,14 +80,22 @@ class Race:
         )
 
 
-def is_faithful(results: Results, first: Candidate, second: Candidate, sample: Selection, shortcut: Shortcut) -> bool:
-    """Whether a shortcut tells two models apart, utterance by utterance, as full decoding does.
+def is_faithful(
+    results: Results,
+    first: Candidate,
+    second: Candidate,
+    sample: Selection,
+    shortcut: Shortcut,
+    yardstick: Shortcut | None = None,
+) -> bool:
+    """Whether a shortcut tells two models apart, utterance by utterance, as the yardstick or else full decoding does.
 
     One that erases their differences fails, and so does one whose own noise would drown them. Races are run between
     models like the first, so noise that is the second's alone is forgiven: an untuned base wavers far more.
     """
     (ours, theirs), (ours_screened, theirs_screened) = (
-        [_capped(results.edits(candidate, sample, way)) for candidate in (first, second)] for way in (None, shortcut)
+        [_capped(results.edits(candidate, sample, way)) for candidate in (first, second)]
+        for way in (yardstick, shortcut)
     )
     exact, screened = ours - theirs, ours_screened - theirs_screened
     signal, noise = exact @ exact, np.square(exact - screened).sum()

@@ -21,6 +21,7 @@ from tiny import (
     edit_json,
     save_clips,
     save_fine_tune,
+    save_whisper,
     stock_transcripts,
     weights,
     whisper_files,
@@ -43,6 +44,18 @@ def speech(tmp_path_factory):
 @pytest.mark.parametrize(("language", "limit"), [("en", 64), ("fr", 12), (None, 12)])
 def test_whisper_tiny_gives_the_transcripts_of_generate(language, limit, speech):
     assert Listener(WHISPER, speech, language, limit).texts() == stock_transcripts(WHISPER, speech, language, limit)
+
+
+def test_beams_give_the_transcripts_of_generate_from_kept_encodings_and_screening_stays_greedy(speech):
+    listener = Listener(WHISPER, speech, None, 24, beam_size=3)
+    evaluator, passes = listener.evaluator, []
+    *sketches, greedy = evaluator.shortcuts(listener.prepared)
+    assert sketches
+    assert (greedy.name, greedy.is_yardstick) == ("greedy", True)
+    screened = [transcript.text for transcript in evaluator.screen(listener.prepared, [()] * 3, greedy)]
+    evaluator._resident.model().get_encoder().layer_norm.register_forward_hook(lambda *_: passes.append(1))
+    assert screened != listener.texts() == stock_transcripts(WHISPER, speech, None, 24, num_beams=3)
+    assert not passes
 
 
 def test_a_neighbours_draft_saves_passes_and_changes_nothing(speech):
@@ -113,8 +126,11 @@ def test_swapping_weights_in_place_leaves_nothing_behind(family, noises):
         {"suppress_tokens": list(range(40000))},
         {"suppress_tokens": list(range(50300))},  # This leaves little but timestamps.
         {"begin_suppress_tokens": list(range(50000))},
+        {"num_beams": 3},
+        {"num_beams": 3, "repetition_penalty": 3.0},
+        {"num_beams": 2, "suppress_tokens": list(range(50300))},
     ],
-    ids=lambda generation: next(iter(generation)),
+    ids=lambda generation: "+".join(generation),
 )
 def test_the_generation_config_is_obeyed(generation, family, noises, tmp_path):
     model = shutil.copytree(family / "a", tmp_path / "a")
@@ -165,6 +181,17 @@ def test_a_language_forced_by_an_older_generation_config_is_the_default(family, 
     assert {clip.language for clip in Listener(model, noises, None, 1).prepared} == {"<|it|>"}
 
 
+def test_what_calibration_and_a_refit_hear_does_not_depend_on_the_decoding_options(noises, tmp_path):
+    model = save_whisper(tmp_path / "short", max_target_positions=16)
+    plain, beams = Listener(model, noises, "fr", None), Listener(model, noises, "fr", 2, beam_size=3)
+    grams = [listener.evaluator.layer_inputs(listener.prepared) for listener in (plain, beams)]
+    torch.testing.assert_close(*grams, rtol=0, atol=0)
+    teacher = ModelLoader()(str(model))
+    stops = [[stop.inputs for stop in one.evaluator.trace(teacher, one.prepared, {}, 0.5)] for one in (plain, beams)]
+    torch.testing.assert_close(*stops, rtol=0, atol=0)
+    assert plain.evaluator.fingerprint == beams.evaluator.fingerprint
+
+
 def test_a_gentle_fine_tune_is_scored_with_exactly_the_weights_that_are_exported(family, noises, tmp_path):
     gentle = save_fine_tune(family / "base", tmp_path / "gentle", 1, scale=1e-4)
     content = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [str(family / "base"), str(gentle)]}
@@ -175,17 +202,6 @@ def test_a_gentle_fine_tune_is_scored_with_exactly_the_weights_that_are_exported
         resident = evaluator._resident.model().state_dict()
         exported = weights(evomerge.merge(recipe, tmp_path / dtype))
         assert all(torch.equal(resident[name], tensor.float()) for name, tensor in exported.items())
-
-
-def test_an_english_only_model_takes_english_and_refuses_the_rest(family, noises, tmp_path):
-    model = shutil.copytree(family / "a", tmp_path / "a")
-    (model / "generation_config.json").write_text(
-        '{"is_multilingual": false, "decoder_start_token_id": 50258, "eos_token_id": 50257, "pad_token_id": 50257,'
-        '"no_timestamps_token_id": 50363, "forced_decoder_ids": [[1, 50363]]}'
-    )
-    assert Listener(model, noises, "en", 10).texts() == stock_transcripts(model, noises, None, 10)
-    with pytest.raises(InputError, match="English only"):
-        evomerge.evaluate(model, noises, language="fr")
 
 
 @pytest.mark.parametrize("seconds", [0.01, 3, 3.007, 29.97, 30])

@@ -105,6 +105,15 @@ def test_a_shortcut_that_erases_or_drowns_a_difference_is_unfaithful(heard, fait
     assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful
 
 
+def test_beside_a_beam_search_a_shortcut_need_only_match_greedy_decoding(results, model):
+    pair, greedy = (model("tuned", [1] * 4), model("base", [2] * 4)), SimpleNamespace(name="greedy")
+    for way in (greedy, SHORTCUT):
+        model("tuned", [4, 1, 4, 1], shortcut=way)
+        model("base", [2, 6, 2, 6], shortcut=way)
+    assert not is_faithful(results, *pair, SAMPLES[0], SHORTCUT)
+    assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT, greedy)
+
+
 @pytest.mark.parametrize(("base_heard", "faithful"), [([9, 1, 9, 1], True), ([1] * 4, False)])
 def test_a_base_may_waver_under_a_shortcut_if_the_difference_survives(base_heard, faithful, results, model):
     pair = model("tuned", [1] * 4), model("base", [5] * 4)
