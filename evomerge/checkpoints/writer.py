@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from evomerge.checkpoints.card_file import is_own_card, write_card
 from evomerge.checkpoints.checkpoint import COMPANIONS, Checkpoint
 from evomerge.checkpoints.espnet_config import BUNDLE_NAMES
 from evomerge.checkpoints.openai_whisper import write_openai
 from evomerge.checkpoints.pytorch_files import write_pytorch
+from evomerge.checkpoints.runtime_files import with_runtime_files
 from evomerge.checkpoints.shards import write_safetensors, write_shards
 from evomerge.errors import InputError, RunError, suggest
 from evomerge.files import staged, write_json
@@ -39,7 +41,7 @@ _WEIGHTS = (
     ("model.gguf",),
     ("model.pth",),
 )
-_BESIDE_WEIGHTS = (*COMPANIONS, *BUNDLE_NAMES, RECORD_NAME, "config.json", "*.index.json")
+_BESIDE_WEIGHTS = (*COMPANIONS, *BUNDLE_NAMES, RECORD_NAME, "config.json", "*.index.json", "adapter.*.safetensors")
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,11 @@ def _check_bundle(checkpoint: Checkpoint, folder: Path) -> None:
 def foreign_entries(folder: Path) -> list[Path]:
     """What a folder holds beside one model's files. Weights in a second format are someone's conversion."""
     own = (*_weight_patterns(folder), *_BESIDE_WEIGHTS)
-    return [e for e in sorted(folder.glob("*")) if e.is_dir() or not any(fnmatch(e.name, pattern) for pattern in own)]
+    return [
+        entry
+        for entry in sorted(folder.glob("*"))
+        if entry.is_dir() or not (is_own_card(entry) or any(fnmatch(entry.name, pattern) for pattern in own))
+    ]
 
 
 def holds_weights(folder: Path) -> bool:
@@ -144,11 +150,13 @@ def write_checkpoint(
     out: Path | Destination,
     record: Callable[[], object] | None = None,
     metadata: Mapping[str, str] | None = None,
+    card: str | None = None,
 ) -> None:
     """Replace `out`, whole or not at all.
 
     `record` is called once every tensor is written, and may raise to abandon the output. Its result is stored as
-    JSON at the destination's `record_path`. `metadata` goes in the header of safetensors files.
+    JSON at the destination's `record_path`. `metadata` goes in the header of safetensors files, and `card` in a
+    folder's README.md.
     """
     out = _destination(out)
     format = out.format_for(checkpoint)
@@ -161,11 +169,13 @@ def write_checkpoint(
             new = outputs.enter_context(staged(out.path))
             if not out.is_file:
                 new.mkdir()
+                if format in ("safetensors", "pytorch", "espnet"):
+                    _write_companions(checkpoint, new)
+                if card:
+                    write_card(new, card)
             _write_weights(
                 checkpoint, out, format, new if out.is_file else new / _NAME_IN_FOLDER[format], metadata or {}
             )
-            if not out.is_file and format in ("safetensors", "pytorch", "espnet"):
-                _write_companions(checkpoint, new)
             if record:
                 write_json(record_path or new / RECORD_NAME, record())
             if _stamps(out.path) not in (before, {}):
@@ -224,6 +234,8 @@ def _write_companions(checkpoint: Checkpoint, folder: Path) -> None:
     if checkpoint.config:
         write_json(folder / "config.json", checkpoint.config)
     companions = checkpoint.companions()
+    if checkpoint.config.get("model_type") == "whisper":
+        companions = with_runtime_files(companions)
     for name, content in companions.items():
         if isinstance(content, bytes):
             (folder / name).write_bytes(content)

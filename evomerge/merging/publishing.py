@@ -1,4 +1,4 @@
-"""Writing a merge: validated in the pass that writes it, with its report and provenance beside it."""
+"""Writing a merge: validated in the pass that writes it, with its report, provenance and card beside it."""
 
 import logging
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from evomerge.checkpoints.writer import Destination, write_checkpoint
 from evomerge.errors import InputError
 from evomerge.merging.audition import Audition
 from evomerge.merging.merged import MergedCheckpoint
+from evomerge.merging.model_card import Scores, model_card
 from evomerge.merging.provenance import provenance
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.validation import Inspected
@@ -40,6 +41,7 @@ def publish(
     audition: Audition | None = None,
     strict: bool = False,
     metadata: Mapping[str, str] | None = None,
+    scores: Scores | None = None,
 ) -> None:
     """`parents` go by their names in `recipe`. Odd weights or transcripts are logged, and with `strict` raise."""
     out = out if isinstance(out, Destination) else Destination(out)
@@ -63,7 +65,7 @@ def publish(
             notes = {"metadata": dict(metadata)} if metadata else {}
             return {**origin(), **notes, "validation": {"passed": not failures, "failures": failures, **tiers}}
 
-        write_checkpoint(model, out, record, metadata or {})
+        write_checkpoint(model, out, record, metadata or {}, model_card(recipe, merged, scores))
     for failure in failures:
         logging.getLogger("evomerge").warning(
             f"WARNING: {out.path} is written, but FAILED VALIDATION: {failure} The report is {out.record_path}."

@@ -16,6 +16,7 @@ from evomerge.merging.from_files import FileMerge
 from evomerge.merging.provenance import named_models
 from evomerge.merging.publishing import publish
 from evomerge.merging.recipe import Recipe, Refit
+from evomerge.searching.card_scores import card_scores
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder, RunRecord
@@ -42,7 +43,8 @@ def export_trials(
     # The bits that were scored come only from the kind of device that the run used.
     device = choose_device("cpu" if (device.lower(), record.inputs["device"]) == ("auto", "cpu") else device)
     trials = TrialLog(folder.database).trials
-    chosen = [(trial, False)] if trial is not None else _leaders(folder, top)
+    summary = _read_summary(folder)
+    chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top)
     load = ModelLoader(record.models[BASE])
 
     planned = []
@@ -57,15 +59,15 @@ def export_trials(
             raise InputError(
                 f"{model.with_suffix('.yaml')} exists. Choose a new folder, or replace it with --overwrite."
             )
-        planned.append((number, recipe, merge, model))
-    for number, recipe, merge, model in planned:
+        planned.append((number, recipe, card_scores(summary, record, number, refitted), merge, model))
+    for number, recipe, scores, merge, model in planned:
         with merge.built() as (merged, pinned):
             if merge.unrefitted(pinned).fingerprint != trials[number].candidate.fingerprint:
                 raise InputError(
                     f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
                     f"that trial. Restore the files of: {', '.join(record.models.values())}."
                 )
-            publish(merged, recipe, {name: load(name) for name in named_models(recipe)}, model)
+            publish(merged, recipe, {name: load(name) for name in named_models(recipe)}, model, scores=scores)
             if statistics:
                 recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
                 recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))
@@ -81,14 +83,17 @@ def _copied(section: _Pinned, key: str, out: Path) -> _Pinned:
     return section.model_copy(update={key: name})
 
 
-def _leaders(folder: RunFolder, top: int | None) -> Sequence[tuple[int, bool]]:
-    """The `top` finalists that hold the guards, or else the winner: the trial, and whether it is refitted."""
-    if not folder.summary.exists():
-        raise InputError(f"{folder.path} has no results yet. Let the search end, or choose a trial with --trial.")
+def _read_summary(folder: RunFolder) -> Summary | None:
     try:
-        summary = Summary.model_validate(read_json(folder.summary))
+        return Summary.model_validate(read_json(folder.summary)) if folder.summary.exists() else None
     except ValidationError:
         raise InputError(f"{folder.summary} is damaged. Run the search command again to rewrite it.") from None
+
+
+def _leaders(folder: RunFolder, summary: Summary | None, top: int | None) -> Sequence[tuple[int, bool]]:
+    """The `top` finalists that hold the guards, or else the winner: the trial, and whether it is refitted."""
+    if not summary:
+        raise InputError(f"{folder.path} has no results yet. Let the search end, or choose a trial with --trial.")
     if not summary.finalists:
         raise InputError(f"{folder.path}: no merge has been scored on all of dev yet. Resume the search.")
     held = [

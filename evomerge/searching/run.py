@@ -6,12 +6,16 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from evomerge.checkpoints.card_file import CARD_NAME, write_card
 from evomerge.checkpoints.writer import foreign_entries, holds_weights
 from evomerge.errors import InputError
 from evomerge.files import hash_values, write_json
+from evomerge.merging.model_card import model_card
 from evomerge.merging.provenance import named_models
 from evomerge.merging.publishing import publish
+from evomerge.merging.recipe import Recipe
 from evomerge.searching.budget import Budget
+from evomerge.searching.card_scores import card_scores
 from evomerge.searching.driver import Driver
 from evomerge.searching.exporting import standalone
 from evomerge.searching.interrupts import SearchInterrupted, deferred_interrupt
@@ -22,6 +26,7 @@ from evomerge.searching.progress import Progress
 from evomerge.searching.refitter import Refitter
 from evomerge.searching.results import Results
 from evomerge.searching.scorer import Scorer
+from evomerge.searching.standings import Finalist
 from evomerge.searching.summarising import Summariser
 from evomerge.searching.trials import TrialLog
 from evomerge.searching.worker import Equipment
@@ -106,8 +111,7 @@ class _Run:
         self._final_activity = "exporting the winner"
         self._report()
         folder, leader = self._folder, driver.judge.standings.ranking[0]
-        winner = leader.candidate
-        recipe = standalone(winner.recipe, self._record, leader.trial if leader.refitted else None)
+        winner, recipe = leader.candidate, self._standalone(leader)
         key = hash_values(recipe.content())
         if self._record.exported != key or not (folder.best_recipe.exists() and holds_weights(folder.best_model)):
             # While the files are replaced, nothing may claim that they are those of an earlier winner.
@@ -164,7 +168,21 @@ class _Run:
             self._record, scored, driver.failures, self._problem.notes + driver.judge.notes, complete
         )
         write_json(self._folder.summary, summary.model_dump())
+        self._update_card(driver.judge.standings.ranking[0], summary)
         return summary
+
+    def _update_card(self, leader: Finalist, summary: Summary) -> None:
+        """`best/` is written with a card that has no scores, and gets them as they come."""
+        recipe, best = self._standalone(leader), self._folder.best_model
+        if self._record.exported != hash_values(recipe.content()):
+            return
+        merge = self._problem.engine.build(leader.candidate.recipe)
+        card = model_card(recipe, merge, card_scores(summary, self._record, leader.trial, leader.refitted))
+        if not write_card(best, card) and summary.complete:
+            logging.getLogger("evomerge").warning(f"{best / CARD_NAME} has been edited, so its scores are not updated.")
+
+    def _standalone(self, leader: Finalist) -> Recipe:
+        return standalone(leader.candidate.recipe, self._record, leader.trial if leader.refitted else None)
 
     def _tick(self) -> None:
         if self._stop.is_set():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -116,10 +117,10 @@ def test_progress_counts_trials_and_foresees_the_final_scoring(finished):
 
 def test_a_finished_run_prints_its_results_again_after_a_move(finished, study, tmp_path, cli):
     run = shutil.copytree(finished[0], tmp_path / "a ?run%20")
-    (run / "best" / "README.md").touch()
+    (run / "best" / "README.md").write_text("My own card.")
     status, out, _ = cli("search", study, "--out", run, "--trials", TRIALS)
     assert status == 0
-    assert (run / "best" / "README.md").exists()
+    assert (run / "best" / "README.md").read_text() == "My own card."
     assert (run / "summary.json").read_text() == (finished[0] / "summary.json").read_text()
     first_words = [line.split()[0] for line in out.splitlines() if line]
     assert [first_words.count(name) for name in ("base", "a", "b", "soup", "ties", "winner")] == [2] * 6
@@ -127,10 +128,10 @@ def test_a_finished_run_prints_its_results_again_after_a_move(finished, study, t
 
 def test_files_added_to_an_earlier_winner_are_kept(finished, study, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "run")
-    (run / "best" / "README.md").touch()
+    (run / "best" / "README.md").write_text("My own card.")
     edit_json(run / "run.json", exported="another recipe")
     evomerge.search(study, run, trials=TRIALS)
-    assert (run / "best.earlier-1" / "README.md").exists()
+    assert (run / "best.earlier-1" / "README.md").read_text() == "My own card."
     assert same_files(run / "best", finished[0] / "best")
 
 
@@ -138,6 +139,18 @@ def test_no_trial_starts_without_the_time_to_make_it_a_finalist(finished, study,
     run = shutil.copytree(finished[0], tmp_path / "run")
     edit_json(run / "run.json", seconds=0, seconds_per_utterance=60)  # Ten minutes for all of dev.
     assert evomerge.search(study, run, minutes=8).trials == TRIALS
+
+
+def test_each_exported_model_has_a_card_with_its_own_scores(finished, tmp_path):
+    run, summary, _ = finished
+
+    def means(model):
+        return re.findall(r"This model.* (\S+) \|\n", (model / "README.md").read_text())
+
+    assert means(run / "best") == [f"{100 * split.mean:.1f}" for split in (summary.best.test, summary.best.dev)]
+    winner, second = evomerge.export(run, tmp_path, top=2)
+    assert (winner / "README.md").read_text() == (run / "best" / "README.md").read_text()
+    assert means(second) == [f"{100 * summary.finalists[1].dev.mean:.1f}"]
 
 
 def test_export_writes_any_trial_or_the_top_finalists(finished, tmp_path):
