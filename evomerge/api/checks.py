@@ -16,6 +16,7 @@ from evomerge.merging.diagnostics import Diagnostics, diagnose
 from evomerge.merging.from_files import FileMerge
 from evomerge.merging.provenance import named_models
 from evomerge.merging.recipe import Recipe
+from evomerge.searching.domains import SetReport, survey
 from evomerge.searching.forecast import data_warnings, search_costs
 from evomerge.searching.problem import Problem
 from evomerge.searching.space import BASE
@@ -32,6 +33,9 @@ class CheckReport:
     parameters: int
     utterances: dict[str, dict[str, int]]
     """Of a study, by domain and split."""
+
+    data: list[SetReport]
+    """Of a study."""
 
     diagnostics: Diagnostics | None
     """None for a lone model."""
@@ -50,7 +54,8 @@ def check(
     """Check a study file, a recipe file or a list of models. Raises InputError if they cannot be merged.
 
     Task vectors of a list of models are taken from `base`, or else from the first. `on_progress` gets the tensors
-    compared, and their total.
+    compared, and their total. Every clip of a study is decoded; if some are unreadable, or a test set is mostly in dev,
+    the error has the report on the data as `sets`.
     """
     targets = [str(one) for one in ([target] if isinstance(target, str | Path) else target)]
     files = [Path(one) for one in targets if Path(one).suffix.lower() in (".yaml", ".yml", ".json")]
@@ -62,7 +67,7 @@ def check(
         raise InputError(f"--base is for a list of models. Set `base_model` in {files[0]} instead.")
     content = read_yaml(files[0])
     if isinstance(content, dict) and (_STUDY_KEYS & content.keys() or isinstance(content.get("models"), dict)):
-        return _check_study(Problem(files[0], {}, device), on_progress)
+        return _check_study(Problem(files[0], {}, device, thorough=True), on_progress)
     return _check_recipe("recipe", Recipe.load(files[0]), {}, choose_device(device or "auto"), on_progress)
 
 
@@ -87,7 +92,7 @@ def _check_recipe(
     warnings = [*(diagnostics.warnings() if diagnostics else ()), *filter(None, [doubt])]
     if recipe.refit or any(any(block.calibrations) for block in recipe.blocks().values()):
         warnings.append("The estimates leave out calibration and the refit, which may take far more.")
-    return CheckReport(kind, *_size(merged), {}, diagnostics, estimates, warnings)
+    return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings)
 
 
 def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
@@ -97,8 +102,9 @@ def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
         domain: {str(split): len(sets[domain]) for split, sets in problem.data.items() if domain in sets}
         for domain in problem.study.domains
     }
-    warnings = [*diagnostics.warnings(), *data_warnings(problem), *problem.notes]
-    return CheckReport("study", *_size(base), utterances, diagnostics, search_costs(problem), warnings)
+    sets = survey(problem.data)
+    warnings = [*diagnostics.warnings(), *data_warnings(problem, sets), *problem.notes]
+    return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(problem), warnings)
 
 
 def _size(model: Checkpoint) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from evomerge.merging.from_files import FileMerge
 from evomerge.merging.provenance import named_models, with_pins
 from evomerge.merging.publishing import publish
 from evomerge.merging.recipe import Recipe
+from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
 
 
@@ -34,7 +35,7 @@ def merge(
     *,
     format: str | None = None,
     max_shard_gib: float = 5.0,
-    data: str | Path | None = None,
+    data: str | Path | Mapping[str, Any] | None = None,
     language: str | None = None,
     strict: bool = False,
     overwrite: bool = False,
@@ -42,8 +43,9 @@ def merge(
 ) -> Path:
     """Build a recipe (a file, a Recipe, or a mapping shaped like the file) and write the model to `out`.
 
-    With the manifest `data`, the merge must also transcribe a few clips. A merge that fails this, or whose weights are
-    unlike its parents', is written with a warning in the log `evomerge`; with `strict` it raises InputError instead.
+    With `data` (a path, or a data source as a study has it), the merge must also transcribe a few clips. A merge that
+    fails this, or whose weights are unlike its parents', is written with a warning in the log `evomerge`; with `strict`
+    it raises InputError instead.
     """
     if language and not data:
         raise InputError("--language is that of the clips in --data. Name a manifest too, or leave it out.")
@@ -57,7 +59,8 @@ def merge(
     check_destination(destination, planned.inputs, overwrite)
     audition = None
     if data:
-        audition = Audition(planned.unrefitted(recipe.recalibrated(lambda *_: None)), Path(data), language, device)
+        model = planned.unrefitted(recipe.recalibrated(lambda *_: None))
+        audition = Audition(model, DataSource.of(data), language, device)
     with planned.built() as (merged, pinned):
         parents = {name: load(name) for name in named_models(recipe)}
         publish(merged, with_pins(recipe, pinned), parents, destination, audition=audition, strict=strict)

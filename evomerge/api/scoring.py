@@ -17,6 +17,7 @@ from evomerge.evaluation.single_model import Evaluation, Transcribed
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import make_folder, write_text
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
+from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
 
 
@@ -59,7 +60,7 @@ def evaluate(
     checkpoint, supplier = load(str(model)), load(str(reference or model))
     decoder = open_evaluator(supplier, options, choose_device(device))
     decoder.check_language(language)
-    sets = {str(path): SpeechSet(Path(path), language, decoder, normalize) for path in paths}
+    sets = {str(path): SpeechSet(DataSource.of(path), language, decoder, normalize) for path in paths}
     ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
     if hypotheses:
         _check_output(Path(hypotheses), [*map(Path, sets), *checkpoint.files, *supplier.files], overwrite)

@@ -1,7 +1,7 @@
 """The `check` command."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from evomerge.api.checks import CheckReport
     from evomerge.merging.costs import Estimate
     from evomerge.merging.diagnostics import Diagnostics
+    from evomerge.searching.domains import SetReport
 
 app = typer.Typer()
 
@@ -32,20 +33,41 @@ def check(
     plugins: Plugins = None,
 ) -> None:
     """See whether models can be merged, how they differ, and what it will take. Builds nothing."""
-    with status_line("checking the inputs") as show:
-        report = evomerge.check(
-            targets, base=base, device=device, on_progress=lambda done, total: show(f"tensor {done} of {total}", None)
-        )
+    from evomerge.searching.domains import BadData
+
+    try:
+        with status_line("checking the inputs") as show:
+            report = evomerge.check(
+                targets, base=base, device=device, on_progress=lambda n, total: show(f"tensor {n} of {total}", None)
+            )
+    except BadData as error:
+        if as_json:
+            typer.echo(json.dumps({"data": list(map(asdict, error.sets))}, ensure_ascii=False))
+        else:
+            _print_data(error.sets)
+        raise
     if as_json:
         typer.echo(json.dumps(asdict(report), ensure_ascii=False))
     else:
         _print_report(report)
 
 
+def _print_data(sets: Sequence["SetReport"]) -> None:
+    rows = []
+    for one in sets:
+        counts = (one.speakers, len(one.unreadable), one.clips_in_dev, one.speakers_in_dev)
+        known = ("-" if count is None else str(count) for count in counts)
+        rows.append([f"{one.domain} {one.split}", str(one.utterances), f"{one.hours:.2f}", *known])
+    header = ["set", "clips", "hours", "speakers", "unreadable", "clips in dev", "speakers in dev"]
+    print_table(TextTable("Data", header, rows))
+    for one in sets:
+        for fault in one.unreadable:
+            typer.echo(f"UNREADABLE in {one.domain} {one.split}: {fault}")
+
+
 def _print_report(report: "CheckReport") -> None:
-    if report.utterances:
-        rows = [[name, *(str(n.get(split, "-")) for split in ("dev", "test"))] for name, n in report.utterances.items()]
-        print_table(TextTable("Utterances", ["domain", "dev", "test"], rows))
+    if report.data:
+        _print_data(report.data)
     for table in _diagnostic_tables(report.diagnostics) if report.diagnostics else ():
         print_table(table)
     rows = [[estimate.what, _span(estimate), estimate.basis] for estimate in report.estimates]

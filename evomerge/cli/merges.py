@@ -26,7 +26,9 @@ def merge(
         str | None, Option(help="safetensors, pytorch, openai or gguf. [default: by OUT and the reference model]")
     ] = None,
     max_shard_gib: _ShardSize = 5.0,
-    data: Annotated[Path | None, Option(help="A manifest, of which the merge must transcribe a few clips.")] = None,
+    data: Annotated[
+        str | None, Option(help="A data set, of which the merge must transcribe a few clips: PATH, or '{path: ...}'.")
+    ] = None,
     language: Annotated[str | None, Option(help="Of --data. [default: each line's `lang`, else detected]")] = None,
     strict: _Strict = False,
     overwrite: Overwrite = False,

@@ -1,5 +1,7 @@
 """The audio on which a data-aware merge method watches a model. No transcript is read: the model supplies its own."""
 
+import hashlib
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,10 +15,13 @@ from evomerge.checkpoints.statistics import write_statistics
 from evomerge.documents import Mistake, Section
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Calibrates, Evaluator
-from evomerge.evaluation.speech_set import checked_audio, hash_audio
+from evomerge.evaluation.speech_set import check_languages
 from evomerge.files import find_path, hash_values
-from evomerge.speech.nemo import read_manifest
+from evomerge.speech.audio import Waveform
+from evomerge.speech.clips import Clips
+from evomerge.speech.formats import read_data
 from evomerge.speech.pauses import split_at_pauses
+from evomerge.speech.source import SourceEntry
 from evomerge.tensors.threads import fixed_order
 
 _CANDIDATES_PER_CLIP = 4
@@ -32,24 +37,22 @@ def _check_digest(digest: str) -> str:
 Sha256 = Annotated[str, AfterValidator(_check_digest)]
 
 
-class Manifest(Section):
-    path: str
-    language: str | None = None
+def _listed(written: object) -> list[object]:
+    return written if isinstance(written, list) else [written]
 
 
-def _manifests(written: object) -> list[object]:
-    items = written if isinstance(written, list) else [written]
-    return [{"path": item} if isinstance(item, str) else item for item in items]
-
-
-Manifests = Annotated[list[Manifest], BeforeValidator(_manifests), Field(min_length=1)]
+Manifests = Annotated[
+    list[SourceEntry],
+    BeforeValidator(_listed, json_schema_input_type=SourceEntry | list[SourceEntry]),
+    Field(min_length=1),
+]
 
 
 class Calibration(Section):
     audio: Manifests | None = None
     language: str | None = None
     clips: PositiveInt = 16
-    """From each manifest."""
+    """From each data set."""
 
     statistics: str | None = None
     """Used if the file is there, and else computed from the audio."""
@@ -65,62 +68,66 @@ class Calibration(Section):
     def located(self, folders: Sequence[Path]) -> Self:
         """With absolute paths. What is not found is left out, provided that the rest will do."""
         stored = self.statistics and find_path(self.statistics, folders)
-        found = {manifest.path: find_path(manifest.path, folders) for manifest in self.audio or ()}
-        missing = [written for written, path in found.items() if not path]
-        if not stored and (missing or not found):
+        lost = f"there is no file '{self.statistics}'"
+        try:
+            audio = [source.located(folders) for source in self.audio or ()]
+        except InputError as error:
+            if not stored:
+                raise InputError(f"{lost}, and {error}" if self.statistics else str(error)) from None
+            audio = []
+        if not (stored or audio):
             places = " or ".join(dict.fromkeys(str(folder.resolve()) for folder in folders))
-            names = " and no ".join(f"'{name}'" for name in [self.statistics, *missing[:1]] if name)
-            raise InputError(f"there is no file {names} (looked from {places}). Correct the path.")
-        audio = [
-            manifest.model_copy(update={"path": str(path.parent.resolve() / path.name)})
-            for manifest in self.audio or ()
-            if not missing and (path := found[manifest.path])
-        ]
+            raise InputError(f"{lost} (looked from {places}). Correct the path.")
         return self.model_copy(update={"audio": audio or None, "statistics": str(stored.resolve()) if stored else None})
 
 
 def _spelt_out(written: object) -> object:
     if isinstance(written, str | list):
         return {"statistics" if str(written).lower().endswith(".safetensors") else "audio": written}
-    return written
+    return {"audio": written} if isinstance(written, dict) and "path" in written else written
 
 
 CalibrationEntry = Annotated[Calibration, BeforeValidator(_spelt_out)]
-"""As users write it: in full, or as a bare path."""
+"""As users write it: in full, or as a bare path or data source."""
 
 
 class CalibrationSet:
     def __init__(self, calibration: Calibration, evaluator: Evaluator) -> None:
-        """Of lines spread through each manifest it keeps the longest clips, which cost no more than short ones."""
+        """Of lines spread through each data set it keeps the longest clips, which cost no more than short ones."""
         if not isinstance(evaluator, Calibrates):
             raise InputError("this evaluator cannot calibrate. Name stored statistics, or use another merge method.")
         self._evaluator = evaluator
-        self._chosen = []
-        for manifest in calibration.audio or ():
-            language = manifest.language or calibration.language
-            evaluator.check_language(language)
-            utterances = read_manifest(Path(manifest.path), language, labelled=False)
-            count = min(len(utterances), _CANDIDATES_PER_CLIP * calibration.clips)
-            spread = [utterances[index] for index in np.linspace(0, len(utterances) - 1, count).round().astype(int)]
-            clips = []
-            for utterance in spread:
-                whole = hash_audio(audio := checked_audio(utterance, evaluator))
-                cut = split_at_pauses(audio, evaluator.sample_rate, min(evaluator.longest_clip, _LONGEST_SECONDS))
-                clips += [(piece, utterance.language, whole) for piece in cut]
-            self._chosen += sorted(clips, key=lambda clip: -len(clip[0]))[: calibration.clips]
-        self.clips = [whole for *_, whole in self._chosen]
-        """For a piece of a long clip, the hash of the whole."""
+        rate, longest = evaluator.sample_rate, min(evaluator.longest_clip, _LONGEST_SECONDS)
+        self._chosen: list[tuple[Waveform, str | None]] = []
+        self.clips = Clips([])
+        """Those that the chosen audio is, or is a piece of."""
 
-        self.seconds = sum(len(audio) for audio, *_ in self._chosen) / evaluator.sample_rate
-        heard, languages = [hash_audio(clip[0]) for clip in self._chosen], [clip[1] for clip in self._chosen]
-        self.digest = hash_values(heard, languages, evaluator.fingerprint)
+        for source in calibration.audio or ():
+            evaluator.check_language(source.language or calibration.language)
+            utterances = read_data(source, calibration.language, labelled=False)
+            count = min(len(utterances), _CANDIDATES_PER_CLIP * calibration.clips)
+            spread = Clips([utterances[at] for at in np.linspace(0, len(utterances) - 1, count).round().astype(int)])
+            check_languages(spread.utterances, evaluator)
+            # Of recordings that last hours, no more is held than could be chosen.
+            most = round(rate * _LONGEST_SECONDS * _CANDIDATES_PER_CLIP * math.ceil(calibration.clips / count))
+            pieces = [
+                (piece, index)
+                for index in range(count)
+                for piece in split_at_pauses(spread.read(index, rate)[:most].copy(), rate, longest)
+            ]
+            for piece, index in sorted(pieces, key=lambda entry: -len(entry[0]))[: calibration.clips]:
+                self._chosen.append((piece, spread.utterances[index].language))
+                self.clips.take(spread, index)
+        self.seconds = sum(len(audio) for audio, _ in self._chosen) / rate
+        heard = [hashlib.sha256(audio.tobytes()).hexdigest() for audio, _ in self._chosen]
+        self.digest = hash_values(heard, [language for _, language in self._chosen], evaluator.fingerprint)
 
     def key(self, model: Checkpoint, device: str) -> str:
         """For the statistics of a model on these clips."""
         return hash_values("statistics", model.fingerprint, self.digest, device)
 
     def prepare(self) -> list[Any]:
-        return [self._evaluator.prepare(audio, language) for audio, language, _ in self._chosen]
+        return [self._evaluator.prepare(audio, language) for audio, language in self._chosen]
 
 
 def calibrate(model: Checkpoint, evaluator: Evaluator, prepared: Sequence[Any], path: Path) -> None:

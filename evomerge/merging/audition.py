@@ -13,9 +13,11 @@ from evomerge.evaluation.counts import score
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.pieces import prepare, transcribe
-from evomerge.evaluation.speech_set import checked_audio
+from evomerge.evaluation.speech_set import check_languages
 from evomerge.files import write_json
-from evomerge.speech.nemo import read_manifest
+from evomerge.speech.audio import read_audio
+from evomerge.speech.formats import read_data
+from evomerge.speech.source import DataSource
 
 _CLIPS = 6
 _RUNAWAY = 3, 20
@@ -37,18 +39,19 @@ class Hearing:
 
 
 class Audition:
-    def __init__(self, model: Checkpoint, manifest: Path, language: str | None, device: str) -> None:
+    def __init__(self, model: Checkpoint, source: DataSource, language: str | None, device: str) -> None:
         """Reads the clips, so that bad data is found before the merge. `model` has the merge's config and tokenizer."""
-        self._manifest, self._device = manifest, device
-        spoken = [utterance for utterance in read_manifest(manifest, language) if plain(utterance.text)]
+        self._source, self._device = source, device
+        spoken = [utterance for utterance in read_data(source, language) if plain(utterance.text)]
         if not spoken:
-            raise InputError(f"{manifest}: every transcript is empty, so it has no error rate. Fill in `text`.")
+            raise InputError(f"{source.path}: every transcript is empty, so it has no error rate. Fill in `text`.")
         count = min(_CLIPS, len(spoken))
         self._utterances = [spoken[index * len(spoken) // count] for index in range(count)]
         self._evaluator = _evaluator_as_written(model, device)
         self._evaluator.check_language(language)
+        check_languages(self._utterances, self._evaluator)
         for utterance in self._utterances:
-            checked_audio(utterance, self._evaluator)
+            read_audio(utterance, self._evaluator.sample_rate)
 
     def judge(self, merge: Checkpoint, parents: Sequence[Checkpoint]) -> tuple[dict[str, Any], str | None]:
         """The report, and the failure if any. Parents are heard in turn, until one is not far better than the merge."""
@@ -71,7 +74,7 @@ class Audition:
                 )
         report = {
             "passed": not failure,
-            "data": str(self._manifest),
+            "data": self._source.path,
             "references": [utterance.text for utterance in self._utterances],
             "merge": vars(ours),
             "parents": [vars(hearing) for hearing in theirs],
@@ -87,7 +90,9 @@ class Audition:
 
     def _hear(self, model: Checkpoint, evaluator: Evaluator) -> Hearing:
         evaluator.load(model)
-        prepared = [prepare(evaluator, checked_audio(one, evaluator), one.language) for one in self._utterances]
+        prepared = [
+            prepare(evaluator, read_audio(one, evaluator.sample_rate), one.language) for one in self._utterances
+        ]
         texts = [transcript.text for transcript in transcribe(evaluator, prepared)]
         edits = [score(one.text, text, (), plain).characters for one, text in zip(self._utterances, texts, strict=True)]
         lengths = [len(plain(text)) for text in texts]

@@ -8,14 +8,16 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import blame
 from evomerge.errors import InputError
-from evomerge.evaluation.calibration import Calibration, CalibrationSet, Manifest
+from evomerge.evaluation.calibration import Calibration, CalibrationSet
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.merging.from_files import check_pin
 from evomerge.merging.recipe import Teacher
+from evomerge.searching.domains import Data
 from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.space import BASE
 from evomerge.searching.study import Study
 from evomerge.searching.worker import Calibrate
+from evomerge.speech.overlap import shared
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
@@ -30,8 +32,8 @@ def assign_calibration(study: Study) -> dict[str, Calibration]:
     """By model, as the study spells it. The base gets the audio of the guarded domains that no parent is named for."""
 
     def dev_of(names: list[str]) -> Calibration:
-        domains = [study.domains[name] for name in names]
-        return Calibration(audio=[Manifest(path=str(domain.dev), language=domain.language) for domain in domains])
+        sets = [(study.domains[name].dev, study.domains[name].language) for name in names]
+        return Calibration(audio=[dev.model_copy(update={"language": dev.language or own}) for dev, own in sets if dev])
 
     assigned = {}
     for name, parent in study.models.items():
@@ -53,7 +55,7 @@ class Calibrator:
         file: Path,
         checkpoints: Mapping[str, Checkpoint],
         evaluator: Evaluator,
-        test_clips: set[str],
+        data: Data,
         statistics: dict[str, Statistics],
         refits: bool,
     ) -> None:
@@ -66,7 +68,8 @@ class Calibrator:
 
         def opened(calibration: Calibration) -> CalibrationSet:
             clips = CalibrationSet(calibration, evaluator)
-            if leaked := sum(clip in test_clips for clip in clips.clips):
+            dev, test = ([one.clips for one in data[split].values()] for split in ("dev", "test"))
+            if (in_test := shared(clips.clips, test)) and (leaked := len(in_test - shared(clips.clips, dev))):
                 raise InputError(
                     f"{leaked} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
                 )
@@ -77,7 +80,7 @@ class Calibrator:
                 self._given[name] = calibration = calibration.located([file.parent])
                 if calibration.statistics:
                     self.statistics[name] = stored = Statistics(Path(calibration.statistics))
-                    stored.check({tensor: info.shape for tensor, info in checkpoints[BASE].tensors.items()})
+                    stored.check({tensor: info.shape for tensor, info in checkpoints[name].tensors.items()})
                     check_pin(stored, calibration.sha256, name)
                 else:
                     self._sets[name] = opened(calibration)

@@ -1,10 +1,11 @@
 """A study's domains, and their data opened and checked."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, NonNegativeFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
 
 from evomerge.documents import Mistake, Section, blame
 from evomerge.errors import InputError
@@ -12,15 +13,30 @@ from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.evaluation.normalizers import Normalizer, NormalizerName
 from evomerge.evaluation.speech_set import SpeechSet
-from evomerge.files import find_path
+from evomerge.speech.overlap import shared
+from evomerge.speech.source import Share, SourceEntry
 from evomerge.store.summary import SPLITS, Split
+
+_TEST_SHARE = 0.5
+
+Data = Mapping[Split, Mapping[str, SpeechSet]]
 
 
 class Domain(Section):
-    never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "max_regression")
+    never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "data", "max_regression")
 
-    dev: str | None = None
-    test: str | None = None
+    dev: SourceEntry | None = None
+    """The data that steers the search."""
+
+    test: SourceEntry | None = None
+    """Data that is decoded only after the winner is fixed."""
+
+    data: SourceEntry | None = Field(None, exclude=True)
+    """In place of `dev` and `test`: one set, which is split into them, by speaker if speakers are known."""
+
+    test_share: Share | None = None
+    """The share of the clips of `data` that goes to test. By default, half."""
+
     language: str | None = None
     weight: NonNegativeFloat = 1.0
     metric: Annotated[Metric, BeforeValidator(lambda name: str(name).lower())] | None = None
@@ -29,38 +45,116 @@ class Domain(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (self.dev or self.test):
+        if not (self.dev or self.test or self.data):
             raise Mistake("this domain has no data. Add a `dev` set.")
+        if self.data and (self.dev or self.test or self.data.part):
+            raise Mistake("this is split into dev and test. Remove it, or else `dev`, `test` and `part`.", "data")
+        if self.test_share and not self.data:
+            raise Mistake("it splits a domain's only set. Name that as `data`, or remove this key.", "test_share")
         if self.max_regression is not None and self.max_regression >= 1:
             raise Mistake("rates are fractions here. Write 0.01 for one point.", "max_regression")
-        if self.max_regression is not None and not self.dev:
+        if self.max_regression is not None and not (self.dev or self.data):
             raise Mistake("a guard is held on the dev set. Add one.", "max_regression")
-        return self
+        if not self.data:
+            return self
+        share = {"test_share": self.test_share or _TEST_SHARE}
+        return self.model_copy(update={part: self.data.model_copy(update={**share, "part": part}) for part in SPLITS})
+
+
+@dataclass(frozen=True)
+class SetReport:
+    domain: str
+    split: Split
+    utterances: int
+    hours: float
+    """Of the readable clips."""
+
+    speakers: int | None
+    unreadable: list[str]
+    clips_in_dev: int | None
+    """Of a test set: those that are in any domain's dev set too."""
+
+    speakers_in_dev: int | None
+    """Of a test set: those who speak in its own domain's dev set too. Other corpora may use the same ids."""
+
+
+class BadData(InputError):
+    """What a thorough reading raises, with all that it found."""
+
+    def __init__(self, message: str, sets: list[SetReport]) -> None:
+        super().__init__(message)
+        self.sets = sets
 
 
 def open_data(
-    domains: Mapping[str, Domain], file: Path, evaluator: Evaluator, normalizers: Mapping[str, Normalizer]
+    domains: Mapping[str, Domain],
+    file: Path,
+    evaluator: Evaluator,
+    normalizers: Mapping[str, Normalizer],
+    thorough: bool = False,
 ) -> dict[Split, dict[str, SpeechSet]]:
+    """If it is `thorough`, every clip is decoded."""
     data: dict[Split, dict[str, SpeechSet]] = {split: {} for split in SPLITS}
     for name, domain in domains.items():
         with blame(file, "domains", name, "language"):
             evaluator.check_language(domain.language)
         for split in SPLITS:
-            if written := getattr(domain, split):
-                with blame(file, "domains", name, split):
-                    path = find_path(written, [file.parent]) or file.parent / written
-                    data[split][name] = SpeechSet(path, domain.language, evaluator, normalizers[name])
+            if source := getattr(domain, split):
+                with blame(file, "domains", name, "data" if domain.data else split):
+                    source = source.located([file.parent])
+                    data[split][name] = SpeechSet(source, domain.language, evaluator, normalizers[name], thorough)
+    try:
+        _check_data(domains, file, data)
+    except InputError as error:
+        raise (BadData(str(error), survey(data)) if thorough else error) from None
+    return data
+
+
+def survey(data: Data) -> list[SetReport]:
+    """Of data that was opened thoroughly."""
+    reports = []
+    for split, sets in data.items():
+        for name, one in sets.items():
+            speakers = _speakers(one)
+            steering = _speakers(data["dev"][name]) if split == "test" and name in data["dev"] else set()
+            reports.append(
+                SetReport(
+                    domain=name,
+                    split=split,
+                    utterances=len(one),
+                    hours=sum(sound.seconds for sound in one.clips.sounds.values()) / 3600,
+                    speakers=len(speakers) or None,
+                    unreadable=[fault for _, fault in sorted(one.clips.faults.items())],
+                    clips_in_dev=len(_in_dev(one, data)) if split == "test" else None,
+                    speakers_in_dev=len(speakers & steering) if speakers and steering else None,
+                )
+            )
+    return reports
+
+
+def _check_data(domains: Mapping[str, Domain], file: Path, data: Data) -> None:
+    overlaps = {name: _in_dev(test, data) for name, test in data["test"].items()}  # This may come upon bad clips.
+    for split, sets in data.items():
+        for name, one in sets.items():
+            with blame(file, "domains", name, "data" if domains[name].data else split):
+                one.clips.refuse_faults()
     steered = [name for name in data["dev"] if domains[name].weight]
     if all(data["dev"][name].wordless for name in steered):
         with blame(file, "domains", steered[0], "dev"):
             raise InputError("every transcript is empty, so the best model would be a silent one. Fill in the text.")
-    steering = {clip for dev in data["dev"].values() for clip in dev.clips}
     for name, test in data["test"].items():
         # A stray duplicate is common in real corpora. Most of a set is a mistake.
-        if 2 * (shared := sum(clip in steering for clip in test.clips)) > len(test):
-            with blame(file, "domains", name, "test"):
+        if 2 * len(overlaps[name]) > len(test):
+            with blame(file, "domains", name, "data" if domains[name].data else "test"):
                 raise InputError(
-                    f"{shared} of its {len(test)} clips are in a dev set too, so the search would be tuned on it. "
-                    "Use other clips."
+                    f"{len(overlaps[name])} of its {len(test)} clips are in a dev set too, so the search would be "
+                    "tuned on it. Use other clips."
                 )
-    return data
+
+
+def _in_dev(test: SpeechSet, data: Data) -> set[int]:
+    return shared(test.clips, [dev.clips for dev in data["dev"].values()])
+
+
+def _speakers(data: SpeechSet) -> set[str]:
+    return {utterance.speaker for utterance in data.utterances if utterance.speaker}

@@ -3,10 +3,12 @@
 import math
 import os
 import time
+from collections.abc import Sequence
 
 from evomerge.evaluation.pieces import transcribe
 from evomerge.merging.costs import Estimate
 from evomerge.searching.budget import DEFAULT_TRIALS
+from evomerge.searching.domains import SetReport
 from evomerge.searching.problem import Problem
 from evomerge.searching.seating import fit_workers
 from evomerge.searching.space import BASE
@@ -20,20 +22,24 @@ _DRIVER_BYTES, _WORKER_BYTES, _WORKER_COPIES = 2e9, 1.6e9, 3
 """Fitted to the searches in `docs/performance.md`. The copies are of the model, in float32."""
 
 
-def data_warnings(problem: Problem) -> list[str]:
+def data_warnings(problem: Problem, sets: Sequence[SetReport]) -> list[str]:
     found = []
-    steering = {clip for dev in problem.data["dev"].values() for clip in dev.clips}
-    for split, sets in problem.data.items():
-        for name, data in sets.items():
-            counts = {
-                "have an empty transcript": data.lengths.count(0),
-                "repeat the audio of another": len(data) - len(set(data.clips)),
-                "are in a dev set too": sum(clip in steering for clip in data.clips) if split == "test" else 0,
-            }
-            found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]
-            words = sum(len(utterance.text.split()) for utterance in data.utterances)
-            if split == "dev" and 0 < words < _FEW_WORDS and problem.metrics[name] == "wer":
-                found.append(f"{name} dev has {words} words, so one error moves its rate by {100 / words:.1f} points.")
+    for report in sets:
+        name, split, data = report.domain, report.split, problem.data[report.split][report.domain]
+        counts = {
+            "have an empty transcript": data.lengths.count(0),
+            "repeat the audio of another": len(data) - len(set(data.clips.sounds.values())),
+            "are in a dev set too": report.clips_in_dev,
+        }
+        found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]
+        if report.speakers_in_dev:
+            found.append(
+                f"{name} test: {report.speakers_in_dev} of {report.speakers} speakers are in dev too, so its figures "
+                "may not hold for new voices."
+            )
+        words = sum(len(utterance.text.split()) for utterance in data.utterances)
+        if split == "dev" and 0 < words < _FEW_WORDS and problem.metrics[name] == "wer":
+            found.append(f"{name} dev has {words} words, so one error moves its rate by {100 / words:.1f} points.")
     if not problem.data["test"]:
         found.append("No domain has a test set, so the winner's figures will be those that it was chosen on.")
     return found

@@ -52,7 +52,9 @@ def _load_plugins(study: object, file: Path) -> None:
 
 
 class Problem:
-    def __init__(self, file: Path, overrides: Mapping[str, object], device: str | None = None) -> None:
+    def __init__(
+        self, file: Path, overrides: Mapping[str, object], device: str | None = None, thorough: bool = False
+    ) -> None:
         """`overrides` replace entries of the study's `search` section. The cheapest checks come first."""
         self._file = file
         _load_plugins(content := read_yaml(file), file)
@@ -72,7 +74,7 @@ class Problem:
         with blame(file, "space"):
             space = load_plugin(SEARCH_SPACES, study.space.kind)
             self.space: SearchSpace = space(study.space, list(study.models), list(calibrations))
-        self.data = open_data(study.domains, file, self.evaluator, self._normalizers)
+        self.data = open_data(study.domains, file, self.evaluator, self._normalizers, thorough)
         self.metrics: dict[str, Metric] = {
             name: domain.metric or usual_metric((self.data["test"] | self.data["dev"])[name].utterances)
             for name, domain in study.domains.items()
@@ -91,11 +93,9 @@ class Problem:
                 self.engine.build(recipe.recalibrated(lambda *_: None))
 
         needed = self.space.calibrates or "regmean" in self.baseline_recipes
-        clips = {split: {clip for one in sets.values() for clip in one.clips} for split, sets in self.data.items()}
-        unseen = clips["test"] - clips["dev"]
         refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, Traces)
         self.calibrator = Calibrator(
-            calibrations if needed else {}, file, self.checkpoints, self.evaluator, unseen, statistics, refits
+            calibrations if needed else {}, file, self.checkpoints, self.evaluator, self.data, statistics, refits
         )
         uncalibrated = [name for name in study.models if name not in calibrations]
         self.notes = [identity_note(uncalibrated)] if needed and uncalibrated else []

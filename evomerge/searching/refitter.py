@@ -14,6 +14,7 @@ from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import Trial
 from evomerge.searching.worker import Correct
+from evomerge.speech.overlap import shared
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
@@ -55,8 +56,9 @@ class Refitter:
         return each * math.ceil(len(sets) / lanes) * lanes
 
     def share_of_dev(self, refit: Refit) -> float:
-        heard = {clip for teacher in refit.teachers for clip in self._lessons[teacher.model][1].clips}
-        return fmean(clip in heard for data in self._problem.data["dev"].values() for clip in data.clips)
+        heard = [self._lessons[teacher.model][1].clips for teacher in refit.teachers]
+        sets = self._problem.data["dev"].values()
+        return sum(len(shared(data.clips, heard)) for data in sets) / sum(map(len, sets))
 
     def refitted(self, trial: Trial, tick: Callable[[], None]) -> Candidate:
         """Computes the corrections if neither the run nor the cache has them, and pins them in the record."""

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
+from evomerge.errors import InputError
 from evomerge.evaluation.counts import Edits, Scored, pool
 from evomerge.evaluation.evaluator import Shortcut, Transcript
 from evomerge.evaluation.paired import Difference, difference
@@ -71,7 +72,8 @@ class Results:
         for domain in {domain for domain, _ in new} if not shortcut else ():
             keys = [(domain, index) for index in range(len(data[domain]))]
             if all(key in results for key in keys):
-                content = json.dumps([(results[key].hypothesis, results[key].tokens) for key in keys])
+                audio = data[domain].clips.digest
+                content = json.dumps([(results[key].hypothesis, results[key].tokens, audio(key[1])) for key in keys])
                 self._cache.keep(self._cache_key(candidate, split, domain), content)
 
     def recall(self, candidate: Candidate, selection: Selection) -> None:
@@ -79,8 +81,13 @@ class Results:
         for domain in dict.fromkeys(domain for domain, _ in self.missing(candidate, selection)):
             if path := self._cache.find(self._cache_key(candidate, selection.split, domain)):
                 with suppress(OSError, ValueError):
-                    stored = [Transcript(text, tuple(tokens)) for text, tokens in json.loads(path.read_text())]
-                    self.add(candidate, selection.split, None, (((domain, i), t) for i, t in enumerate(stored)))
+                    stored, clips = json.loads(path.read_text()), self._problem.data[selection.split][domain].clips
+                    heard = [
+                        ((domain, index), Transcript(text, tuple(tokens)))
+                        for index, (text, tokens, audio) in enumerate(stored)
+                        if audio == clips.digest(index)
+                    ]
+                    self.add(candidate, selection.split, None, heard)
 
     def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
         problem = self._problem
@@ -91,16 +98,26 @@ class Results:
 
     def _rows(self, split: Split, results: Mapping[Key, Scored], shortcut: Shortcut | None) -> Iterator[dict[str, Any]]:
         for (domain, index), scored in sorted(results.items()):
-            utterance = self._problem.data[split][domain].utterances[index]
+            data = self._problem.data[split][domain]
+            utterance = data.utterances[index]
             about = {} if shortcut else {"id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
-            yield {"domain": domain, "index": index, **about, **asdict(scored)}
+            yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **asdict(scored)}
 
     def _read(self, fingerprint: str, part: str) -> dict[Key, Scored]:
+        rows = self._folder.read_results(fingerprint, part)
+        for row in rows:
+            data = self._problem.data["dev" if part.startswith("dev") else "test"][row["domain"]]
+            if row["audio"] != data.clips.digest(row["index"]):
+                changed = data.utterances[row["index"]]
+                raise InputError(
+                    f"{changed.place}: {changed.audio} has changed since this run scored it. Restore it, or use "
+                    "another --out."
+                )
         return {
             (row["domain"], row["index"]): Scored(
                 row["hypothesis"], tuple(row["tokens"]), Edits(**row["words"]), Edits(**row["characters"])
             )
-            for row in self._folder.read_results(fingerprint, part)
+            for row in rows
         }
 
 

@@ -1,79 +1,49 @@
-"""NeMo-style manifests: one JSON object on each line."""
+"""NeMo's manifests, tarred ones too, and other lists of JSON objects."""
 
-import json
-from collections import Counter
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationError
-
-from evomerge.errors import InputError
 from evomerge.files import find_path, read_text
+from evomerge.speech.archives import Tar, TarMember
+from evomerge.speech.columns import choose_columns, text_of, utterance_of
+from evomerge.speech.recordings import AudioFile, Recording
+from evomerge.speech.records import read_records
+from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
 
-_EXAMPLE = '{"audio_filepath": "clip.wav", "text": "what is said"}'
-_AUDIO_SUFFIXES = (".flac", ".mp3", ".ogg", ".opus", ".wav")
+
+def read_nemo(path: Path, source: DataSource, labelled: bool, cut: bool = False) -> Iterator[Utterance]:
+    folders = source.audio_folders(path.parent)
+    layouts: dict[tuple[str, ...], dict[str, int]] = {}
+
+    @cache
+    def shard(number: str) -> Tar | None:
+        found = find_path(f"audio_{number}.tar", [*folders, path.parent.parent])
+        return Tar(found) if found else None
+
+    for place, record in read_records(path):
+        if labelled and "text_filepath" in record and "text" not in record:
+            written = text_of(record, "text_filepath", place)
+            record["text"] = read_text(find_path(written, folders) or path.parent / written).strip()
+        if (keys := tuple(record)) not in layouts:
+            # NeMo reads no time but `offset`, so its manifests may carry others that mean something else.
+            own = any(key.lower() in ("audio_filepath", "audio_filename") for key in keys)
+            layouts[keys] = choose_columns(keys, source.columns, cut or own, labelled, place)
+        row = {role: record[keys[index]] for role, index in layouts[keys].items()}
+        if isinstance(row["audio"], dict):
+            row["audio"] = row["audio"].get("path")
+        written = text_of(row, "audio", place)
+        audio: Recording = (file := AudioFile(written, folders))
+        if "shard_id" in record and (archive := shard(str(record["shard_id"]))) and not file.found:
+            # Further segments of a member are listed as NAME-sub1 and so on.
+            audio = TarMember(archive, written, re.sub(r"-sub\d+(?=\.\w+$|$)", "", written))
+        yield utterance_of(row, audio, written, place, labelled)
 
 
-class _Row(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    audio_filepath: str = Field(validation_alias=AliasChoices("audio_filepath", "audio_filename"))
-    text: str = Field(validation_alias=AliasChoices("text", "normalized_text"))
-    offset: NonNegativeFloat | None = None
-    duration: NonNegativeFloat | None = None
-    lang: str | None = Field(None, validation_alias=AliasChoices("lang", "language"))
-    speaker: str | None = None
-
-
-def read_manifest(path: Path, language: str | None = None, labelled: bool = True) -> list[Utterance]:
-    """`language` overrides what the lines say. If it is not `labelled`, transcripts are neither needed nor kept."""
-    if path.suffix.lower() in _AUDIO_SUFFIXES:
-        raise InputError(f"{path} is audio, not a manifest. Name a file of lines such as {_EXAMPLE}.")
-    utterances = []
-    uses: Counter[str] = Counter()
-    # Not splitlines: a transcript may hold a Unicode line separator.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        row = _parse(line, place, labelled)
-        name = row.audio_filepath + (f"@{row.offset}" if row.offset else "")
-        uses[name] += 1
-        utterances.append(
-            Utterance(
-                id=name if uses[name] == 1 else f"{name}#{uses[name]}",
-                text=row.text,
-                audio=_find_audio(row.audio_filepath, path.parent, place),
-                place=place,
-                offset=row.offset or 0.0,
-                # Without an offset the duration only describes the file, and is often rounded down.
-                duration=None if row.offset is None else row.duration or None,
-                language=language or row.lang or None,
-                speaker=row.speaker,
-            )
-        )
-    if not utterances:
-        raise InputError(f"{path}: it lists no utterances. Add lines such as {_EXAMPLE}.")
-    return utterances
-
-
-def _parse(line: str, place: str, labelled: bool) -> _Row:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise InputError(f"{place}: not a JSON object. Write one on each line, such as {_EXAMPLE}.")
-    fields = {key.strip().lower(): value for key, value in fields.items()}
-    try:
-        return _Row.model_validate(fields if labelled else {**fields, "text": ""})
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        problem = "is missing" if error["type"] == "missing" else f"is wrong ({error['msg']})"
-        raise InputError(f"{place}: `{error['loc'][0]}` {problem}. A line looks like {_EXAMPLE}.") from None
-
-
-def _find_audio(written: str, folder: Path, place: str) -> Path:
-    if path := find_path(written, [folder, Path.cwd()]):
-        return path.absolute()
-    raise InputError(f"{place}: there is no audio file {folder / written}. Correct the path, or remove the line.")
+def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:
+    """For scripts that have a NeMo manifest. `formats.read_data` takes any source."""
+    utterances = read_nemo(path.absolute(), DataSource(path=str(path)), labelled=True)
+    return [replace(one, language=language or one.language) for one in utterances]

@@ -1,7 +1,8 @@
 """The one form that speech data takes inside the package."""
 
 from dataclasses import dataclass
-from pathlib import Path
+
+from evomerge.speech.recordings import Recording
 
 
 @dataclass(frozen=True)
@@ -10,13 +11,15 @@ class Utterance:
     """Unique within its data set."""
 
     text: str
-    audio: Path
+    audio: Recording
     place: str
     """The file and line that describe it, for messages."""
 
     offset: float = 0.0
     duration: float | None = None
-    """In seconds. None reads to the end of the file."""
+    """In seconds. None reads to the end of the recording."""
 
     language: str | None = None
     speaker: str | None = None
+    channels: tuple[int, ...] | None = None
+    """Those to average, from 0. None is all."""

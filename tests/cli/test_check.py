@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
+from speech import corpora
 
 import evomerge
 from tiny import edited, save_clips, save_fine_tune, save_whisper, weights
@@ -90,3 +91,35 @@ def test_what_cannot_be_merged_exits_2(family, study, tmp_path, cli):
     ]:
         status, out, err = cli("check", *arguments)
         assert (status, out, message in err) == (2, "", True), err
+
+
+def test_a_study_gets_hours_speakers_overlap_and_every_unreadable_clip(family, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("evomerge.speech.clips.FIRST_CLIPS", 2)
+    dev, test = corpora.make_clips(["a"] * 6), corpora.make_clips(["b"] * 8, seed=1)[3:]
+    test[4].samples = dev[5].samples
+    corpora.kaldi(dev, tmp_path / "k")
+    corpora.common_voice(test, tmp_path / "cv")
+    models = [
+        f"base_model: {family}/base",
+        f"models: {{a: {family}/a, b: {family}/b}}",
+        "evaluator: {max_new_tokens: 2}",
+    ]
+    study = corpora.write(tmp_path / "study.yaml", [*models, "domains: {fr: {dev: k/data/dev, test: cv/dev.tsv}}"])
+    report = evomerge.check(study)
+    assert [(one.utterances, one.speakers, one.clips_in_dev, one.speakers_in_dev) for one in report.data] == [
+        (6, 3, None, None),
+        (5, 3, 1, 2),
+    ]
+    assert [3600 * one.hours for one in report.data] == pytest.approx([sum(c.seconds for c in s) for s in (dev, test)])
+    assert "fr test: 1 of 5 clips are in a dev set too." in report.warnings
+    assert any(warning.startswith("fr test: 2 of 3 speakers are in dev too") for warning in report.warnings)
+
+    broken = [*sorted((tmp_path / "k/my audio").iterdir())[3:5], sorted((tmp_path / "cv/clips").iterdir())[2]]
+    broken[0].unlink()
+    for file in broken[1:]:
+        file.write_bytes(file.read_bytes()[:20])
+    status, out, _ = cli("check", study)
+    lines = [line for line in out.splitlines() if line.startswith("UNREADABLE")]
+    assert (status, "hours" in out) == (2, True)
+    assert [file.name in line for file, line in zip(broken, lines, strict=True)] == [True] * 3
+    assert [len(one["unreadable"]) for one in json.loads(cli("check", study, "--json")[1])["data"]] == [2, 1]

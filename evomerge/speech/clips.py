@@ -1,0 +1,98 @@
+"""The audio of a data set, read when it is needed, and what is known of it so far."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from evomerge.errors import InputError
+from evomerge.speech.audio import Waveform, placed, read_samples, resampled
+from evomerge.speech.utterance import Utterance
+
+FIRST_SECONDS, FIRST_CLIPS = 3600, 1000
+"""So much of a set is decoded when it is opened."""
+
+_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Sound:
+    digest: str
+    """Of the samples, wherever and however they are stored."""
+
+    seconds: float
+
+
+class Clips:
+    def __init__(self, utterances: Sequence[Utterance]) -> None:
+        self.utterances = list(utterances)
+        self.sounds: dict[int, Sound] = {}
+        """Of those that have been decoded."""
+
+        self.faults: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self.utterances)
+
+    def take(self, other: "Clips", index: int) -> None:
+        """Add one that `other` has decoded."""
+        self.sounds[len(self)] = other.sounds[index]
+        self.utterances.append(other.utterances[index])
+
+    def read(self, index: int, rate: int) -> Waveform:
+        return resampled(*self._decode(index), rate)
+
+    def digest(self, index: int) -> str:
+        if index not in self.sounds:
+            self._decode(index)
+        return self.sounds[index].digest
+
+    def inspect(self, index: int) -> Sound | None:
+        """None if it is unreadable. `faults` then has the cause."""
+        if index not in self.faults:
+            try:
+                self.digest(index)
+            except InputError as error:
+                self.faults[index] = str(error)
+        return self.sounds.get(index)
+
+    def skim(self) -> list[object]:
+        """Decode the first clips, and look for the others' files. Gives a mark of each that survives a move.
+
+        The marks of the others are sizes and times, so whoever keeps a transcript must keep its `digest` too.
+        """
+        marks: list[object] = []
+        seconds = 0.0
+        for index, utterance in enumerate(self.utterances):
+            if seconds < FIRST_SECONDS and index < FIRST_CLIPS:
+                if sound := self.inspect(index):
+                    marks.append(sound.digest)
+                    seconds += sound.seconds
+                continue
+            try:
+                with placed(utterance):
+                    marks.append((utterance.audio.size(), utterance.offset, utterance.duration, utterance.channels))
+            except InputError as error:
+                self.faults[index] = str(error)
+        return marks
+
+    def inspect_all(self) -> None:
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
+            for _ in threads.map(self.inspect, range(len(self))):
+                pass
+
+    def refuse_faults(self) -> None:
+        if self.faults:
+            others = len(self.faults) - 1
+            more = f" {others} more of the {len(self)} clips fail too: `evomerge check` lists them." * bool(others)
+            raise InputError(self.faults[min(self.faults)] + more)
+
+    def _decode(self, index: int) -> tuple[Waveform, int]:
+        samples, rate = read_samples(utterance := self.utterances[index])
+        digest = hashlib.sha256(rate.to_bytes(4))
+        digest.update(samples.data)
+        sound = Sound(digest.hexdigest()[:32], len(samples) / rate)
+        if self.sounds.setdefault(index, sound) != sound:
+            raise InputError(f"{utterance.place}: {utterance.audio} has changed while it was in use. Restore it.")
+        return samples, rate

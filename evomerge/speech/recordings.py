@@ -1,0 +1,137 @@
+"""Where encoded audio lies. Making a recording touches no file."""
+
+import io
+import os
+import subprocess
+import threading
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from cachetools import LRUCache
+
+from evomerge.errors import InputError
+from evomerge.files import find_path
+
+AUDIO_SUFFIXES = (".aif", ".aiff", ".flac", ".m4a", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav")
+
+_COMMAND_SECONDS = 600
+_KEPT_BYTES = 2**29
+_kept: LRUCache[Hashable, tuple[Any, int]] = LRUCache(_KEPT_BYTES, lambda entry: min(entry[1], _KEPT_BYTES))
+_keeping = threading.Lock()
+
+
+class Unreadable(Exception):
+    """What is wrong with a recording, and the remedy."""
+
+
+def kept(key: Hashable, load: Callable[[], Any], size: Callable[[Any], int]) -> Any:
+    """For what is costly to get and holds many clips. The latest stay in memory."""
+    with _keeping:
+        if key not in _kept:
+            _kept[key] = (value := load()), size(value)
+        return _kept[key][0]
+
+
+def stem_of(written: str) -> str:
+    return os.path.splitext(written.replace("\\", "/").rpartition("/")[2])[0]
+
+
+class Recording(ABC):
+    name: str
+    """One that a copy is likely to have too."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Where it is. No other recording gives the same."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """Of the file that holds it, which is looked for but not read."""
+
+    @abstractmethod
+    def tracks(self) -> Sequence[Path | BinaryIO]:
+        """The audio file, or several that are channels of one sound."""
+
+
+class AudioFile(Recording):
+    def __init__(self, written: str, folders: Sequence[Path]) -> None:
+        self._written, self._folders, self.name = written, folders, stem_of(written)
+
+    @cached_property
+    def found(self) -> Path | None:
+        # macOS takes accents in names apart, and editors put them together.
+        forms = (self._written, *(unicodedata.normalize(form, self._written) for form in ("NFC", "NFD")))
+        return next(filter(None, (find_path(form, self._folders) for form in dict.fromkeys(forms))), None)
+
+    @property
+    def path(self) -> Path:
+        if not self.found:
+            raise Unreadable(f"there is no audio file {self}. Correct the path or `audio_folder`, or remove the line.")
+        return self.found
+
+    def __str__(self) -> str:
+        return str(self.found or self._folders[0] / self._written)
+
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def tracks(self) -> Sequence[Path]:
+        return [self.path]
+
+
+class Channels(Recording):
+    def __init__(self, parts: Sequence[Recording]) -> None:
+        self._parts, self.name = parts, parts[0].name
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self._parts))
+
+    def size(self) -> int:
+        return sum(part.size() for part in self._parts)
+
+    def tracks(self) -> Sequence[Path | BinaryIO]:
+        return [track for part in self._parts for track in part.tracks()]
+
+
+class Command(Recording):
+    """A shell command that prints an audio file."""
+
+    def __init__(self, name: str, command: str, folder: Path, place: str, allowed: bool) -> None:
+        if not allowed:
+            raise InputError(
+                f"{place}: its audio comes from the shell command `{command:.200}`. If you trust this data, let its "
+                "commands run with `allow_commands: true`, or --allow-commands."
+            )
+        self.name, self._command, self._folder = name, command, folder
+
+    def __str__(self) -> str:
+        return f"the output of `{self._command}` in {self._folder}"
+
+    def size(self) -> int:
+        return 0
+
+    def tracks(self) -> Sequence[BinaryIO]:
+        return [io.BytesIO(kept(self, self._run, len))]
+
+    def _run(self) -> bytes:
+        try:
+            done = subprocess.run(
+                self._command,
+                shell=True,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_COMMAND_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unreadable(f"`{self._command}` did not end in {_COMMAND_SECONDS} s. Try it by hand.") from None
+        if done.returncode or not done.stdout:
+            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
+            raise Unreadable(
+                f"`{self._command}` gave no audio (status {done.returncode}: {said}). Try it by hand in {self._folder}."
+            )
+        return done.stdout
