@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from evomerge.errors import InputError
@@ -102,12 +102,29 @@ def seconds(value: Any, role: str, place: str) -> float:
 
 def language_of(written: str | None) -> str | None:
     """Without its region: `en-US` is `en`."""
-    return re.sub(r"^([A-Za-z]{2,3})[-_][A-Za-z]{2}$", r"\1", written) if written else None
+    return re.sub(r"^([A-Za-z]{2,3})[-_][A-Za-z]{2}$", r"\1", written).lower() if written else None
+
+
+def with_offsets(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    """A file that has segments is not read whole for a row that lacks its offset. NeMo leaves out a first one."""
+    listed = list(rows)
+    cut_up = {str(row["audio"]) for _, row in listed if _is_given(row.get("offset"))}
+    for place, row in listed:
+        timed = _is_given(row.get("duration")) or _is_given(row.get("end"))
+        if timed and not _is_given(row.get("offset")) and str(row["audio"]) in cut_up:
+            if "offset" in row:
+                raise InputError(f"{place}: `offset` has no value, unlike in other rows of that file. Give it one.")
+            row = {**row, "offset": 0}
+        yield place, row
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and bool(str(value).strip())
 
 
 def utterance_of(row: Row, audio: Recording, name: str, place: str, labelled: bool) -> Utterance:
     """`name` is its id, if the row has none."""
-    given = {role: value for role, value in row.items() if value is not None and str(value).strip()}
+    given = {role: value for role, value in row.items() if _is_given(value)}
     offset, duration = 0.0, None
     # Without an offset or an end, a duration only describes the file, and is often rounded down.
     if "offset" in given or "end" in given:
@@ -126,5 +143,5 @@ def utterance_of(row: Row, audio: Recording, name: str, place: str, labelled: bo
         offset=offset,
         duration=duration,
         language=language_of(language),
-        speaker=speaker,
+        speaker=speaker and speaker.removesuffix(".0"),  # pandas writes numbers so, if one is missing.
     )

@@ -97,7 +97,7 @@ def _kind_of_table(path: Path) -> Format:
     if any({"client_id", "path", "sentence"} <= set(cells) for cells in rows):
         return "common_voice"
     headed = any({"text", "transcription", "transcript", "sentence"} & set(cells) for cells in rows)
-    fleurs = (len(c) >= 7 and c[0].isdecimal() and c[1].endswith(".wav") and c[5].isdecimal() for c in rows)
+    fleurs = (len(c) >= 7 and c[0][:1].isdigit() and c[1].endswith(".wav") and c[5][:1].isdigit() for c in rows)
     return "fleurs" if any(fleurs) and not headed else "csv"
 
 

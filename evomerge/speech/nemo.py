@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evomerge.files import find_path, read_text
 from evomerge.speech.archives import Tar, TarMember
-from evomerge.speech.columns import choose_columns, text_of, utterance_of
+from evomerge.speech.columns import Row, choose_columns, text_of, utterance_of, with_offsets
 from evomerge.speech.recordings import AudioFile, Recording
 from evomerge.speech.records import read_records
 from evomerge.speech.source import DataSource
@@ -17,17 +17,27 @@ from evomerge.speech.utterance import Utterance
 
 def read_nemo(path: Path, source: DataSource, labelled: bool, cut: bool = False) -> Iterator[Utterance]:
     folders = source.audio_folders(path.parent)
-    layouts: dict[tuple[str, ...], dict[str, int]] = {}
 
     @cache
     def shard(number: str) -> Tar | None:
         found = find_path(f"audio_{number}.tar", [*folders, path.parent.parent])
         return Tar(found) if found else None
 
+    for place, row in with_offsets(_rows(path, source, labelled, cut)):
+        written = text_of(row, "audio", place)
+        audio: Recording = (file := AudioFile(written, folders))
+        if row["shard"] and (archive := shard(str(row["shard"]))) and not file.found:
+            # Further segments of a member are listed as NAME-sub1 and so on.
+            audio = TarMember(archive, written, re.sub(r"-sub\d+(?=\.\w+$|$)", "", written))
+        yield utterance_of(row, audio, written, place, labelled)
+
+
+def _rows(path: Path, source: DataSource, labelled: bool, cut: bool) -> Iterator[tuple[str, Row]]:
+    layouts: dict[tuple[str, ...], dict[str, int]] = {}
     for place, record in read_records(path):
         if labelled and "text_filepath" in record and "text" not in record:
             written = text_of(record, "text_filepath", place)
-            record["text"] = read_text(find_path(written, folders) or path.parent / written).strip()
+            record["text"] = read_text(find_path(written, [path.parent, Path.cwd()]) or path.parent / written).strip()
         if (keys := tuple(record)) not in layouts:
             # NeMo reads no time but `offset`, so its manifests may carry others that mean something else.
             own = any(key.lower() in ("audio_filepath", "audio_filename") for key in keys)
@@ -35,12 +45,7 @@ def read_nemo(path: Path, source: DataSource, labelled: bool, cut: bool = False)
         row = {role: record[keys[index]] for role, index in layouts[keys].items()}
         if isinstance(row["audio"], dict):
             row["audio"] = row["audio"].get("path")
-        written = text_of(row, "audio", place)
-        audio: Recording = (file := AudioFile(written, folders))
-        if "shard_id" in record and (archive := shard(str(record["shard_id"]))) and not file.found:
-            # Further segments of a member are listed as NAME-sub1 and so on.
-            audio = TarMember(archive, written, re.sub(r"-sub\d+(?=\.\w+$|$)", "", written))
-        yield utterance_of(row, audio, written, place, labelled)
+        yield place, {**row, "shard": record.get("shard_id")}
 
 
 def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:

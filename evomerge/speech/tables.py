@@ -3,12 +3,14 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
+from statistics import mode
 
 from evomerge.errors import InputError
 from evomerge.files import read_text
-from evomerge.speech.columns import Row, choose_columns, find_columns, text_of, utterance_of
+from evomerge.speech.columns import Row, choose_columns, find_columns, text_of, utterance_of, with_offsets
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
 from evomerge.speech.source import Columns, DataSource
 from evomerge.speech.utterance import Utterance
@@ -22,7 +24,7 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 def read_csv(path: Path, source: DataSource, labelled: bool, cut: bool = False) -> Iterator[Utterance]:
     # Common Voice's lists are known by their columns, which users' own selections from them may lack.
     folders = source.audio_folders(path.parent, path.parent / "clips")
-    for place, row in read_rows(path, source.columns, labelled, cut):
+    for place, row in with_offsets(read_rows(path, source.columns, labelled, cut)):
         written = text_of(row, "audio", place)
         yield utterance_of(row, AudioFile(written, folders), written, place, labelled)
 
@@ -34,19 +36,21 @@ def read_rows(
     lines = read_text(path).split("\n")
     if (columns.audio or "").isdecimal():
         separator, first, chosen = _numbered(path, lines, columns, labelled)
-        header, width = [], len(_cells(lines[first], separator))
+        header, width = [], mode(len(_cells(line, separator)) for line in _from(lines, first))
     else:
         separator, first = _find_header(path, lines, columns, cut)
         header = _cells(lines[first], separator)
         chosen = choose_columns(header, columns, cut, labelled, f"{path}, line {first + 1}")
         width = len(list(dropwhile(lambda name: not name, reversed(header))))
-    for number, cells in _records(path, lines, first, separator, quoting or lines[first].startswith('"')):
+    quoting = quoting or lines[first].startswith('"')
+    records = _tabbed(lines, first, quoting) if separator == "\t" else _quoted(path, lines, first, separator)
+    for number, cells in records:
         place = f"{path}, line {number}"
         if not any(cells) or cells == header:
             continue
         if any(cells[width:]) or len(cells) <= max(chosen["audio"], chosen.get("text", 0)):
             raise InputError(
-                f"{place}: it has {len(cells)} fields where line {first + 1} has {width}. Keep each clip on one line, "
+                f"{place}: it has {len(cells)} fields where the table has {width}. Keep each clip on one line, "
                 f"and put double quotes round a field that holds {separator!r}."
             )
         row = {role: cells[index] for role, index in chosen.items() if index < len(cells)}
@@ -69,6 +73,11 @@ def _cells(line: str, separator: str) -> list[str]:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
     except csv.Error:
         return []
+
+
+def _from(lines: list[str], first: int) -> list[str]:
+    """The lines that tell how wide the table is: its first, and the next ones that name audio."""
+    return [lines[first], *filter(_AUDIO_NAME.search, lines[first + 1 : first + _HEADER_WITHIN])]
 
 
 def _unquoted(cell: str) -> str:
@@ -110,13 +119,29 @@ def _numbered(path: Path, lines: list[str], columns: Columns, labelled: bool) ->
     )
 
 
-def _records(
-    path: Path, lines: list[str], first: int, separator: str, quoting: bool
-) -> Iterator[tuple[int, list[str]]]:
-    if separator == "\t":  # Corpora leave quotes unbalanced in these, so a quote never joins fields or lines.
-        for number, line in enumerate(lines[first:], first + 1):
-            yield number, _cells(line, "\t") if quoting else [cell.strip() for cell in line.split("\t")]
-        return
+def _tabbed(lines: list[str], first: int, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+    """Corpora leave quotes unbalanced in these, so a quote joins fields or lines only where that mends a row."""
+    tabs, index = mode(line.count("\t") for line in _from(lines, first)), first
+    while index < len(lines):
+        line, taken = lines[index], 1
+        cells = _cells(line, "\t") if quoting else [cell.strip() for cell in line.split("\t")]
+        if '"' in line:
+            near = lines[index : index + _HEADER_WITHIN]
+            if line.count("\t") != tabs or "\t" not in "".join(near[1:2]):
+                reader = csv.reader((f"{one}\n" for one in near), delimiter="\t", strict=True)
+                with suppress(csv.Error):
+                    joined = next(reader)
+                    if len(joined) == tabs + 1 and re.search("[\t\n]", "".join(joined)) and not _swallows(joined):
+                        cells, taken = [cell.strip() for cell in joined], reader.line_num
+        yield index + 1, cells
+        index += taken
+
+
+def _swallows(cells: list[str]) -> bool:
+    return any(_AUDIO_NAME.search(cell.partition("\n")[2]) for cell in cells if "\n" in cell)
+
+
+def _quoted(path: Path, lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     remedy = 'Put double quotes round the whole field, and write "" for each one inside it.'
     reader = csv.reader(
         (f"{line}\n" for line in lines[first:]), delimiter=separator, skipinitialspace=True, strict=True
@@ -124,7 +149,7 @@ def _records(
     number = first + 1
     try:
         for cells in reader:
-            if any(_AUDIO_NAME.search(cell.partition("\n")[2]) for cell in cells if "\n" in cell):
+            if _swallows(cells):
                 raise InputError(f"{path}, line {number}: a quote is left open, and swallows later rows. {remedy}")
             yield number, [cell.strip() for cell in cells]
             number = first + reader.line_num + 1

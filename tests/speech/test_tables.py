@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from speech.corpora import WRITERS, make_clips, save_table, write
+from speech.corpora import WRITERS, make_clips, save_json, save_table, write
 
 from evomerge import InputError
 from evomerge.speech.formats import read_data
@@ -70,7 +70,7 @@ def test_json_may_be_an_array_or_indented_and_its_keys_in_any_case(as_array, ind
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "audio,text\na.wav,yes, please", "line 2: it has 3 fields where line 1 has 2"),
+        ("a.csv", "audio,text\na.wav,yes, please", "line 2: it has 3 fields where the table has 2"),
         ("a.csv", "audio,text\na.wav", "line 2: it has 1 fields"),
         ("a.csv", 'audio,text\na.wav,"yes\nb.wav,no"', "line 2: a quote is left open"),
         ("a.csv", 'audio,text\na.wav,ok\nb.wav,"yes" he said', "line 3: a quote is open or misplaced"),
@@ -84,7 +84,8 @@ def test_json_may_be_an_array_or_indented_and_its_keys_in_any_case(as_array, ind
         ("a.csv", "audio,text", "no utterances"),
         ("a.csv", "", "no utterances"),
         ("a.csv", "audio,text\né.wav,a".encode("cp1252"), "Save it as UTF-8"),
-        ("a.tsv", 'audio\ttext\na.wav\t"two\nlines"', "line 3: it has 1 fields"),
+        ("a.tsv", "audio\ttext\na.wav\ttwo\nlines", "line 3: it has 1 fields"),
+        ("a.csv", "audio,text,start,end\na.wav,x,,2\na.wav,y,2,4", "line 2: `offset` has no value"),
         ("a.jsonl", "\n\n", "no utterances"),
         ("a.jsonl", "\n[1]", "line 2: not a JSON object"),
         ("a.jsonl", "{'audio': 'a.wav'}", "line 1: not a JSON object"),
@@ -98,13 +99,31 @@ def test_what_is_ambiguous_is_refused_with_its_cause(name, content, cause, tmp_p
         read_data(write(tmp_path / name, content if isinstance(content, bytes) else [content]))
 
 
+@pytest.mark.parametrize("name", ["common_voice", "fleurs"])
+@pytest.mark.parametrize("at", [0, 3])
+def test_quotes_in_a_tsv_join_only_what_belongs_to_one_row(name, at, tmp_path):
+    texts = ['"open', 'and closed"', '"Yes," he said.', "plain"]
+    for gap in "\t\n":
+        expected = [*texts[:at], f"one{gap}row", *texts[at:]]
+        written = [f'"{text}"' if gap in text else text for text in expected]
+        assert [one.text for one in read_data(WRITERS[name](make_clips(written), tmp_path))] == expected
+
+
+def test_a_first_segment_may_leave_its_offset_out(tmp_path):
+    rows = [{"duration": 2}, {"offset": 2, "duration": 3}, {"audio_filepath": "b.wav", "offset": None, "duration": 1}]
+    path = save_json(tmp_path / "a.json", [{"audio_filepath": "a.wav", "text": "", **row} for row in rows])
+    assert [(one.offset, one.duration) for one in read_data(path)] == [(0, 2), (2, 3), (0, None)]
+
+
 def test_a_usual_column_can_be_ignored(tmp_path):
     path = write(tmp_path / "a.csv", ["audio,text,start_time,language", "a.wav,yes,9:30,Klingon"])
     [one] = read_data(DataSource.of({"path": path, "columns": {"offset": "none", "language": "none"}}))
     assert (one.offset, one.language) == (0, None)
 
 
-@given(st.lists(st.text(' ,;|"\\#aé1', max_size=8).map(str.strip), min_size=1, max_size=4), st.sampled_from(",;|\t"))
+@given(
+    st.lists(st.text(' ,;|"\\#aé1\t\n', max_size=8).map(str.strip), min_size=1, max_size=4), st.sampled_from(",;|\t")
+)
 def test_any_text_survives_any_separator(texts, separator):
     with tempfile.TemporaryDirectory() as folder:
         rows = [("text", "audio"), *((text, "a.wav") for text in texts)]
