@@ -1,0 +1,115 @@
+"""A PyTorch model that stays in memory while candidates' weights are swapped in."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.spellings import standard
+from evomerge.errors import InputError
+from evomerge.files import hash_values
+from evomerge.tensors.products import linear
+
+Names = Callable[[str], bool]
+"""Chooses tensors by their names in a checkpoint."""
+
+
+class Resident:
+    """One model for each precision. Each takes on the candidate when it is next used, and only what differs."""
+
+    def __init__(self, build: Callable[[], nn.Module], device: str, config: str, ignored: Names | None = None) -> None:
+        """`build` makes the model, with any weights, and is not called until the first load. Callables must pickle.
+
+        `config` is what messages call the model's description. `ignored` tensors are never read, and may be absent.
+        """
+        self._build, self._device, self._config, self._ignored = build, device, config, ignored
+        self._models: dict[torch.dtype, nn.Module] = {}
+        self._held: dict[torch.dtype, dict[str, str]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without weights."""
+        return type(self), (self._build, self._device, self._config, self._ignored)
+
+    @torch.inference_mode()
+    def load(self, candidate: Checkpoint) -> None:
+        """Parameters and saved buffers. A tensor that the model ties to another may be absent, or be untied."""
+        model, held = self._made(torch.float32), self._held[torch.float32]
+        slots, given = self._slots(model), {name for name in candidate.names if self._wanted(name)}
+        covered = {id(tensor) for name, (_, tensor) in slots.items() if name in given}
+        for name in sorted(slots.keys() | given):
+            if name not in slots:
+                raise self._misfit(candidate, f"it has no place for {name}")
+            if id(tensor := slots[name][1]) not in covered:
+                raise self._misfit(candidate, f"{name} is missing")
+            if name in given and candidate.info(name).shape != tensor.shape:
+                raise self._misfit(candidate, f"{name} is {candidate.info(name).shape}, not {tuple(tensor.shape)}")
+        wanted = {name: candidate.identity(name) for name in slots if name in given}
+        _update(model, slots, held, wanted, candidate.read)
+
+    @torch.inference_mode()
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """With the weights of the last load."""
+        model, wanted = self._made(dtype), self._held[torch.float32]
+        if self._held[dtype] != wanted:
+            full = self._slots(self._models[torch.float32])
+            _update(model, self._slots(model), self._held[dtype], wanted, lambda name: full[name][1])
+        return model
+
+    def identity(self, part: Names) -> str:
+        """A key for some of the loaded weights, such as the encoder's."""
+        return hash_values({name: one for name, one in sorted(self._held[torch.float32].items()) if part(name)})
+
+    def _wanted(self, name: str) -> bool:
+        return not (self._ignored and self._ignored(name))
+
+    def _slots(self, model: nn.Module) -> dict[str, tuple[str, Tensor]]:
+        """By a checkpoint's name for each tensor, the model's own name and the tensor."""
+        state = model.state_dict(keep_vars=True)
+        return {name: (own, state[own]) for own, name in standard(state).items() if self._wanted(name)}
+
+    def _made(self, dtype: torch.dtype) -> nn.Module:
+        if dtype not in self._models:
+            if self._device == "cuda":  # Full fidelity means float32, which cuDNN's convolutions do not use unasked.
+                torch.backends.cudnn.allow_tf32 = False
+            model = self._build().to(self._device, dtype).eval().requires_grad_(False)
+            for module in model.modules():
+                if type(module) is nn.Linear:
+                    module.forward = partial(_apply, module)  # type: ignore[method-assign]
+            self._models[dtype], self._held[dtype] = model, {}
+        return self._models[dtype]
+
+    def _misfit(self, candidate: Checkpoint, problem: str) -> InputError:
+        return InputError(
+            f"the weights of {candidate.label} do not fit {self._config}: {problem}. "
+            "Use weights and a configuration that were saved together."
+        )
+
+
+def _apply(layer: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias)
+
+
+def _update(
+    model: nn.Module,
+    slots: dict[str, tuple[str, Tensor]],
+    held: dict[str, str],
+    wanted: dict[str, str],
+    read: Callable[[str], Tensor],
+) -> None:
+    """`held` and `wanted` are identities. `held` stays true if a read fails."""
+    firsts: dict[int, str] = {}
+    for name, identity in wanted.items():
+        own, tensor = slots[name]
+        if wanted[firsts.setdefault(id(tensor), name)] != identity:
+            owner, _, key = own.rpartition(".")
+            tensor = nn.Parameter(tensor.clone(), False) if isinstance(tensor, nn.Parameter) else tensor.clone()
+            setattr(model.get_submodule(owner), key, tensor)
+            held.pop(name, None)
+        if held.get(name) != identity:
+            tensor.copy_(read(name))
+            held[name] = identity
+    for name in held.keys() - wanted.keys():
+        del held[name]
