@@ -20,6 +20,9 @@ _MODULES = {
     **dict.fromkeys(("ctc", "ctc_head"), "ctc"),
 }
 
+_CTC_HEAD = re.compile(r"^lm_head\.|^\w+\.(adapter|intermediate_ffn)\.|\.adapter_layer\.")
+_TRAINING_AID = re.compile(r"masked_spec_embed$|^(quantizer\.(codevectors|weight_proj)|project_(q|hid)\.)")
+
 # The first match wins: `self_attn_layer_norm` is a norm, and `encoder_attn` is not self-attention.
 _ROLES = {
     "norm": re.compile(r"norm|(^|[._])ln([._]|$)", re.IGNORECASE),
@@ -90,10 +93,11 @@ def _layout_of(names: tuple[str, ...]) -> Layout:
             lists[stack][layer].add(part)
     stacks = {stack for stack, members in lists.items() if _is_stack(stack, members)}
     hears = any(part in _WAVEFORM_FRONT_END for name in names for part in name.split("."))
+    spells = hears and any(name.startswith("lm_head.") for name in names)
 
     places, depths = {}, dict[str, int]()
     for name in names:
-        place = Place(("ctc",) if hears and name.startswith("lm_head.") else _modules_of(name))
+        place = Place(("ctc",) if spells and is_ctc_head(name) else _modules_of(name))
         if found := next((number for number in _numbers(name) if number[0] in stacks), None):
             stack, layer, part = found
             place, depths[stack] = replace(place, stack=stack, layer=layer, part=part), max(lists[stack]) + 1
@@ -117,6 +121,16 @@ def precedes_layers(name: str, config: Mapping[str, object]) -> bool:
 def is_statistic(name: str) -> bool:
     """Whether it is measured or fixed, and not learnt."""
     return name.endswith((*BATCH_NORM_STATISTICS, *_FIXED_BUFFERS))
+
+
+def is_ctc_head(name: str) -> bool:
+    """Of wav2vec2 and its kin: the last layer, and the adapters that are trained with it for one vocabulary."""
+    return bool(_CTC_HEAD.search(name))
+
+
+def is_training_aid(name: str) -> bool:
+    """wav2vec2's mask and quantiser, which transcription does not use, and which a checkpoint may or may not keep."""
+    return bool(_TRAINING_AID.search(name))
 
 
 def _numbers(name: str) -> list[tuple[str, int, str]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.depths import DEPTH_KEYS
+from evomerge.checkpoints.layout import is_training_aid
 from evomerge.checkpoints.padding import FEED_FORWARD_KEYS, HEAD_KEYS
 from evomerge.checkpoints.token_rows import token_tensors
 from evomerge.checkpoints.views import View
@@ -34,6 +35,7 @@ _ARCHITECTURE = {
     "vocab_size": _BY_TOKEN,
     **dict.fromkeys(("max_source_positions", "max_target_positions", "do_stable_layer_norm"), _REMEDY),
     **dict.fromkeys(("activation_function", "hidden_act", "scale_embedding"), _REMEDY),
+    **dict.fromkeys(("position_embeddings_type", "feature_projection_input_dim"), _REMEDY),
 }
 """Keys of the config that must agree, each with the remedy."""
 
@@ -110,6 +112,8 @@ def _check_tensors(reference: Checkpoint, model: Checkpoint) -> None:
     for holder, other in ((reference, model), (model, reference)):
         for name in holder.tensors:
             if name not in other.tensors and name not in other.ties:
+                if is_training_aid(name):
+                    continue
                 twin = next((n for n in other.tensors if n.endswith(f".{name}") or name.endswith(f".{n}")), None)
                 remedy = f"It calls that tensor {twin}: save both with the same names." if twin else _REMEDY
                 raise InputError(f"{holder.label} has the tensor {name}, but {other.label} does not. {remedy}")

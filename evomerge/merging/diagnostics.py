@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.layout import is_statistic, place_of
+from evomerge.checkpoints.ctc import Reheaded, has_head, is_headless, same_rows
+from evomerge.checkpoints.layout import is_ctc_head, is_statistic, place_of
 from evomerge.errors import InputError
 
 _CHUNK = 2**16
@@ -95,7 +96,12 @@ def diagnose(
 ) -> Diagnostics:
     """Raises InputError for NaN or infinity. `listener` gets the tensors done, and their total."""
     models, labels = list(parents.values()), list(parents)
+    owners = list(filter(has_head, models))
+    other_heads = bool(owners) and (is_headless(base) or not all(same_rows(owner, base) for owner in owners))
+    if owners and is_headless(base):
+        base = Reheaded(base, owners[0], owners[0])  # For the names of its tensors.
     names = [name for name in base.tensors if name not in base.ties and _is_shared_weight(name, base, models)]
+    names = [name for name in names if not (other_heads and is_ctc_head(name))]
     total, changed = _Sums(len(models)), torch.zeros(len(models))
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(models), dtype=torch.float64))
     cosines: dict[str, list[list[float]]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """Recipes become checkpoints. The search and `evomerge merge` both build through here."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 
@@ -8,12 +9,15 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.corrections import Corrections
+from evomerge.checkpoints.ctc import has_head
 from evomerge.checkpoints.layout import is_statistic
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.vocabulary import has_tokenizer
+from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
 from evomerge.errors import InputError
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.merging.conforming import conformed, freedoms
+from evomerge.merging.heads import HeadFitter
 from evomerge.merging.matching import LayerMatcher
 from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
 from evomerge.merging.recipe import Recipe
@@ -39,7 +43,7 @@ class MergeEngine:
         self._resolve, self._resolve_statistics = resolver, statistics
         self._tensors = TensorEngine(device)
         self._analyzer = ModelCompatibilityAnalyzer()
-        self._matcher = LayerMatcher()
+        self._matcher, self._heads = LayerMatcher(), HeadFitter()
         self._statistics: dict[str, Statistics] = {}
         self._memo = Memo(memo_bytes)
 
@@ -60,9 +64,12 @@ class MergeEngine:
             named += recipe.vocabulary.models(recipe.base_model)
         teachers = [self._resolve(teacher.model) for teacher in recipe.refit.teachers] if recipe.refit else []
         models = {name: self._resolve(name) for name in (recipe.reference_model(), *named)}
+        originals, models = list(models.values()), self._heads.fit(recipe, blocks, models)
         inputs = list(dict.fromkeys(models.values()))
+        if recipe.vocabulary and not has_head(inputs[0]) and any(any(one.calibrations) for one in blocks.values()):
+            raise InputError("calibration needs models of one shape, so it cannot go with `tokenizer_source`.")
         if not recipe.reference and not recipe.vocabulary:
-            _check_tokenizer_is_kept(inputs[0], inputs)
+            _check_tokenizer_is_kept(inputs[0], originals)
         used = list(dict.fromkeys([*inputs, *teachers]))
         self._analyzer.check_descriptions(
             inputs[0], dict.fromkeys(used, frozenset()) | freedoms(recipe, blocks, models)
@@ -81,6 +88,10 @@ class MergeEngine:
             if calibration:
                 self.statistics(str(calibration.statistics)).check(shapes)
         plans = {name: self._plan(name, recipe, splice) for name in names}
+        for v, g in factor_pairs(reference).items():
+            if plans[v].step and plans[g].step:
+                plans[v] = replace(plans[v], sources=tuple(Multiplied(one, v, g) for one in plans[v].sources))
+                plans[v], plans[g] = (replace(plans[name], factors=(v, g)) for name in (v, g))
         planned = partial(MergedCheckpoint, reference, used, plans, ties, self._tensors, self._memo)
         if not recipe.refit:
             return planned()
@@ -96,9 +107,11 @@ class MergeEngine:
         info = reference.info(name)
         if not info.dtype.is_floating_point:
             return TensorPlan(name, info, (reference,), None, None)
-        info = TensorInfo(info.shape, _dtype(recipe.out_dtype or recipe.dtype) or _widest(splice.inputs, name))
+        # Only training aids may be missing. Where the base lacks one, each fine-tune has made up its own.
+        holders = [model for model in splice.inputs if name in model.tensors or name in model.ties]
+        info = TensorInfo(info.shape, _dtype(recipe.out_dtype or recipe.dtype) or _widest(holders, name))
         block, position = splice.seat(name)
-        if block is None or is_statistic(name):
+        if block is None or is_statistic(name) or len(holders) < len(splice.inputs):
             return TensorPlan(name, info, (reference,), _dtype(recipe.dtype), None)
         sources = splice.sources(block)
         if not block.models:

@@ -12,8 +12,10 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.corrections import Corrections
+from evomerge.checkpoints.ctc import has_head, shipped_with
 from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.statistics import Statistics
+from evomerge.checkpoints.weight_norms import Multiplied, lengths
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values
 from evomerge.strategies.interpolation import Passthrough
@@ -51,6 +53,9 @@ class TensorPlan:
 
     step: Step | None
     """None to copy the first source."""
+
+    factors: tuple[str, str] | None = None
+    """If it is a factor of a weight norm, the direction and the length. The direction's sources are `Multiplied`."""
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -120,10 +125,13 @@ class MergedCheckpoint(Checkpoint):
         return self._reference.stored_as
 
     def companions(self) -> Mapping[str, Path | bytes]:
-        return self._reference.companions()
+        files = self._reference.companions()
+        return shipped_with(self, files) if has_head(self._reference) else files
 
     def identity(self, name: str) -> str:
         plan = self._plan(name)
+        if plan.factors and name == plan.factors[1]:
+            return hash_values(self.identity(plan.factors[0]), name, str(plan.info.dtype))
         identity = plan.identity
         if plan.step and plan.step.strategy.whole_model and not plan.is_copy:
             identity = hash_values(identity, self._scope_identity(plan.step.scope))
@@ -146,11 +154,7 @@ class MergedCheckpoint(Checkpoint):
     def read_with_inputs(self, name: str) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         """The tensor, and what it was made from: one input for a copy, else the base (if any) and each model."""
         plan = self._plan(name)
-        tensors = self._inputs(plan, 1 if plan.is_copy else len(plan.sources))
-        result = tensors[0]
-        frozen = len(tensors) > 1 and all(_equal(result, other) for other in tensors[1:])
-        if plan.step and result.numel() and not (plan.is_copy or frozen):
-            result = self._merge(plan, plan.step, tensors)
+        result, tensors = self._factor(plan, *plan.factors) if plan.factors else self._compute(plan)
         result = result.to(plan.info.dtype)
         if self._corrections and (correction := self._corrections.tensors.get(name)) is not None:
             result = (self._engine.widen(result) + self._engine.widen(correction)).to(plan.info.dtype)
@@ -162,6 +166,27 @@ class MergedCheckpoint(Checkpoint):
 
     def _plan(self, name: str) -> TensorPlan:
         return self._plans[self._ties.get(name, name)]
+
+    def _compute(self, plan: TensorPlan) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        tensors = self._inputs(plan, 1 if plan.is_copy else len(plan.sources))
+        frozen = len(tensors) > 1 and all(_equal(tensors[0], other) for other in tensors[1:])
+        if plan.step and tensors[0].numel() and not (plan.is_copy or frozen):
+            return self._merge(plan, plan.step, tensors), tensors
+        return tensors[0], tensors
+
+    def _factor(self, plan: TensorPlan, direction: str, length: str) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        """The merged weight is its own direction. One that is some model's keeps that model's factors."""
+        whole, shape = self._plans[direction], self._plans[length].info.shape
+        weight, weights = self._compute(whole)
+        weight = weight.cpu()
+        for source, own in zip(whole.sources, weights, strict=False):
+            if isinstance(source, Multiplied) and _equal(weight, own.to(weight.dtype)):
+                factor = source.factors.read(plan.name)
+                return (factor := factor.to(plan.rounding or factor.dtype)), [factor]
+        weight = weight.to(whole.info.dtype)
+        if plan.name == length:
+            return lengths(weight, shape), [lengths(own, shape) for own in weights]
+        return weight.where(lengths(weight, shape) > 0, 1), weights  # A direction of no length would give NaN.
 
     def _merge(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         parents = self._parents(plan, step, tensors)
@@ -191,7 +216,7 @@ class MergedCheckpoint(Checkpoint):
     def _scopes(self) -> Mapping[Hashable, Sequence[TensorPlan]]:
         scopes = defaultdict(list)
         for plan in self._plans.values():
-            if plan.step and math.prod(plan.info.shape):
+            if plan.step and math.prod(plan.info.shape) and not (plan.factors and plan.name == plan.factors[1]):
                 scopes[plan.step.scope].append(plan)
         return scopes
 

@@ -264,7 +264,8 @@ class Recipe(Section):
             find_strategy(self.merge_method, ("merge_method",))
         blocks = self.blocks().values()
         if self.refit or any(any(block.calibrations) for block in blocks):
-            for key in self.reshaping:
+            # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.
+            for key in (key for key in self.reshaping if self.refit or key != "tokenizer_source"):
                 raise Mistake(f"calibration and `refit` need models of one shape, so they cannot go with `{key}`.")
         return self
 

@@ -46,7 +46,7 @@ def data_warnings(problem: Problem, sets: Sequence[SetReport]) -> list[str]:
 
 
 def search_costs(problem: Problem) -> list[Estimate]:
-    """Decodes a few dev clips with the base."""
+    """Decodes a few dev clips with the reference model."""
     pace, options = _seconds_per_utterance(problem), problem.options
     dev, test = (sum(map(len, problem.data[split].values())) for split in ("dev", "test"))
     basis = f"{pace:.2f} s a clip, timed here"
@@ -78,7 +78,7 @@ def _seconds_per_utterance(problem: Problem) -> float:
     clips = [(data, index) for data in problem.data["dev"].values() for index in range(len(data))]
     count = min(len(clips), _TIMED_CLIPS)
     prepared = [data.prepare(index) for data, index in (clips[n * len(clips) // count] for n in range(count))]
-    evaluator.load(problem.checkpoints[BASE])
+    evaluator.load(problem.reference)
     started = time.perf_counter()
     transcribe(evaluator, prepared)
     return (time.perf_counter() - started) / count

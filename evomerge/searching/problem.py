@@ -23,6 +23,7 @@ from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration
 from evomerge.searching.domains import open_data
+from evomerge.searching.modules import borrows_head, default_modules, has_own_head, own_reference, plan_heads
 from evomerge.searching.objective import Objective
 from evomerge.searching.space import ALL_METHODS, BASE, REFERENCE, Point, SearchSpace
 from evomerge.searching.study import Plugins, SearchOptions, Study
@@ -42,6 +43,11 @@ class Candidate:
     recipe: Recipe
     fingerprint: str
     """Of its weights. Recipes that are spelt differently but build the same model share their scores."""
+
+
+def _alone(model: str, reference: str, out_dtype: str | None) -> Recipe:
+    content = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [model], "out_dtype": out_dtype}
+    return Recipe.parse({**content, "base_model": BASE, "reference": reference})
 
 
 def _load_plugins(study: object, file: Path) -> None:
@@ -67,13 +73,14 @@ class Problem:
             self.device = choose_device(device or study.device)
 
         self.references, self.checkpoints = self._open_models()
+        self._heads = plan_heads(study, self.checkpoints, file)
+        self.reference = reference = self.checkpoints[self._heads.reference]
         with blame(file, "evaluator"):
-            reference = self.checkpoints.get(REFERENCE, self.checkpoints[BASE])
             self.evaluator = open_evaluator(reference, study.evaluator.seen_from(file.parent), self.device)
         calibrations = assign_calibration(study) if isinstance(self.evaluator, Calibrates) else {}
         with blame(file, "space"):
             space = load_plugin(SEARCH_SPACES, study.space.kind)
-            self.space: SearchSpace = space(study.space, list(study.models), list(calibrations))
+            space(study.space, list(study.models), list(calibrations))  # Its options are checked before any download.
         self.data = open_data(study.domains, file, self.evaluator, self._normalizers, thorough)
         self.metrics: dict[str, Metric] = {
             name: domain.metric or usual_metric((self.data["test"] | self.data["dev"])[name].utterances)
@@ -82,12 +89,15 @@ class Problem:
 
         statistics: dict[str, Statistics] = {}
         self.engine = MergeEngine(self.checkpoints.__getitem__, statistics.__getitem__, self.device)
-        self.baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "models"):
             # The soup is planned first, so that all configurations are compared before any weights are fetched.
             self.engine.build(self._merged("linear", list(study.models), None))
         with blame(file, "space"):
-            self.engine.build(self.space.recipe(self.space.starts[0].point).recalibrated(lambda *_: None))
+            modules = {"modules": study.space.modules or default_modules(reference, self._heads)}
+            self.space: SearchSpace = space(study.space.model_copy(update=modules), [*study.models], [*calibrations])
+            first = self._finished(self.space.recipe(self.space.starts[0].point), None)
+            self.engine.build(first.recalibrated(lambda *_: None))
+        self.baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "baselines"):
             for recipe in self.baseline_recipes.values():
                 self.engine.build(recipe.recalibrated(lambda *_: None))
@@ -98,7 +108,7 @@ class Problem:
             calibrations if needed else {}, file, self.checkpoints, self.evaluator, self.data, statistics, refits
         )
         uncalibrated = [name for name in study.models if name not in calibrations]
-        self.notes = [identity_note(uncalibrated)] if needed and uncalibrated else []
+        self.notes = [*self._heads.notes, *([identity_note(uncalibrated)] if needed and uncalibrated else [])]
         if not (needed or study.space.methods) and isinstance(self.evaluator, Calibrates):
             self.notes.append(_NO_AUDIO)
 
@@ -174,8 +184,8 @@ class Problem:
         study, parents, dtype = self.study, list(self.study.models), self.study.out_dtype
         anchored = [*parents, BASE] if BASE in calibrated else parents
         own = {
-            BASE: self._merged("linear", [BASE], dtype),
-            **{name: self._merged("linear", [name], None) for name in parents},
+            BASE: self._base(),
+            **{name: self._as_it_is(name) for name in parents},
             "soup": self._merged("linear", parents, dtype),
             "ties": self._merged("ties", parents, dtype, density=0.2),
             "regmean": self._merged("regmean", anchored, dtype, calibrated),
@@ -191,19 +201,38 @@ class Problem:
                 if not (written or "/" in name or name in read_names() or find_path(name, [self._file.parent])):
                     raise InputError(f"unknown baseline '{name}'. {suggest(name, own)} Write others as `NAME: MODEL`.")
                 self.checkpoints[name] = self._load(locate(written or name, [self._file.parent]))
-            chosen[name] = self._merged("linear", [name], None)
+                if not has_own_head(self.checkpoints[name], self.reference):
+                    self.engine.build(self._merged("linear", [name], None))
+            chosen[name] = self._as_it_is(name)
         return chosen
+
+    def _base(self) -> Recipe:
+        """It may win and be exported, so it gets the reference's files unless it has letters of its own."""
+        base, dtype = self.checkpoints[BASE], self.study.out_dtype
+        if has_own_head(base, self.reference):
+            return _alone(BASE, BASE, dtype)
+        return self._merged("linear", [BASE], dtype)
+
+    def _as_it_is(self, name: str) -> Recipe:
+        """With its own statistics and its own head, which a merge would take from the reference model."""
+        if reference := own_reference(self.checkpoints[name], self.reference):
+            self.checkpoints[f"the reference of {name}"] = reference
+        return _alone(name, f"the reference of {name}" if reference else self._heads.reference, None)
 
     def _merged(
         self, method: str, models: list[str], dtype: str | None, calibrated: Collection[str] = (), **parameters: float
     ) -> Recipe:
         entries = [{"model": m, "calibration": {"statistics": m} if m in calibrated else None} for m in models]
         content = {"merge_method": method, "base_model": BASE, "parameters": {"weight": 1, **parameters}}
-        return self._finished(Recipe.parse({**content, "models": entries}), dtype)
+        headless = all(borrows_head(self.checkpoints[name], self.reference) for name in models)
+        listed = {"modules": {"encoder": {"models": entries}}} if self._heads.kept or headless else {"models": entries}
+        return self._finished(Recipe.parse({**content, **listed}), dtype)
 
     def _finished(self, recipe: Recipe, out_dtype: str | None) -> Recipe:
-        reference = REFERENCE if self.study.reference else None
-        return recipe.model_copy(update={"reference": reference, "out_dtype": out_dtype, "seed": self.options.seed})
+        reference = self._heads.reference
+        added = {"reference": None if reference == BASE else reference, "out_dtype": out_dtype}
+        added |= {"tokenizer_source": reference} if self._heads.realigned else {}
+        return recipe.model_copy(update={**added, "seed": self.options.seed})
 
     def _candidate(self, label: str, recipe: Recipe) -> Candidate:
         return Candidate(label, recipe, self.engine.build(recipe).fingerprint)

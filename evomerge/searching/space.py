@@ -15,6 +15,9 @@ BASE, REFERENCE = "base", "reference"
 
 ALL_METHODS = ["all"]
 
+WHOLE_MODEL = "default"
+"""As in a recipe, the module that holds whatever no other does."""
+
 Point = Mapping[str, float | str]
 
 _Names = Annotated[
@@ -31,7 +34,8 @@ class SpaceOptions(Section):
     @classmethod
     def _check_modules(cls, names: list[str]) -> list[str]:
         for index, name in enumerate(names):
-            check_module_name(name, index)
+            if name != WHOLE_MODEL:
+                check_module_name(name, index)
         return list(dict.fromkeys(names))
 
     @field_validator("methods")

@@ -74,8 +74,10 @@ def test_the_two_spellings_of_a_weight_norm_merge_and_the_references_is_kept(tmp
     rename(tmp_path / "old", *((f"parametrizations.weight.original{i}", f"weight_{x}") for i, x in enumerate("gv")))
     out = soup(tmp_path / "out", *(tmp_path / name for name in order))
     assert weights(out).keys() == weights(tmp_path / order[0]).keys()
-    old, new = models["old"].state_dict(), models["new"].state_dict()
-    torch.testing.assert_close(loaded_whole(Wav2Vec2ForCTC, out), {name: (old[name] + new[name]) / 2 for name in old})
+    assert loaded_whole(Wav2Vec2ForCTC, out).keys() == models["old"].state_dict().keys()
+    both = (Wav2Vec2ForCTC.from_pretrained(out), *models.values())
+    merged, first, second = (model.wav2vec2.encoder.pos_conv_embed.conv.weight for model in both)
+    torch.testing.assert_close(merged, (first + second) / 2)
 
 
 @pytest.mark.parametrize(

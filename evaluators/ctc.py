@@ -1,0 +1,190 @@
+"""Hugging Face's wav2vec2 and its kin, decoded greedily.
+
+Clips go through the model one at a time. Padding would reach the group norm of a base model's first layer, and the
+convolutions of the others, so a transcript would depend on its batch.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.ctc import is_speech_encoder
+from evomerge.checkpoints.layout import is_training_aid
+from evomerge.checkpoints.statistics import Grams
+from evomerge.errors import InputError
+from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
+from evomerge.files import hash_values
+from evomerge.speech.audio import Waveform
+from evomerge.tensors.device import fast_half_precision
+
+from .ctc_heads import Head, Heads
+from .encodings import Encodings
+from .grams import GramRecorder
+from .resident import Resident
+
+_SHORTEST_CLIP = 0.1
+"""In seconds. Silence is added to a shorter one, which might not fill the first convolutions."""
+
+_PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
+"""Keys of a configuration that have no say in a transcript."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: dict[str, NDArray[Any]]
+    """What the feature extractor makes of this clip alone."""
+
+    digest: str
+    language: str | None
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+class CtcEvaluator:
+    takes = ()
+    batch_size = 8
+    longest_clip = 40.0
+    """These models learn from utterances, and attention's memory grows with the square of the length."""
+
+    accepts = staticmethod(is_speech_encoder)
+
+    def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
+        if reference.folder is None or not self.accepts(reference):
+            raise InputError(f"{reference.label} is not a Hugging Face folder of wav2vec2 or its kin. Name one.")
+        self._heads = Heads(reference, device)
+        try:
+            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(
+                reference.folder, trust_remote_code=False
+            )
+        except (OSError, ValueError):
+            raise InputError(
+                f"{reference.label} has no usable preprocessor_config.json. Copy in that of the model that it was "
+                "tuned from, or name that model as the reference."
+            ) from None
+        architecture = {key: value for key, value in reference.config.items() if key not in _PROVENANCE}
+        self.fingerprint = hash_values(self._heads.fingerprint, architecture, self._extractor.to_dict())
+        self.sample_rate: int = self._extractor.sampling_rate
+        self._device, self._encodings = device, Encodings(device)
+        self._resident = Resident(partial(_build, architecture), device, f"{reference.label}'s config.json", _is_apart)
+        self._front_end = "", ""
+        """The identity of the convolutions that hear the waveform, and a hash of their values."""
+
+    def check_language(self, language: str | None) -> None:
+        self._heads.check(language)
+
+    def prepare(self, audio: Waveform, language: str | None) -> Prepared:
+        self._heads.check(language)
+        audio = np.pad(audio, (0, max(0, round(_SHORTEST_CLIP * self.sample_rate) - len(audio))))
+        inputs = self._extractor(audio, sampling_rate=self.sample_rate, return_tensors="np")
+        return Prepared(dict(inputs), hashlib.sha256(audio.tobytes()).hexdigest(), language)
+
+    def load(self, candidate: Checkpoint) -> None:
+        self._heads.take(candidate)
+        self._loaded: Head | None = None
+        self._head_for(None)
+
+    def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
+        return self.screen(prepared, drafts, Precision(torch.float32))
+
+    def shortcuts(self, examples: Sequence[Prepared]) -> list[Precision]:
+        return [Precision(half)] if (half := fast_half_precision(self._device)) else []
+
+    @torch.inference_mode()
+    def screen(
+        self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], shortcut: Precision
+    ) -> list[Transcript]:
+        texts: dict[int, str] = {}
+        for language in dict.fromkeys(clip.language for clip in prepared):
+            head = self._head_for(language)
+            clips = {index: clip for index, clip in enumerate(prepared) if clip.language == language}
+            way = hash_values(self._resident.identity(lambda _: True), shortcut.name)
+            states = self._encodings.fetch(way, list(clips.values()), partial(self._encode, shortcut.dtype))
+            texts |= dict(zip(clips, map(head.spell, states), strict=True))
+        return [Transcript(texts[index], ()) for index in range(len(prepared))]
+
+    @torch.inference_mode()
+    def layer_inputs(self, prepared: Sequence[Prepared]) -> Grams:
+        model = self._resident.model()
+        # WavLM hands its projections' weights to a function, and never calls the layers.
+        unheard = [one for one in model.modules() if type(one).__name__ == "WavLMAttention"]
+        hooks = [attention.register_forward_pre_hook(_project) for attention in unheard]
+        try:
+            with (recorder := GramRecorder(model)).listening():
+                for clip in prepared:
+                    self._head_for(clip.language)
+                    model.lm_head(*self._encode(torch.float32, [clip]))
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return recorder.grams
+
+    def _head_for(self, language: str | None) -> Head:
+        """An MMS model has some of its head inside its layers, so this may change the resident model."""
+        if (head := self._heads.of(language)) is not self._loaded:
+            self._loaded = None
+            self._resident.load(head.model)
+            self._loaded = head
+        return head
+
+    def _encode(self, dtype: torch.dtype, clips: Sequence[Prepared]) -> list[Tensor]:
+        """(frames, width) for each."""
+        encoder, states = _encoder(self._resident.model(dtype)), []
+        with nn.utils.parametrize.cached():
+            for clip in clips:
+                inputs = {key: torch.tensor(value, device=self._device) for key, value in clip.inputs.items()}
+                if hasattr(encoder, "feature_extractor"):
+                    features = self._features(clip).to(dtype)
+                    encoder.feature_extractor.forward = lambda _, features=features: features
+                inputs = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
+                states.append(encoder(**inputs).last_hidden_state[0])
+        return states
+
+    def _features(self, clip: Prepared) -> Tensor:
+        """Fine-tunes mostly freeze these convolutions. Outputs go by their values, so all candidates share them."""
+        convolutions = _encoder(self._resident.model()).feature_extractor
+        if (identity := self._resident.identity(lambda name: ".feature_extractor." in name)) != self._front_end[0]:
+            values = (hashlib.sha256(one.cpu().numpy()).hexdigest() for one in convolutions.state_dict().values())
+            self._front_end = identity, hash_values(*values)
+
+        def convolve(_: object) -> list[Tensor]:
+            waveform = torch.tensor(clip.inputs["input_values"], device=self._device)
+            return [type(convolutions).forward(convolutions, waveform)]
+
+        return self._encodings.fetch(self._front_end[1], [clip], convolve)[0]
+
+
+def _build(architecture: dict[str, Any]) -> nn.Module:
+    config = transformers.AutoConfig.for_model(**architecture | {"gradient_checkpointing": False})
+    with no_init_weights():
+        return transformers.AutoModelForCTC.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _encoder(model: nn.Module) -> Any:
+    return next(child for child in model.children() if hasattr(child, "encoder"))
+
+
+def _is_apart(name: str) -> bool:
+    """The last layer stays outside the resident model, since its size goes with each candidate's vocabulary."""
+    return name.startswith("lm_head.") or is_training_aid(name)
+
+
+def _project(attention: Any, inputs: tuple[Tensor]) -> None:
+    for layer in (attention.q_proj, attention.k_proj, attention.v_proj):
+        layer(inputs[0])

@@ -1,0 +1,119 @@
+"""What a study merges of its kind of model, and which model supplies the rest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from evomerge.checkpoints.checkpoint import Checkpoint, Storage
+from evomerge.checkpoints.ctc import alphabet, has_head, head_layers, head_tokens, is_headless, same_rows
+from evomerge.checkpoints.layout import is_statistic, layout_of
+from evomerge.checkpoints.views import View
+from evomerge.documents import blame
+from evomerge.errors import InputError
+from evomerge.merging.heads import in_language_of
+from evomerge.searching.space import BASE, REFERENCE, WHOLE_MODEL
+from evomerge.searching.study import Study
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What becomes of the CTC heads of Hugging Face models. The defaults suit every other model."""
+
+    reference: str = BASE
+    """The study's name for the reference model."""
+
+    merged: bool = False
+    kept: bool = False
+    """Whether they differ so much that only the reference's is used, even in the soup."""
+
+    realigned: bool = False
+    """Whether their rows must first be put in the reference's order."""
+
+    notes: tuple[str, ...] = ()
+
+
+def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> Heads:
+    """From configurations and vocabularies alone."""
+    base, chosen = models[BASE], REFERENCE if REFERENCE in models else BASE
+    parents = {name: models[name] for name in study.models if has_head(models[name])}
+    if not parents:
+        return Heads(chosen)
+    notes = []
+    if chosen == BASE and (is_headless(base) or not all(_align(parent, base) for parent in parents.values())):
+        chosen = next((name for name, parent in parents.items() if head_tokens(parent)), next(iter(parents)))
+        cause = "has no CTC head" if is_headless(base) else "has another CTC head than its fine-tunes"
+        notes.append(f"The base {cause}, so the merge gets the vocabulary of {chosen}. `reference` chooses another.")
+    reference = models[chosen]
+    for name, parent in parents.items():
+        with blame(file, "models", name):
+            if not (head_tokens(parent) or same_rows(parent, reference)):
+                raise InputError(f"its head differs in size from that of {reference.label}. Copy its vocab.json in.")
+            if has_head(reference) and head_layers(parent) != head_layers(reference):
+                raise InputError(f"it has other adapter layers than {reference.label}. Remove one of the two.")
+    if borrows_head(base, reference):
+        notes.append("The base's figures are those of its encoder under the reference model's head, and mean little.")
+        for name in (name for name, domain in study.domains.items() if domain.max_regression is not None):
+            with blame(file, "domains", name, "max_regression"):
+                raise InputError("a guard compares with the base, which lacks these models' CTC head. Remove it.")
+
+    strangers = [name for name, parent in parents.items() if not _align(parent, reference)]
+    # Linear heads can be averaged wherever they began. Layers that each fine-tune began at random cannot.
+    unrelated = len(parents) > 1 and any(head_layers(reference)) and head_layers(base) != head_layers(reference)
+    kept = bool(strangers or unrelated) and "ctc" not in (study.space.modules or ())
+    if kept:
+        cause = f"the head of {strangers[0]} has other letters" if strangers else "the base has no adapters"
+        notes.append(f"Only the encoder is merged, since {cause}. The CTC head is that of {reference.label}.")
+    rows_differ = any(has_head(one) and not same_rows(one, reference) for one in (base, *parents.values()))
+    return Heads(chosen, not kept, kept, rows_differ and not kept, tuple(notes))
+
+
+def _align(model: Checkpoint, reference: Checkpoint) -> bool:
+    """Whether their heads have the same letters, in any order."""
+    model = in_language_of(model, reference)
+    spell_alike = same_rows(model, reference) or alphabet(model) == alphabet(reference) != set()
+    return spell_alike and head_layers(model) == head_layers(reference)
+
+
+def default_modules(reference: Checkpoint, heads: Heads) -> list[str]:
+    """Of a model whose toolkit is unknown, everything: a transducer's joiner, say, is in no module."""
+    places = layout_of(reference.names).places
+    present = {module for place in places.values() for module in place.modules}
+    modules = [module for module in ("encoder", "decoder", *["ctc"] * heads.merged) if module in present]
+    rest = any(not place.modules and _is_learnt(reference, name) for name, place in places.items())
+    is_known = reference.config or reference.stored_as.tokens
+    return [*modules, WHOLE_MODEL] if not modules or (rest and not is_known) else modules
+
+
+def borrows_head(model: Checkpoint, reference: Checkpoint) -> bool:
+    """Whether it can transcribe only under the reference's head."""
+    return has_head(reference) and (is_headless(model) or head_layers(model) != head_layers(reference))
+
+
+def has_own_head(model: Checkpoint, reference: Checkpoint) -> bool:
+    """Whether it can transcribe, but with other rows than the reference's."""
+    if not has_head(model) or borrows_head(model, reference):
+        return False
+    return not same_rows(in_language_of(model, reference), reference)
+
+
+def own_reference(model: Checkpoint, reference: Checkpoint) -> Checkpoint | None:
+    """The reference with which a recipe gives this model as it is. None if the study's will do."""
+    if has_own_head(model, reference):
+        return model
+    return None if all(_is_learnt(model, name) for name in model.tensors) else _Described(model, reference)
+
+
+class _Described(View):
+    """A model's tensors with the reference's files, which a trainer's checkpoint lacks."""
+
+    def __init__(self, model: Checkpoint, reference: Checkpoint) -> None:
+        super().__init__(model, reference.config, reference.companions())
+        self.folder, self._storage = reference.folder, reference.stored_as
+
+    @property
+    def stored_as(self) -> Storage:
+        return self._storage
+
+
+def _is_learnt(model: Checkpoint, name: str) -> bool:
+    return model.info(name).dtype.is_floating_point and not is_statistic(name)

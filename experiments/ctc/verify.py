@@ -1,0 +1,43 @@
+"""Decode a search's exported winner with Transformers and jiwer alone, and store its figures beside the search's."""
+
+import argparse
+import json
+from pathlib import Path
+
+import jiwer
+import soundfile
+import torch
+from transformers import AutoModelForCTC, AutoProcessor
+
+
+@torch.inference_mode()
+def stock_wer(folder: Path, manifest: Path) -> float:
+    processor, model = AutoProcessor.from_pretrained(folder), AutoModelForCTC.from_pretrained(folder)
+    rows = [json.loads(line) for line in manifest.read_text().splitlines()]
+    heard = []
+    for row in rows:
+        audio, rate = soundfile.read(row["audio_filepath"], dtype="float32")
+        logits = model(**processor(audio=audio, sampling_rate=rate, return_tensors="pt")).logits
+        heard += processor.batch_decode(logits.argmax(dim=-1))
+    # The `plain` normaliser ends a word at an apostrophe, the only sign in this alphabet.
+    return jiwer.wer(*([text.replace("'", " ") for text in texts] for texts in ([r["text"] for r in rows], heard)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", type=Path, help="the folder that experiments.ctc.prepare wrote")
+    parser.add_argument("run", type=Path)
+    parser.add_argument("out", type=Path)
+    args = parser.parse_args()
+    summary = json.loads((args.run / "summary.json").read_text())
+    reported = summary["best"]["test"]["domains"]
+    stock = {domain: stock_wer(args.run / "best", args.study / domain / "test.jsonl") for domain in reported}
+    args.out.write_text(json.dumps({"stock_transformers_test": stock, "summary": summary}) + "\n")
+    for domain, rate in stock.items():
+        print(f"{domain}: {rate:.4%} by Transformers, {reported[domain]:.4%} by the search")
+    if any(abs(stock[domain] - reported[domain]) > 1e-9 for domain in stock):
+        raise SystemExit("The figures differ.")
+
+
+if __name__ == "__main__":
+    main()
