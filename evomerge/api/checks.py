@@ -83,13 +83,16 @@ def _check_recipe(
     kind: Literal["recipe", "models"], recipe: Recipe, labels: Mapping[str, str], device: str, listener: _Listener
 ) -> CheckReport:
     load = ModelLoader(recipe.base_model)
-    merged = FileMerge(recipe, load, device).unrefitted(recipe.recalibrated(lambda *_: None))
+    merge = FileMerge(recipe, load, device)
+    merged = merge.unrefitted(recipe.recalibrated(lambda *_: None))
     names = named_models(recipe)
     base = recipe.base_model or next((block.base for block in recipe.blocks().values() if block.base), names[0])
     parents = {labels.get(name) or _short(name): load(name) for name in names if name != base}
     diagnostics = diagnose(labels.get(base) or _short(base), load(base), parents, listener) if parents else None
     estimates, doubt = merge_costs(merged)
-    warnings = [*(diagnostics.warnings() if diagnostics else ()), *filter(None, [doubt])]
+    blends = any(len(block.sources) > 1 for block in recipe.blocks().values())
+    warnings = [*(diagnostics.warnings() if diagnostics and blends else ()), *filter(None, [doubt])]
+    warnings += merge.doubts if kind == "recipe" else []
     if recipe.refit or any(any(block.calibrations) for block in recipe.blocks().values()):
         warnings.append("The estimates leave out calibration and the refit, which may take far more.")
     return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings)

@@ -30,6 +30,7 @@ def evaluate(
     model: str | Path,
     data: str | Path | Sequence[str | Path],
     *,
+    data_options: Mapping[str, Any] | None = None,
     language: str | None = None,
     normalizer: str | None = None,
     metric: str | None = None,
@@ -45,6 +46,7 @@ def evaluate(
 ) -> Evaluation:
     """Score a model or adapter on one or more data sets.
 
+    `data_options` are keys of a data set, such as `format` or `limit`, and apply to each.
     `evaluator` is that section of a study, or a file that has it; the other arguments override it. `reference`
     supplies the configuration and tokenizer that a bare file or a trainer's checkpoint lacks, and is an adapter's base.
     `hypotheses` is a JSON Lines file to write. `on_progress` gets the utterances done, and their total.
@@ -55,19 +57,26 @@ def evaluate(
     paths = [data] if isinstance(data, str | Path) else data
     if not paths:
         raise InputError("there is nothing to score. Name at least one data set.")
+    sources = {str(path): _source(path, data_options or {}) for path in paths}
     reference = reference or _reference_of(evaluator)
     load = ModelLoader(str(reference) if reference else None)
     checkpoint, supplier = load(str(model)), load(str(reference or model))
     decoder = open_evaluator(supplier, options, choose_device(device))
     decoder.check_language(language)
-    sets = {str(path): SpeechSet(DataSource.of(path), language, decoder, normalize) for path in paths}
+    sets = {name: SpeechSet(source, language, decoder, normalize) for name, source in sources.items()}
     ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
     if hypotheses:
-        _check_output(Path(hypotheses), [*map(Path, sets), *checkpoint.files, *supplier.files], overwrite)
+        lists = [Path(source.path) for source in sources.values()]
+        _check_output(Path(hypotheses), [*lists, *checkpoint.files, *supplier.files], overwrite)
     heard = Transcribed(checkpoint, decoder, sets, on_progress)
     if hypotheses:
         write_text(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in heard.rows()))
     return heard.evaluation(chosen, max(worst, 0))
+
+
+def _source(written: str | Path, options: Mapping[str, Any]) -> DataSource:
+    given = {key: value for key, value in options.items() if value is not None}
+    return DataSource.of(given | DataSource.of(written).model_dump(exclude_unset=True))
 
 
 def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[str, object]) -> EvaluatorOptions:

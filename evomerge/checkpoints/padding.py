@@ -70,7 +70,11 @@ class Padded(View):
 
 
 class Blendable(View):
-    """A padded model among those that it is merged with. Its zeros would dilute their units, so it borrows theirs."""
+    """A padded model among those that it is merged with.
+
+    For a unit that it lacks it borrows their input weights, which its zeros would distort. The unit's output weights
+    stay zero: the model's function is kept, and the unit counts as much as the models that have it.
+    """
 
     def __init__(self, own: Assembled, lenders: Sequence[Sequence[Assembled]]) -> None:
         super().__init__(own)
@@ -78,21 +82,22 @@ class Blendable(View):
 
     def read(self, name: str) -> Tensor:
         tensor = self._own.read(name)
-        if spread := _padding(self._own, name):
+        if spread := _borrowed(self._own, name):
             whole = Spread(spread.axis, tuple(range(len(spread.picks))))
             lenders = [[_lend(view, name, whole) for view in group] for group in self._lenders]
             borrow(tensor.movedim(spread.axis, 0), spread.held, lenders)
         return tensor
 
     def identity(self, name: str) -> str:
-        if not _padding(self._own, name):
+        if not _borrowed(self._own, name):
             return self._own.identity(name)
         return hash_values(self._own.identity(name), [[view.identity(name) for view in g] for g in self._lenders])
 
 
-def _padding(view: Assembled, name: str) -> Spread | None:
+def _borrowed(view: Assembled, name: str) -> Spread | None:
     model, own = view.parts[name]
-    return model.spreads.get(own) if isinstance(model, Padded) else None
+    is_output = _SECOND.fullmatch(own) or own.endswith(".o_proj.weight")
+    return model.spreads.get(own) if isinstance(model, Padded) and not is_output else None
 
 
 def _lend(view: Assembled, name: str, whole: Spread) -> tuple[Checkpoint, str, Spread]:

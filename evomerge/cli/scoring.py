@@ -12,6 +12,7 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli.display import print_table, status_line
 from evomerge.cli.options import Device
+from evomerge.errors import InputError
 from evomerge.reporting.evaluations import aligned_lines, score_table
 
 app = typer.Typer()
@@ -21,6 +22,15 @@ app = typer.Typer()
 def evaluate(
     model: Annotated[str, Argument(help="A hub id, model folder, checkpoint, LoRA adapter or registered name.")],
     data: Annotated[list[str], Argument(help="Data sets: manifests, tables or corpus folders.")],
+    data_format: Annotated[str | None, Option("--format", help="Of the data. [default: from its path]")] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="ROLE=NAME", help="Such as text=sentence or audio=wav. May be repeated.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Score only so many clips of each set, drawn at random.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="For --limit. [default: 0]")] = None,
+    allow_commands: Annotated[
+        bool, Option("--allow-commands", help="Run the shell commands in a Kaldi or Lhotse set.")
+    ] = False,
     language: Annotated[str | None, Option(help="[default: each utterance's own, else detected]")] = None,
     normalizer: Annotated[
         str | None, Option(help="plain, english, basic, none or FILE.py:FUNCTION. [default: plain]")
@@ -37,10 +47,15 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
 ) -> None:
     """Score one model."""
+    if wrong := [written for written in column or () if "=" not in written]:
+        raise InputError(f"--column {wrong[0]}: write the role too, such as text={wrong[0]} or audio={wrong[0]}.")
+    columns = dict(written.split("=", 1) for written in column or ())
+    keys = {"format": data_format, "columns": columns, "limit": limit, "seed": seed, "allow_commands": allow_commands}
     with status_line("checking the model and the data") as show:
         result = evomerge.evaluate(
             model,
             data,
+            data_options=keys,
             language=language,
             normalizer=normalizer,
             metric=metric,

@@ -13,8 +13,11 @@ from evomerge.checkpoints.vocabulary import has_tokenizer, read_vocabulary
 from evomerge.errors import InputError
 
 _REMEDY = "Only fine-tunes of one model can be merged: remove it, or correct the base."
-_BY_TOKEN = "To align the rows by token, add `tokenizer: {source: union}` to the recipe."
-OTHER_DEPTH = "To merge models of different depths, give the recipe `slices` or `match_layers: proportional`."
+_BY_TOKEN = "To align the rows by token, merge by a recipe that has `tokenizer: {source: union}`."
+OTHER_DEPTH = (
+    "Different depths need a recipe with `slices` or `match_layers: proportional`. "
+    "To take a whole stack from one model, make that model the `reference`."
+)
 
 _ARCHITECTURE = {
     "model_type": _REMEDY,
@@ -27,7 +30,7 @@ _ARCHITECTURE = {
         ("head_dim", "encoder_attention_heads", "decoder_attention_heads", "n_head"),
         f"No alignment exists between attention heads of different sizes. {_REMEDY}",
     ),
-    **dict.fromkeys((*HEAD_KEYS, *FEED_FORWARD_KEYS), "To widen the narrower, add `pad_widths: true` to the recipe."),
+    **dict.fromkeys((*HEAD_KEYS, *FEED_FORWARD_KEYS), "A recipe with `pad_widths: true` widens the narrower."),
     **dict.fromkeys(
         ("num_mel_bins", "conv_kernel", "conv_stride", "feat_extract_norm"),
         f"No alignment exists between different front ends. {_REMEDY}",
@@ -69,9 +72,14 @@ class ModelCompatibilityAnalyzer:
         self._described.update(new)
 
     def check_tensors(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
+        if (reference, reference) not in self._fitting:
+            _check_unquantised(reference)
+            if not isinstance(reference, View):
+                self._fitting.add((reference, reference))
         for model in models:
             if model is not reference and (reference, model) not in self._fitting:
                 _check_tensors(reference, model)
+                _check_unquantised(model)
                 if not isinstance(reference, View) and not isinstance(model, View):  # A view serves one recipe.
                     self._fitting.add((reference, model))
 
@@ -105,6 +113,17 @@ def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
             raise InputError(
                 f"{model.label} has another vocabulary: token {row} is {token!r}, but in {reference.label} it is "
                 f"{repr(ours[row]) if row in ours else 'unused'}. {_BY_TOKEN}"
+            )
+
+
+def _check_unquantised(model: Checkpoint) -> None:
+    """Such weights mean nothing without their scales, and integers would pass for buffers."""
+    for name, info in model.tensors.items():
+        is_matrix = name.endswith(("weight", "weight_packed")) and len(info.shape) > 1
+        if info.dtype.itemsize == 1 if info.dtype.is_floating_point else is_matrix:
+            raise InputError(
+                f"{model.label} is quantised: {name} is {info.dtype}. "
+                "Merge the models that it was made from, and quantise the result."
             )
 
 

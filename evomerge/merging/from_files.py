@@ -15,6 +15,7 @@ from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError
 from evomerge.evaluation.calibration import Calibration, CalibrationSet, calibrate
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Traces, open_evaluator
+from evomerge.merging.doubts import doubts
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.merging.recipe import Recipe, Refit
@@ -31,14 +32,6 @@ def identity_note(models: list[str]) -> str:
     )
 
 
-def _ignored_notes(recipe: Recipe) -> list[str]:
-    """`int8_mask` only saves memory in mergekit, so nobody expects an effect of it."""
-    blocks = recipe.blocks().values()
-    used = {"int8_mask", *(parameter.name for block in blocks for parameter in block.strategy.parameters)}
-    ignored = {(block.strategy.name, name) for block in blocks for name in block.ignored - used}
-    return [f"{method} has no `{name}`. It is ignored, as in mergekit." for method, name in sorted(ignored)]
-
-
 def check_pin(statistics: Statistics, sha256: str | None, model: str) -> None:
     if sha256 and statistics.digest != sha256.lower():
         raise InputError(
@@ -53,7 +46,8 @@ class FileMerge:
         self._recipe, self._load, self._device = recipe, load, device
         self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
-        self.inputs = self._engine.build(unfitted.recalibrated(lambda *_: None)).files
+        planned = self._engine.build(unfitted.recalibrated(lambda *_: None))
+        self.inputs, self.doubts = planned.files, doubts(recipe, planned, load)
         self._sets: dict[str, CalibrationSet] = {}
         recipe.recalibrated(self._open_audio)
         if recipe.refit and not recipe.refit.corrections:
@@ -67,7 +61,7 @@ class FileMerge:
         blocks = [block for block in self._recipe.blocks().values() if block.strategy.calibrated]
         if bare := [m for block in blocks for m, c in zip(block.models, block.calibrations, strict=True) if not c]:
             _log.warning(identity_note(list(dict.fromkeys(bare))))
-        for note in _ignored_notes(self._recipe):
+        for note in self.doubts:
             _log.warning(note)
         with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
             recipe = self._recipe.recalibrated(lambda model, given, _: self._stored(model, given, Path(scratch)))

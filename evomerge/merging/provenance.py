@@ -37,6 +37,7 @@ def with_pins(recipe: Recipe, pinned: Recipe) -> Recipe:
 @contextmanager
 def provenance(recipe: Recipe, parents: Mapping[str, Checkpoint]) -> Iterator[Callable[[], dict[str, Any]]]:
     """Hashes the parents on a thread while the block runs. Yields a function that waits for the result."""
+    plugins = {b.strategy.name: b.strategy.version for b in recipe.blocks().values() if b.strategy.version}
     pool = ThreadPoolExecutor(1)
     files = dict.fromkeys(file for parent in parents.values() for file in parent.files)
     # The merge hashes them too, from the first. Large files' hashes are remembered, so the two share the work.
@@ -52,6 +53,7 @@ def provenance(recipe: Recipe, parents: Mapping[str, Checkpoint]) -> Iterator[Ca
             "format": _FORMAT,
             "recipe": recipe.content(),
             "parents": [describe(name, parent) for name, parent in parents.items()],
+            **({"plugins": plugins} if plugins else {}),
             "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
         }
     finally:

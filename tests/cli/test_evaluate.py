@@ -29,6 +29,15 @@ def test_hypotheses_and_the_worst_utterances_agree_with_the_totals(family, study
     assert "an input" in cli(*command[:-1], command[2], "--overwrite")[2]
 
 
+def test_flags_describe_the_data(family, study, tmp_path, cli):
+    table = tmp_path / "takes.txt"
+    table.write_text("take;said\n" + "".join(f"{study.parent}/f-dev-{n}.wav;a b\n" for n in range(3)))
+    flags = ["--format", "csv", "--column", "audio=take", "--column", "text=said", "--limit", 2, "--json"]
+    score = json.loads(cli("evaluate", family / "a", table, *OPTIONS, *flags)[1])["domains"][str(table)]
+    assert (score["utterances"], score["words"]) == (2, 4)
+    assert "such as text=said" in cli("evaluate", family / "a", table, "--column", "said")[2]
+
+
 def test_a_set_with_no_words_shows_what_is_hallucinated(family, study, tmp_path):
     noise, speech = save_clips(tmp_path / "noise.jsonl", ["", "..."]), study.parent / "f-dev.jsonl"
     result = evomerge.evaluate(family / "b", [noise, speech], language="fr", max_new_tokens=5)

@@ -220,16 +220,24 @@ class TestPadding:
         expected.model.decoder.layers.insert(1, donor.model.decoder.layers[0])
         assert torch.allclose(outputs(out), outputs(expected), atol=1e-5)
 
-    def test_a_unit_is_averaged_over_the_models_that_have_it(self, tmp_path):
+    def test_a_units_inputs_are_averaged_over_the_models_that_have_it_and_its_outputs_over_all(self, tmp_path):
         def block(width, value):
             shapes = {"w_1.weight": (width, 2), "w_1.bias": (width,), "w_2.weight": (2, width)}
             return {f"encoder.encoders.0.ff.{name}": torch.full(shape, value) for name, shape in shapes.items()}
 
         options = {"parameters": {"weight": 1}, "pad_widths": True}
         merged = merge_tensors(tmp_path, "linear", [block(1, 3.0), block(2, 6.0), block(3, 12.0)], **options)
-        assert merged["encoder.encoders.0.ff.w_2.weight"].tolist() == [pytest.approx([7, 9, 12])] * 2
+        assert merged["encoder.encoders.0.ff.w_2.weight"].tolist() == [pytest.approx([7, 6, 4])] * 2
+        assert merged["encoder.encoders.0.ff.w_1.bias"].tolist() == pytest.approx([7, 9, 12])
         merged = merge_tensors(tmp_path, "task_arithmetic", [block(1, 3.0), block(3, 12.0)], block(2, 1.0), **options)
         assert merged["encoder.encoders.0.ff.w_1.bias"].tolist() == [14, 12, 12]
+
+    @pytest.mark.parametrize("t", [0, 1])
+    def test_the_end_points_of_a_blend_are_its_models(self, t, whispers, tmp_path):
+        models = [whispers[0], save_whisper(tmp_path / "wide", 3, decoder_ffn_dim=48)]
+        recipe = {"merge_method": "slerp", "models": list(map(str, models)), "parameters": {"t": t}}
+        out = evomerge.merge({**recipe, "pad_widths": True}, tmp_path / "out")
+        assert torch.allclose(outputs(out), outputs(models[t]), atol=1e-4)
 
     def test_heads_of_another_size_have_no_alignment(self, tmp_path):
         models = [save_model(tmp_path / str(n), "bert", num_attention_heads=n) for n in (2, 4)]
