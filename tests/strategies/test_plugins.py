@@ -5,7 +5,7 @@ import evomerge
 from evomerge import InputError, RunError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
-from tiny import ROOT, edited, merge_tensors, same_files
+from tiny import ROOT, edited, merge_tensors, record, same_files
 
 MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
 
@@ -37,6 +37,7 @@ def test_a_file_loads_reloads_and_unloads(file, tmp_path):
     file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
     evomerge.load_methods(file)
     assert median(tmp_path) == 4
+    assert len({record(out)["plugins"]["median"] for out in tmp_path.glob("*/out")}) == 2
     evomerge.unload_method("median")
     with pytest.raises(InputError, match="unknown merge method 'median'"):
         median(tmp_path)
