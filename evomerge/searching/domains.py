@@ -1,5 +1,6 @@
 """A study's domains, and their data opened and checked."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,6 +108,11 @@ def open_data(
         _check_data(domains, file, data)
     except InputError as error:
         raise (BadData(str(error), survey(data)) if thorough else error) from None
+    sets = {f"{name} {split}": one for split in SPLITS for name, one in data[split].items()}
+    if large := [name for name, one in sets.items() if len(one.clips.sounds) < len(one)]:
+        logging.getLogger("evomerge").warning(
+            f"Only the first clips of {', '.join(large)} have been decoded. `evomerge check` finds bad ones among all."
+        )
     return data
 
 

@@ -10,9 +10,11 @@ from evomerge.errors import InputError
 from evomerge.speech.audio import Waveform, placed, read_samples, resampled
 from evomerge.speech.utterance import Utterance
 
-FIRST_SECONDS, FIRST_CLIPS = 3600, 1000
-"""So much of a set is decoded when it is opened."""
+FIRST_CLIPS = 1000
+_FIRST_SECONDS, _FIRST_SECONDS_OF_MANY = 3600, 300
+"""So much is decoded when a set is opened. One with more clips cannot be vouched for, and gets only a trial."""
 
+_FIRST_FAULTS = 10
 _THREADS = 8
 
 
@@ -63,12 +65,12 @@ class Clips:
         The marks of the others are sizes and times, so whoever keeps a transcript must keep its `digest` too.
         """
         marks: list[object] = []
-        seconds = 0.0
+        seconds: float = _FIRST_SECONDS if len(self) <= FIRST_CLIPS else _FIRST_SECONDS_OF_MANY
         for index, utterance in enumerate(self.utterances):
-            if seconds < FIRST_SECONDS and index < FIRST_CLIPS:
+            if seconds > 0 and index < FIRST_CLIPS and len(self.faults) < _FIRST_FAULTS:
                 if sound := self.inspect(index):
                     marks.append(sound.digest)
-                    seconds += sound.seconds
+                    seconds -= sound.seconds
                 continue
             try:
                 with placed(utterance):
@@ -85,7 +87,9 @@ class Clips:
     def refuse_faults(self) -> None:
         if self.faults:
             others = len(self.faults) - 1
-            more = f" {others} more of the {len(self)} clips fail too: `evomerge check` lists them." * bool(others)
+            more = f" At least {others} more of the {len(self)} clips fail: `evomerge check STUDY` lists all." * bool(
+                others
+            )
             raise InputError(self.faults[min(self.faults)] + more)
 
     def _decode(self, index: int) -> tuple[Waveform, int]:

@@ -1,7 +1,11 @@
 """Parquet files, with the audio inside them as Hugging Face's data sets have it, or with its paths."""
 
 import io
+import os
 import re
+import tempfile
+import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +18,8 @@ from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
 
 _SPLIT = re.compile(r"(?<![a-z])(train|dev|valid|validation|validated|test|eval|other|invalidated)(?![a-z])")
+_LARGE_GROUP_BYTES = 2**28
+_BATCH_ROWS, _BUFFER_BYTES = 16, 2**20
 
 
 def find_shards(folder: Path) -> Iterator[Path]:
@@ -53,11 +59,12 @@ def _read_file(path: Path, table: Any, source: DataSource, labelled: bool, cut: 
     elif audio not in leaves:
         raise InputError(f"{path}: `{audio}` holds neither audio files nor their paths. Cast it to datasets.Audio.")
 
-    number = 0
+    number, inner = 0, embedded.get(audio, "")
     for index in range(table.num_row_groups):
         cells = table.read_row_group(index, columns=list(dict.fromkeys(chosen.values()))).flatten().to_pydict()
-        group = _Group(path, index, embedded.get(audio, ""))
-        for at in range(table.metadata.row_group(index).num_rows):
+        about = table.metadata.row_group(index)
+        group = (_LargeGroup if about.total_byte_size > _LARGE_GROUP_BYTES else _Group)(path, index, inner)
+        for at in range(about.num_rows):
             number += 1
             place = f"{path}, row {number}"
             row = {role: cells[name][at] if name in cells else None for role, name in chosen.items()}
@@ -72,7 +79,7 @@ def _opened(path: Path, failure: type[Exception]) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as table:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table:
             yield table
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise failure(f"{path} is not a readable Parquet file ({error}). Download or write it again.") from None
@@ -90,6 +97,33 @@ class _Group:
     def _read(self) -> Any:
         with _opened(self.path, Unreadable) as table:
             return table.read_row_group(self._index, columns=[self._column]).flatten().column(0)
+
+
+class _LargeGroup(_Group):
+    """As pandas writes it, with all rows in one. It can be read only in order, so what is passed is kept in a file."""
+
+    def __init__(self, path: Path, index: int, column: str) -> None:
+        super().__init__(path, index, column)
+        self._ends, self._lock = [0], threading.Lock()
+        self._copying = self._copy()
+
+    def cell(self, at: int) -> bytes | None:
+        with self._lock:
+            while len(self._ends) <= at + 1:
+                if next(self._copying, None) is None:
+                    raise Unreadable(f"{self.path} is damaged at an earlier row. Download or write it again.")
+        return os.pread(self._file.fileno(), self._ends[at + 1] - self._ends[at], self._ends[at])
+
+    def _copy(self) -> Iterator[bool]:
+        self._file = tempfile.TemporaryFile(prefix="evomerge")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        with _opened(self.path, Unreadable) as table:
+            for batch in table.iter_batches(_BATCH_ROWS, [self._index], [self._column]):
+                cells = batch.column(0) if self._column in batch.schema.names else batch.column(0).flatten()[0]
+                for content in cells.to_pylist():
+                    self._ends.append(self._ends[-1] + self._file.write(content or b""))
+                self._file.flush()
+                yield True
 
 
 class _Cell(Recording):

@@ -4,7 +4,6 @@ import io
 import os
 import subprocess
 import threading
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -63,9 +62,7 @@ class AudioFile(Recording):
 
     @cached_property
     def found(self) -> Path | None:
-        # macOS takes accents in names apart, and editors put them together.
-        forms = (self._written, *(unicodedata.normalize(form, self._written) for form in ("NFC", "NFD")))
-        return next(filter(None, (find_path(form, self._folders) for form in dict.fromkeys(forms))), None)
+        return find_path(self._written, self._folders)
 
     @property
     def path(self) -> Path:
@@ -77,7 +74,9 @@ class AudioFile(Recording):
         return str(self.found or self._folders[0] / self._written)
 
     def size(self) -> int:
-        return self.path.stat().st_size
+        if not (size := self.path.stat().st_size):
+            raise Unreadable(f"{self} is an empty file. Restore it, or remove the line.")
+        return size
 
     def tracks(self) -> Sequence[Path]:
         return [self.path]

@@ -6,7 +6,7 @@ It shows what a search on that model needs in time and memory. Its error rates m
 import argparse
 from pathlib import Path
 
-from evomerge.speech.nemo import read_manifest
+from evomerge.speech.formats import read_data
 from experiments.corpus.studies import manifest_row, read_study, train_sets, write_manifest, write_study
 from experiments.training import Training, train_into
 
@@ -29,7 +29,7 @@ def main() -> None:
         train_into(args.out / models[name], clips, Training(args.base, args.steps, LEARNING_RATE, seed))
     for name, domain in study["domains"].items():
         for split in domain.keys() & {"dev", "test"}:
-            clips = read_manifest(Path(domain[split]), domain.get("language"))[: args.clips]
+            clips = read_data(Path(domain[split]), domain.get("language"))[: args.clips]
             domain[split] = f"{name}/{split}.jsonl"
             write_manifest(args.out / domain[split], map(manifest_row, clips))
     write_study(args.out, study | {"base_model": args.base, "models": models, "search": {"trials": 12, "sample": 16}})

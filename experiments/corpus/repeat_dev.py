@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 
 from evomerge.speech.audio import read_audio
-from evomerge.speech.nemo import read_manifest
+from evomerge.speech.formats import read_data
 from evomerge.speech.utterance import Utterance
 from experiments.corpus.recordings import RATE
 from experiments.corpus.studies import manifest_row, read_study, write_manifest, write_study
@@ -50,7 +50,7 @@ def main() -> None:
     rng = np.random.default_rng(args.seed)
     for name, domain in study["domains"].items():
         if domain.get("dev"):
-            clips = read_manifest(Path(domain["dev"]))
+            clips = read_data(Path(domain["dev"]))
             domain["dev"] = f"{name}-x{args.times}/dev.jsonl"
             manifest = args.out / domain["dev"]
             write_manifest(manifest, repeated(clips, args.times, manifest.parent, rng))

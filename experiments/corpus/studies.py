@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.documents import format_yaml, read_yaml
-from evomerge.speech.nemo import read_manifest
+from evomerge.speech.formats import read_data
 from evomerge.speech.utterance import Utterance
 
 Study = dict[str, Any]
@@ -28,7 +28,7 @@ def train_sets(study: Study) -> dict[str, list[Utterance]]:
     domains = {name: domain for name, domain in study["domains"].items() if domain.get("dev")}
     unguarded = {name: domain for name, domain in domains.items() if domain.get("max_regression") is None}
     return {
-        name: read_manifest(Path(domain["dev"]).with_name("train.jsonl"), domain.get("language"))
+        name: read_data(Path(domain["dev"]).with_name("train.jsonl"), domain.get("language"))
         for name, domain in (unguarded or domains).items()
     }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
 
-from evomerge.speech.nemo import read_manifest
+from evomerge.speech.formats import read_data
 from experiments.demo.domains import BASE_MODEL, DOMAINS
 from experiments.demo.make_clips import MAX_SECONDS
 from experiments.training import LORA, Training, train
@@ -33,7 +33,7 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.domains:
         settings = Training(BASE_MODEL, STEPS, LEARNING_RATE, DOMAINS[name].seed, short_window=MAX_SECONDS)
-        save(train(name, read_manifest(args.work / name / "train.jsonl"), settings), args.out / "experts" / name)
+        save(train(name, read_data(args.work / name / "train.jsonl"), settings), args.out / "experts" / name)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from speech import corpora
 from speech.corpora import WRITERS, encoded, make_clips, save_json, save_kaldi, write
@@ -190,6 +191,17 @@ def test_a_download_that_was_cut_short_is_named(name, file, cause, tmp_path):
     write(tmp_path / file, (content := (tmp_path / file).read_bytes())[: len(content) // 3])
     with pytest.raises(InputError, match=f"{file}.*{cause}"):
         heard(source)
+
+
+def test_a_parquet_row_group_too_large_for_memory_is_read_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("evomerge.speech.parquet._LARGE_GROUP_BYTES", 0)
+    clips = make_clips(["a"] * 40)
+    rows = [{"voice": encoded(clip.samples), "text": clip.text} for clip in clips]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "one.parquet")
+    utterances = read_data(tmp_path / "one.parquet")
+    for index in (20, 3, 39):
+        assert np.array_equal(read_audio(utterances[index], 16000) * 2**15, clips[index].samples)
+    assert heard(corpora.parquet(clips[:4], tmp_path / "hub")) == [clip.samples.tolist() for clip in clips[:4]]
 
 
 def test_nemo_finds_its_text_in_any_of_three_places(tmp_path):

@@ -38,15 +38,16 @@ def open_study(family, folder, domain):
     return Problem(write(folder / "study.yaml", lines), {})
 
 
-def test_a_study_decodes_only_the_first_clips_and_still_finds_every_missing_file(family, tmp_path):
+def test_a_study_decodes_only_the_first_clips_and_still_finds_every_missing_file(family, tmp_path, caplog):
     corpora.nemo(dev := numbered(6), tmp_path / "dev")
     corpora.kaldi_segments([replace(c, id=f"t{c.id}") for c in numbered(6, "other", 1)], tmp_path / "test")
     domain = "{dev: dev/dev.json, test: test/dev}"
     problem = open_study(family, tmp_path, domain)
     assert [list(sets["fr"].clips.sounds) for sets in problem.data.values()] == [[0, 1], [0, 1]]
+    assert "Only the first clips of fr dev, fr test have been decoded" in caplog.text
     write(tmp_path / "dev" / f"{dev[1].id}.wav", b"not audio")
-    for clip in dev[4:]:
-        (tmp_path / "dev" / f"{clip.id}.wav").unlink()
+    write(tmp_path / "dev" / f"{dev[4].id}.wav", b"")
+    (tmp_path / "dev" / f"{dev[5].id}.wav").unlink()
     with pytest.raises(InputError, match=r"domains\.fr\.dev: .*line 2: .*not readable audio.* 2 more of the 6 clips"):
         open_study(family, tmp_path, domain)
 
