@@ -19,6 +19,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.files import hash_file, hash_values
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -77,9 +78,22 @@ def save_clips(manifest, texts, seed=0, **fields):
     return manifest
 
 
+_PROCESSORS = {}
+
+
+def stock_processor(model):
+    """Loading one takes a second, so folders with the same files share it."""
+    others = ("config.json", "generation_config.json", "evomerge.json")
+    files = [file for file in sorted(Path(model).glob("*")) if file.suffix in (".json", ".txt")]
+    key = hash_values({file.name: hash_file(file) for file in files if file.name not in others} or str(model))
+    if key not in _PROCESSORS:
+        _PROCESSORS[key] = WhisperProcessor.from_pretrained(model)
+    return _PROCESSORS[key]
+
+
 def stock_transcripts(model, manifest, language, max_new_tokens, **options):
     """What Transformers alone makes of a manifest's clips, which must be at 16 kHz. `options` go to `generate`."""
-    processor = WhisperProcessor.from_pretrained(model)
+    processor = stock_processor(model)
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
     audio = [soundfile.read(manifest.parent / row["audio_filepath"], dtype="float32")[0] for row in rows]
     features = processor.feature_extractor(audio, sampling_rate=16000, return_tensors="pt").input_features

@@ -15,6 +15,10 @@ class Encoded:
     bias: Tensor | None = None
     """(1, frames), added to attention scores. A frame that stands for n like it has log n."""
 
+    @property
+    def nbytes(self) -> int:
+        return self.states.nbytes
+
 
 def by_head(attention: Any, x: Tensor) -> Tensor:
     """(tokens, width) to (heads, tokens, head width)."""

@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import cycle, islice, takewhile
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from cachetools import LRUCache
 from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -25,12 +24,13 @@ from evomerge.tensors.device import fast_half_precision
 from evomerge.tensors.keeping import set_apart
 
 from ..drafts import runaway_period
+from ..encodings import Encodings
+from ..grams import GramRecorder
+from ..resident import Resident
 from .attention import Encoded
-from .calibration import GramRecorder
 from .decoding import decode, detect_language
 from .encoding import encode
 from .prompts import Prompts
-from .resident import Resident
 from .sketch import Sketcher
 from .tracing import Tracer
 
@@ -38,7 +38,9 @@ _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 _GPU_ENCODER_BATCH = 16
 """A processor takes one clip at a time, whose activations stay in its cache."""
 
-_KEPT_ENCODINGS_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
+_MARGIN, _PADDING_STRIDE = 10, 16
+"""In calibration, the encoder's frames that count are the speech, ten more, and every sixteenth of the padding."""
+
 _TEMPLATE_FRAMES = 150
 _PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 """Keys of a configuration that have no say in a transcript."""
@@ -82,6 +84,27 @@ def _template(examples: Sequence[Prepared]) -> Prepared:
     return Prepared(np.hstack([shortest[:, :-1][:, :_TEMPLATE_FRAMES], shortest[:, -1:]]), None)
 
 
+def _empty_model(config: Any, generation: Any) -> Any:
+    with torch.device("meta"):
+        model = transformers.WhisperForConditionalGeneration(config)
+    model = model.to_empty(device="cpu")
+    model.proj_out.weight = model.get_input_embeddings().weight
+    model.generation_config = generation
+    return model
+
+
+def _is_foreign(name: str) -> bool:
+    """Such as a training run's extra head, which Transformers passes over too."""
+    return not name.startswith(("model.", "proj_out."))
+
+
+def _counted_rows(clip: Prepared, weight: str, x: torch.Tensor) -> torch.Tensor:
+    if not (".encoder." in weight or weight.endswith(("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight"))):
+        return x
+    frames = torch.arange(len(x))
+    return x[frames[(frames < clip.features.shape[1] // 2 + _MARGIN) | (frames % _PADDING_STRIDE == 0)]]
+
+
 class WhisperEvaluator:
     takes = ("max_new_tokens", "beam_size")
 
@@ -112,7 +135,9 @@ class WhisperEvaluator:
                 f"{self._extractor.feature_size}. {remedy}"
             )
         self._extractor.dither = 0.0
-        self._folder, self._device = folder, device
+        self._device, self._encodings = device, Encodings(device)
+        build = partial(_empty_model, self._config, self._generation)
+        self._resident = Resident(build, device, str(folder / "config.json"), _is_foreign)
         self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
         self._beams: int = options.beam_size or self._generation.num_beams or 1
@@ -138,6 +163,7 @@ class WhisperEvaluator:
 
     def load(self, candidate: Checkpoint) -> None:
         self._resident.load(candidate)
+        self._encoder_identity = self._resident.identity(lambda name: ".encoder." in name)
 
     @torch.inference_mode()
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
@@ -170,12 +196,12 @@ class WhisperEvaluator:
     @torch.inference_mode()
     def layer_inputs(self, prepared: Sequence[Prepared]) -> Grams:
         model = self._resident.model()
-        recorder, encoded = GramRecorder(model), []
+        recorder, encoded = GramRecorder(model, lambda name: name != "proj_out.weight"), []
         for clip in prepared:
-            with recorder.listening(clip.features.shape[1] // 2):
+            with recorder.listening(partial(_counted_rows, clip)):
                 encoded.append(encode(model.get_encoder(), torch.tensor(clip.features)))
         for clip, heard, tokens in zip(prepared, encoded, self._own_words(prepared, encoded), strict=True):
-            with recorder.listening(clip.features.shape[1] // 2):
+            with recorder.listening(partial(_counted_rows, clip)):
                 fed = torch.tensor([tokens], device=self._device)
                 model.get_decoder()(input_ids=fed, encoder_hidden_states=heard.states[None], use_cache=False)
         return recorder.grams
@@ -225,34 +251,22 @@ class WhisperEvaluator:
             decoded += decode(model, batch, starts, [()] * len(batch), rules)
         return [prompt + tokens for prompt, tokens in zip(prompts, decoded, strict=True)]
 
-    @cached_property
-    def _resident(self) -> Resident:
-        return Resident(self._config, self._generation, self._folder, self._device)
-
-    @cached_property
-    def _encodings(self) -> LRUCache[tuple[str, str], Encoded]:
-        """Candidates that differ only in the decoder share these."""
-        return LRUCache(_KEPT_ENCODINGS_BYTES[self._device], getsizeof=lambda encoded: encoded.states.nbytes)
-
     def _encode(self, prepared: Sequence[Prepared], fidelity: Fidelity) -> list[Encoded]:
         encoder = self._resident.model(fidelity.dtype).get_encoder()
-        way = hash_values(
-            self._resident.encoder_identity, fidelity.name, fidelity.template and fidelity.template.digest
-        )
-        keys = [(way, clip.digest) for clip in prepared]
-        found = {key: self._encodings[key] for key in keys if key in self._encodings}
-        missing = {key: clip for key, clip in zip(keys, prepared, strict=True) if key not in found}
-        if fidelity.template and missing and not (self._sketcher and self._sketcher[0] == way):
-            self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
-        if fidelity.template and self._sketcher:
-            fresh: Iterable[Encoded] = (self._sketcher[1].encode(torch.tensor(c.features)) for c in missing.values())
-        elif self._device == "cpu":
-            fresh = (encode(encoder, torch.tensor(clip.features)) for clip in missing.values())
-        else:
-            fresh = self._encode_in_batches(encoder, list(missing.values()))
-        for key, encoded in zip(missing, fresh, strict=True):
-            self._encodings[key] = found[key] = replace(encoded, states=set_apart(encoded.states))
-        return [found[key] for key in keys]
+        way = hash_values(self._encoder_identity, fidelity.name, fidelity.template and fidelity.template.digest)
+
+        def fresh(clips: list[Prepared]) -> Iterator[Encoded]:
+            if fidelity.template:
+                if not (self._sketcher and self._sketcher[0] == way):
+                    self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
+                made: Iterable[Encoded] = (self._sketcher[1].encode(torch.tensor(clip.features)) for clip in clips)
+            elif self._device == "cpu":
+                made = (encode(encoder, torch.tensor(clip.features)) for clip in clips)
+            else:
+                made = self._encode_in_batches(encoder, clips)
+            return (replace(one, states=set_apart(one.states)) for one in made)
+
+        return self._encodings.fetch(way, prepared, fresh)
 
     def _encode_in_batches(self, encoder: Any, clips: Sequence[Prepared]) -> Iterator[Encoded]:
         """They are filled up to one size, so that a clip's bits do not depend on how many others were kept."""

@@ -7,6 +7,7 @@ from evomerge.evaluation.normalizers import plain
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.recipe import Recipe
 from evomerge_evaluators.drafts import runaway_period
+from evomerge_evaluators.encodings import Encodings
 from evomerge_evaluators.whisper.encoding import encode
 from evomerge_evaluators.whisper.sketch import Sketcher
 from tiny import DEMO, WHISPER, Listener, save_clips
@@ -55,7 +56,7 @@ def test_encodings_are_reused_only_under_the_same_encoder(module, encoded_again,
     load("c")
     second = small.hear()
     assert len(passes) == encoded_again
-    small.evaluator._encodings.clear()
+    small.evaluator._encodings = Encodings("cpu")
     assert small.hear() == second != first
 
 

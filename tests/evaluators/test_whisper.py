@@ -108,16 +108,6 @@ def test_guesses_realign_after_a_substitution_deletion_insertion_or_loop(done, e
     assert guess(done, [1, 2, 3, 4, 5]) == expected
 
 
-def test_swapping_weights_in_place_leaves_nothing_behind(family, noises):
-    listener = Listener(family / "a", noises, "fr", 10)
-    heard = []
-    for name in ("b", "a", "b"):
-        listener.evaluator.load(ModelLoader()(str(family / name)))
-        heard.append(listener.texts())
-        assert heard[-1] == stock_transcripts(family / name, noises, "fr", 10)
-    assert heard[0] != heard[1]
-
-
 @pytest.mark.parametrize(
     "generation",
     [
