@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from evomerge.api.models import add_model, find_model, list_models, remove_model, save_task_vector
     from evomerge.api.scoring import evaluate
     from evomerge.api.searches import demo, export, search
+    from evomerge.api.starting import init, schema
     from evomerge.api.strategies import Method, load_methods, methods, unload_method
     from evomerge.errors import InputError, RunError
     from evomerge.evaluation.single_model import Evaluation
@@ -50,12 +51,14 @@ __all__ = [
     "evaluate",
     "export",
     "find_model",
+    "init",
     "list_models",
     "load_methods",
     "merge",
     "methods",
     "remove_model",
     "save_task_vector",
+    "schema",
     "search",
     "unload_method",
 ]
@@ -67,6 +70,7 @@ _HOMES = {
     "api.models": ("RegisteredModel", "add_model", "find_model", "list_models", "remove_model", "save_task_vector"),
     "api.scoring": ("Evaluation", "evaluate"),
     "api.searches": ("Progress", "Summary", "demo", "export", "search"),
+    "api.starting": ("init", "schema"),
     "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
     "errors": ("InputError", "RunError"),
     "searching.interrupts": ("SearchInterrupted",),

@@ -10,20 +10,19 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.representer import RoundTripRepresenter
+from ruamel.yaml.reader import ReaderError
 
 from evomerge.errors import InputError, suggest
 from evomerge.files import read_text
+from evomerge.yaml_numbers import Constructor, Representer
 
 Keys = tuple[str | int, ...]
 
 ANY_CASE = BeforeValidator(lambda name: str(name).lower())
 """For a `Literal` of names."""
 
-_TAG = "tag:yaml.org,2002:"
 _WORDING = {
     "missing": "this key is required. Add it.",
     "model_type": "expected `key: value` entries here.",
@@ -34,6 +33,17 @@ _WORDING = {
 }
 _LOOKALIKE = re.compile("[\u00a0\u00ad\u2000-\u2015\u2018-\u201f\u202a-\u202f\u2060\u2212\u3000\ufeff\uff01-\uff5e]")
 """What word processors, web pages and input methods put in place of spaces, quotes, hyphens and letters."""
+
+_REMEDIES = {
+    "character '\\t'": "Replace the tab with spaces.",
+    "character '`'": "Remove the ``` lines round the text.",
+    "duplicate key": "Write each key once.",
+    "another document": "Remove the `---` line.",
+    "escape": "Put single quotes round a path with backslashes.",
+    "decimal comma": "Write 0.5 with a point, or put a space after every comma.",
+    "": "Indent alike, start a title or note with #, and put single quotes round text with special signs.",
+}
+"""By a part of the parser's complaint."""
 
 _ESCAPED = re.compile("[\x00-\x1f\x85\xa0\u2028\u2029]")
 
@@ -120,67 +130,35 @@ def _misfit(kind: str, rule: str, value: object) -> str:
     return f"{rule}, not {value!r:.60}."
 
 
-class _Spelt:
-    """A number that keeps its spelling, since where text is wanted `1.10` and `007` are not `1.1` and `7`."""
-
-    spelling: str
-
-    def __str__(self) -> str:
-        return self.spelling
-
-
-class _SpeltInt(_Spelt, int):
-    pass
-
-
-class _SpeltFloat(_Spelt, float):
-    pass
-
-
-class _Constructor(SafeConstructor):
-    def construct_number(self, node: ScalarNode) -> object:
-        is_whole = str(node.tag).endswith("int")
-        number = self.construct_yaml_int(node) if is_whole else self.construct_yaml_float(node)
-        if str(number) == node.value:
-            return number
-        spelt = _SpeltInt(number) if is_whole else _SpeltFloat(number)
-        spelt.spelling = node.value
-        return spelt
-
-
-class _Representer(RoundTripRepresenter):
-    def represent_spelt(self, number: _Spelt) -> Node:
-        return self.represent_scalar(f"{_TAG}{'int' if isinstance(number, int) else 'float'}", number.spelling)
-
-
-_Constructor.add_constructor(f"{_TAG}int", _Constructor.construct_number)
-_Constructor.add_constructor(f"{_TAG}float", _Constructor.construct_number)
-_Constructor.add_constructor(f"{_TAG}timestamp", _Constructor.construct_yaml_str)
-_Representer.add_representer(_SpeltInt, _Representer.represent_spelt)
-_Representer.add_representer(_SpeltFloat, _Representer.represent_spelt)
-
-
 def read_yaml(path: Path) -> Any:
     """As YAML 1.2, in which `no` is Norwegian, `1e-3` a number, a date text and a repeated key an error."""
-    yaml, text = YAML(typ="safe", pure=True), read_text(path)
-    yaml.Constructor = _Constructor
+    yaml, text = YAML(typ="safe", pure=True), _text_of(path)
+    yaml.Constructor = Constructor
     try:
         return yaml.load(text)
     except MarkedYAMLError as error:
         problem = re.sub(r" with value .*", "", error.problem, flags=re.DOTALL)
         line = error.problem_mark.line
+        remedy = next(remedy for part, remedy in _REMEDIES.items() if part in problem)
+        cause = _lookalike(text, line, line - 1)
+        raise InputError(f"{path}, line {line + 1}: not valid YAML ({problem}). {remedy}{cause}") from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
         raise InputError(
-            f"{path}, line {line + 1}: not valid YAML ({problem}). "
-            "Indent with spaces, write each key once, and put single quotes round text with special signs."
-            + _lookalike(text, line, line - 1)
+            f"{path}, line {line}: it holds the control character U+{error.character:04X}. Save it as plain UTF-8 text."
         ) from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
 
 
+def _text_of(path: Path) -> str:
+    """YAML allows tabs at the end of a line and before a comment, but its parser does not."""
+    return re.sub(r"\t[ \t]*(?=#|$)", " ", read_text(path), flags=re.MULTILINE)
+
+
 def format_yaml(content: object) -> str:
     yaml, text = YAML(), io.StringIO()
-    yaml.width, yaml.Representer = 4096, _Representer
+    yaml.width, yaml.Representer = 4096, Representer
     yaml.dump(content, text)
     return text.getvalue()
 
@@ -204,7 +182,7 @@ def blame(file: Path | None, *keys: str | int) -> Iterator[None]:
 
 def _find(file: Path, keys: Sequence[str | int]) -> tuple[int, Node | None]:
     """The line, from 0, and the value of the deepest of the keys that the file has."""
-    node, line = YAML(typ="safe", pure=True).compose(read_text(file)), 0
+    node, line = YAML(typ="safe", pure=True).compose(_text_of(file)), 0
     for key in map(str, keys):
         children = {}
         if isinstance(node, MappingNode):

@@ -41,6 +41,12 @@ def choice(names: Collection[str], prefix: str = "") -> JsonSchemaValue:
     return {"anyOf": [*offered, matching(f"^{prefix}{any_case(names)}$")]}
 
 
+def listing(names: Collection[str]) -> JsonSchemaValue:
+    """Some of them, as a list or as text with commas."""
+    some = matching(f"^[ ,]*({any_case(names)}([ ,]+|$))+$")
+    return {"anyOf": [{"type": "array", "items": choice(names), "minItems": 1}, some]}
+
+
 def matching(pattern: str) -> JsonSchemaValue:
     return {"type": "string", "pattern": pattern}
 

@@ -53,6 +53,7 @@ def study(file, text):
     [
         ("merge_method: ties", "---\nMerge_Method: ties  # a note\n"),
         ("encoder", "Encoder"),
+        ("base.pt\n", "base.pt\t# a note\n\t\n  \n"),
         ("- model", "- MODEL"),
         ("weight", "Weight"),
         ("0.5", "5e-1"),
@@ -98,6 +99,13 @@ def test_a_filter_that_looks_like_a_number_is_kept_through_saving_and_pickling(f
         ("base_model: ", "base_model:\u00a0", "Line 1 .*no-break space"),
         ("trials: 5", "seed: \u22125", "minus sign"),
         ("base_model: base", "base_model: true", "expected text, not True. Put quotes"),
+        ("  trials", "\ttrials", "line 7: .*Replace the tab"),
+        ("base_model", "```yaml\nbase_model", "line 1: .*Remove the ``` lines"),
+        ("base_model", "My study\n\nbase_model", "line 3: .*start a title or note with #"),
+        ("search", "---\nsearch", "line 6: .*Remove the `---`"),
+        (": base\n", ': "C:\\Users\\base"\n', "line 1: .*single quotes round a path"),
+        ("5\n", "5\n\x1a", r"line 8: .*control character U\+001A"),
+        ("5\n", "[0,3, 0,9]\n", "line 7: .*decimal comma"),
         (STUDY, "# nothing yet\n", "the file is empty"),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Literal
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.documents import read_yaml
+from evomerge.documents import lower_keys, read_yaml
 from evomerge.errors import InputError
 from evomerge.merging.costs import Estimate, merge_costs
 from evomerge.merging.diagnostics import Diagnostics, diagnose
@@ -65,7 +65,7 @@ def check(
         return _check_models(targets, str(base) if base else None, choose_device(device or "auto"), on_progress)
     if base:
         raise InputError(f"--base is for a list of models. Set `base_model` in {files[0]} instead.")
-    content = read_yaml(files[0])
+    content = lower_keys(read_yaml(files[0]))
     if isinstance(content, dict) and (_STUDY_KEYS & content.keys() or isinstance(content.get("models"), dict)):
         return _check_study(Problem(files[0], {}, device, thorough=True), on_progress)
     return _check_recipe("recipe", Recipe.load(files[0]), {}, choose_device(device or "auto"), on_progress)

@@ -8,7 +8,7 @@ from typing import Any
 
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.documents import Section, blame, read_yaml
+from evomerge.documents import Section, blame, lower_keys, read_yaml
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import MetricName
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
@@ -81,7 +81,7 @@ def _source(written: str | Path, options: Mapping[str, Any]) -> DataSource:
 
 def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[str, object]) -> EvaluatorOptions:
     file = Path(evaluator) if isinstance(evaluator, str | Path) else None
-    content = read_yaml(file) if file else {"evaluator": evaluator}
+    content = lower_keys(read_yaml(file)) if file else {"evaluator": evaluator}
     if not (isinstance(content, Mapping) and "evaluator" in content):
         raise InputError(f"{file} has no `evaluator:` section. Name a study that has one, or leave this out.")
     written = _Asked.parse({"evaluator": content["evaluator"]}, file).evaluator.model_dump()
@@ -91,7 +91,10 @@ def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[st
 
 def _reference_of(study: object) -> str | None:
     """A command is given a model in the format of its study's reference, whatever format the model is stored in."""
-    if isinstance(study, str | Path) and ((content := read_yaml(Path(study)))["evaluator"] or {}).get("command"):
+    if not isinstance(study, str | Path):
+        return None
+    content = lower_keys(read_yaml(Path(study)))
+    if lower_keys(content["evaluator"] or {}).get("command"):
         for key in ("reference", "base_model"):
             if content.get(key):
                 with blame(Path(study), key):

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli import checks, espnet, merges, models, scoring
+from evomerge.cli import checks, espnet, merges, models, scoring, starting
 from evomerge.cli.display import describe, print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins
 from evomerge.errors import InputError, RunError, suggest
@@ -30,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for group in (scoring, merges, checks, espnet, models):
+for group in (starting, scoring, merges, checks, espnet, models):
     app.add_typer(group.app)
 
 

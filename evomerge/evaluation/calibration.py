@@ -50,7 +50,11 @@ Manifests = Annotated[
 
 class Calibration(Section):
     audio: Manifests | None = None
+    """A data set, or a list of them. It needs no transcripts."""
+
     language: str | None = None
+    """Of the audio."""
+
     clips: PositiveInt = 16
     """From each data set."""
 
@@ -58,6 +62,7 @@ class Calibration(Section):
     """Used if the file is there, and else computed from the audio."""
 
     sha256: Sha256 | None = None
+    """Pins the statistics."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -87,7 +92,7 @@ def _spelt_out(written: object) -> object:
     return {"audio": written} if isinstance(written, dict) and "path" in written else written
 
 
-CalibrationEntry = Annotated[Calibration, BeforeValidator(_spelt_out)]
+CalibrationEntry = Annotated[Calibration, BeforeValidator(_spelt_out, json_schema_input_type=Manifests | Calibration)]
 """As users write it: in full, or as a bare path or data source."""
 
 

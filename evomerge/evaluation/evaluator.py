@@ -14,6 +14,7 @@ from evomerge.documents import Mistake, Section
 from evomerge.errors import InputError
 from evomerge.evaluation.normalizers import NormalizerName
 from evomerge.plugins import EVALUATORS, load_plugin, plugin_names
+from evomerge.schemas import Described, choice
 from evomerge.speech.audio import Waveform
 
 _Item = TypeVar("_Item")
@@ -26,14 +27,24 @@ def in_batches(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
 class EvaluatorOptions(Section):
     unsupported: ClassVar[Mapping[str, str]] = {"device": "Move it to the top level of the study."}
 
-    kind: str | None = None
+    kind: Annotated[str, Described(lambda: choice(plugin_names(EVALUATORS)))] | None = None
+    """By default `command` if there is one, else that which suits the reference model."""
+
     normalizer: NormalizerName = "plain"
+    """What is done to both texts before errors are counted."""
+
     max_new_tokens: PositiveInt | None = None
+    """The longest transcript, in tokens. By default the model's limit."""
+
     beam_size: PositiveInt | None = None
+    """For finalists and reported figures."""
+
     decoding: dict[str, Any] = Field(default_factory=dict)
     """Passed through to the toolkit's decoder."""
 
     command: Annotated[list[str], Field(min_length=1)] | None = None
+    """Your own decoder and its arguments, among them '{model}', '{utterances}' and '{output}'."""
+
     timeout: PositiveFloat | None = None
     """In seconds, for one call of the command."""
 

@@ -15,6 +15,7 @@ from evomerge.documents import Mistake
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path, hash_file
 from evomerge.plugins import PythonFile
+from evomerge.schemas import Described, choice, matching
 
 Normalizer = Callable[[str], str]
 
@@ -55,7 +56,9 @@ def _check_name(name: str) -> str:
     return name
 
 
-NormalizerName = Annotated[str, AfterValidator(_check_name)]
+NormalizerName = Annotated[
+    str, AfterValidator(_check_name), Described(lambda: {"anyOf": [choice(list(NORMALIZERS)), matching(":[^:/ ]+$")]})
+]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from evomerge.errors import InputError, suggest
 from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests
 from evomerge.files import find_path, hash_values, write_text
 from evomerge.merging.blocks import Block, BlockKey, Level, make_block
-from evomerge.merging.recipe_schema import method_schema, parameters_schema
+from evomerge.merging.recipe_schema import method_meanings, parameters_schema
 from evomerge.merging.references import Lora, Reference, as_entry
 from evomerge.merging.tokens import KEYWORDS, Tokenizer
 from evomerge.schemas import Described, choice
@@ -26,7 +26,7 @@ DtypeName = Annotated[
     BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
     Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
 ]
-MethodName = Annotated[str, Described(method_schema)]
+MethodName = Annotated[str, Described(lambda: choice(method_meanings()))]
 
 _WHOLE_MODEL = "default"
 """mergekit's name for the one module of a model that has no others."""

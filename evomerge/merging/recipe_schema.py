@@ -3,15 +3,15 @@
 from collections import defaultdict
 from typing import Any
 
-from evomerge.schemas import choice, number, switch
+from evomerge.schemas import number, switch
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.registry import all_strategies
 
 _NAMED_USERS = 4
 
 
-def method_schema() -> dict[str, Any]:
-    return choice({name: method.summary for method in all_strategies() for name in (method.name, *method.aliases)})
+def method_meanings() -> dict[str, str]:
+    return {name: method.summary for method in all_strategies() for name in (method.name, *method.aliases)}
 
 
 def parameters_schema() -> dict[str, Any]:

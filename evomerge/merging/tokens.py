@@ -26,9 +26,16 @@ _GENERATION = "generation_config.json"
 
 class RowSource(Section):
     kind: Literal["model_token", "zero"] | None = None
+    """The row of another token of a model, or zeros."""
+
     model: Reference | None = None
+    """The model that has the row."""
+
     token: str | None = None
+    """The token whose row is taken."""
+
     token_id: NonNegativeInt | None = None
+    """In place of `token`, its id."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,8 +51,13 @@ def _as_source(written: Any) -> Any:
 
 
 class TokenEntry(Section):
-    source: Annotated[RowSource, BeforeValidator(_as_source)] | None = None
+    source: Annotated[RowSource, BeforeValidator(_as_source, json_schema_input_type=Reference | RowSource)] | None = (
+        None
+    )
+    """Supplies the row to the models that lack the token."""
+
     force: bool = False
+    """Whether all the models get that row."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -54,10 +66,18 @@ class TokenEntry(Section):
         return self
 
 
+_Token = Annotated[TokenEntry, BeforeValidator(lambda entry: entry or {}, json_schema_input_type=TokenEntry | None)]
+
+
 class Tokenizer(Section):
     source: Reference = "union"
-    tokens: dict[str, Annotated[TokenEntry, BeforeValidator(lambda entry: entry or {})]] = Field(default_factory=dict)
+    """Whose vocabulary the output has: union, base or a model."""
+
+    tokens: dict[str, _Token] = Field(default_factory=dict)
+    """Tokens to add, or whose rows to choose."""
+
     pad_to_multiple_of: Annotated[int, Field(gt=0, le=2**16)] | None = None
+    """Adds rows without tokens."""
 
     def host(self, base: str | None) -> str | None:
         """The model that `source` names, if it names one."""

@@ -39,10 +39,19 @@ class Domain(Section):
     """The share of the clips of `data` that goes to test. By default, half."""
 
     language: str | None = None
+    """A code or name. By default each utterance's own, else the model's choice."""
+
     weight: NonNegativeFloat = 1.0
+    """Its share in the mean. With 0 it is only a guard."""
+
     metric: Annotated[Metric, BeforeValidator(lambda name: str(name).lower())] | None = None
+    """By default `cer` for writing without spaces, else `wer`."""
+
     normalizer: NormalizerName | None = None
+    """In place of the evaluator's."""
+
     max_regression: NonNegativeFloat | None = None
+    """A guard: on dev the winner may be at most this much worse than the base. 0.01 is one point."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

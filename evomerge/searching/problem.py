@@ -11,7 +11,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.names import read_names
 from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.statistics import Statistics
-from evomerge.documents import Keys, blame, read_yaml
+from evomerge.documents import Keys, blame, lower_keys, read_yaml
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.counts import Metric, usual_metric
 from evomerge.evaluation.evaluator import Calibrates, Traces, open_evaluator
@@ -63,7 +63,7 @@ class Problem:
     ) -> None:
         """`overrides` replace entries of the study's `search` section. The cheapest checks come first."""
         self._file = file
-        _load_plugins(content := read_yaml(file), file)
+        _load_plugins(content := lower_keys(read_yaml(file)), file)
         self.study = study = Study.parse(content, file)
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})

@@ -6,8 +6,12 @@ from typing import Annotated, Protocol
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from evomerge.documents import Section
+from evomerge.checkpoints.layout import MODULE_NAMES
+from evomerge.documents import ANY_CASE, Section
 from evomerge.merging.recipe import Recipe, check_module_name
+from evomerge.merging.recipe_schema import method_meanings
+from evomerge.plugins import SEARCH_SPACES, plugin_names
+from evomerge.schemas import Described, listing
 from evomerge.strategies.registry import find_strategy
 
 BASE, REFERENCE = "base", "reference"
@@ -21,14 +25,23 @@ WHOLE_MODEL = "default"
 Point = Mapping[str, float | str]
 
 _Names = Annotated[
-    list[str], BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v), Field(min_length=1)
+    list[Annotated[str, ANY_CASE]],
+    BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v),
+    Field(min_length=1),
 ]
 
 
 class SpaceOptions(Section):
-    kind: str = "layer_curves"
-    modules: _Names | None = None
-    methods: _Names | None = None
+    kind: Annotated[str, Described(lambda: {"enum": plugin_names(SEARCH_SPACES)})] = "layer_curves"
+    """`per_module` searches each module's method and parameters. `layer_curves` also varies them through the layers."""
+
+    modules: Annotated[_Names, Described(lambda: listing([*MODULE_NAMES, WHOLE_MODEL]))] | None = None
+    """Each gets its own method and parameters. The rest comes from the reference model."""
+
+    methods: (
+        Annotated[_Names, Described(lambda: listing({**method_meanings(), "all": "every method that fits"}))] | None
+    ) = None
+    """Those to choose from. Each further method leaves fewer trials for the rest."""
 
     @field_validator("modules")
     @classmethod

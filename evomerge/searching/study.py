@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from evomerge.documents import Mistake, Section
+from evomerge.documents import ANY_CASE, Mistake, Section
 from evomerge.evaluation.calibration import CalibrationEntry
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.merging.recipe import DtypeName
@@ -14,8 +14,10 @@ from evomerge.searching.space import BASE, REFERENCE, SpaceOptions
 from evomerge.tensors.device import DeviceName
 
 _RESERVED = (BASE, REFERENCE, "soup", "ties", "regmean", "winner")
-_LOWER = BeforeValidator(lambda name: str(name).lower())
-_Paths = Annotated[list[str], BeforeValidator(lambda paths: [paths] if isinstance(paths, str) else paths)]
+_Paths = Annotated[
+    list[str],
+    BeforeValidator(lambda paths: [paths] if isinstance(paths, str) else paths, json_schema_input_type=str | list[str]),
+]
 
 
 class Plugins(Section):
@@ -28,7 +30,10 @@ class Parent(Section):
     never_blank: ClassVar[tuple[str, ...]] = ("calibration",)
 
     path: str
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
     calibration: CalibrationEntry | None = None
+    """Its own audio, for regmean. By default the dev audio of the domain that has its name."""
 
 
 def _with_path(written: object) -> object:
@@ -49,36 +54,77 @@ def _by_name(written: object) -> object:
     return models
 
 
+_Parent = Annotated[Parent, BeforeValidator(_with_path, json_schema_input_type=str | Parent)]
+_ByName = dict[str, str | None]
+_Baselines = Annotated[_ByName, BeforeValidator(_by_name, json_schema_input_type=str | list[str | _ByName] | _ByName)]
+
+
 class SearchOptions(Section):
     unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("device", "baselines"), "Move it to the top level of the study."
     )
 
     trials: PositiveInt | None = None
+    """Stop after so many trials in all. By default 60, unless `minutes` is given."""
+
     minutes: PositiveFloat | None = None
+    """Fix the winner after so many minutes in all."""
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For the sampler, the races' samples and random masks."""
+
     workers: PositiveInt | None = None
+    """Ray actors. By default one for each core, as memory allows."""
+
     sample: PositiveInt = 32
-    screening: Annotated[Literal["auto", "exact"], _LOWER] = "auto"
+    """Utterances in the first sample of a race."""
+
+    screening: Annotated[Literal["auto", "exact"], ANY_CASE] = "auto"
+    """`exact` races without shortcuts."""
+
     refit: bool = True
-    sampler: Annotated[Literal["cmaes", "random"], _LOWER] = "cmaes"
+    """Whether the search ends by correcting the winner on its parents' audio."""
+
+    sampler: Annotated[Literal["cmaes", "random"], ANY_CASE] = "cmaes"
+    """`random` draws uniformly, for comparison."""
 
 
 class Study(Section):
     format: Literal[1] = 1
+    """The version of this format."""
+
     base_model: str
+    """The model that the others were tuned from."""
+
     reference: str | None = None
+    """Supplies the configuration, the tokenizer and whatever is not merged. By default the base."""
+
     out_dtype: DtypeName | None = None
+    """What candidates are rounded to before they are scored."""
+
     device: DeviceName = "auto"
-    models: Annotated[dict[str, Annotated[Parent, BeforeValidator(_with_path)]], Field(min_length=1)]
-    baselines: Annotated[dict[str, str | None], BeforeValidator(_by_name)] | None = None
-    """Those with no model are the study's own, or else paths."""
+    """Where merging and decoding run."""
+
+    models: Annotated[dict[str, _Parent], Field(min_length=1)]
+    """The fine-tunes or adapters to merge, by name."""
+
+    baselines: _Baselines | None = None
+    """What the winner is compared with: base, soup, ties, regmean, a parent's name, a path, or `NAME: MODEL`."""
 
     plugins: _Paths = Field(default_factory=list)
+    """Python files with merge methods of your own. They are run."""
+
     domains: Annotated[dict[str, Domain], Field(min_length=1)]
+    """The speech to score on, by name. The search minimises the weighted mean of their error rates on dev."""
+
     evaluator: EvaluatorOptions = EvaluatorOptions()
+    """How speech is decoded and compared."""
+
     space: SpaceOptions = SpaceOptions()
+    """What the search may change."""
+
     search: SearchOptions = SearchOptions()
+    """How long it goes on, and how."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML, YAMLError
 from evomerge.documents import Mistake, Section
 from evomerge.errors import InputError
 from evomerge.files import find_path
+from evomerge.schemas import Described, any_case, matching
 
 Format = Literal[
     "kaldi", "nemo", "lhotse", "common_voice", "fleurs", "librispeech", "audiofolder", "parquet", "csv", "audio"
@@ -25,6 +26,11 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 def _format_named(written: object) -> str:
     name = str(written).lower().replace("-", "_").replace(" ", "_")
     return _OTHER_NAMES.get(name, name)
+
+
+def _format_schema() -> dict[str, Any]:
+    spellings = [name.replace("_", sign) for name in (*FORMATS, *_OTHER_NAMES) for sign in "_- "]
+    return {"anyOf": [{"enum": list(FORMATS)}, matching(f"^{any_case(dict.fromkeys(spellings))}$")]}
 
 
 class Columns(Section):
@@ -59,7 +65,7 @@ class DataSource(Section):
     path: str
     """A file or folder, or a pattern such as `data/test-*.parquet`."""
 
-    format: Annotated[Format, BeforeValidator(_format_named, json_schema_input_type=Format | str)] | None = None
+    format: Annotated[Format, BeforeValidator(_format_named), Described(_format_schema)] | None = None
     """By default it is recognised from the path."""
 
     columns: Columns = Columns()

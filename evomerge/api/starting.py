@@ -1,0 +1,66 @@
+"""Writing a first study, and the schemas that help to edit it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from evomerge.documents import Section
+from evomerge.errors import InputError, suggest
+from evomerge.files import write_json, write_text
+from evomerge.merging.recipe import Recipe
+from evomerge.schemas import json_schema
+from evomerge.searching.study import Study
+from evomerge.starting.draft import check_draft, draft_command, draft_domains, draft_models, draft_reading, spelt
+from evomerge.starting.naming import Entries
+from evomerge.starting.text import SCHEMA_NAME, study_text
+
+_DOCUMENTS: Mapping[str, type[Section]] = {"study": Study, "recipe": Recipe}
+
+
+def init(
+    models: Entries,
+    data: Entries,
+    out: str | Path = "study.yaml",
+    *,
+    base: str | Path | None = None,
+    reference: str | Path | None = None,
+    language: Entries = (),
+    test_share: float | None = None,
+    format: str | None = None,
+    columns: Entries = (),
+    audio_folder: str | Path | None = None,
+    allow_commands: bool = False,
+    command: Sequence[str] = (),
+    overwrite: bool = False,
+) -> Path:
+    """Write a commented study, with its JSON Schema beside it. Nothing is written unless a search could start on it.
+
+    `models`, `data`, `language` and `columns` are mappings, or lists of `NAME=VALUE` or `VALUE`. A domain's data is
+    `DEV,TEST`, a folder that holds both, or one set. Paths start from the working directory.
+    """
+    out = Path(out)
+    if out.suffix.lower() not in (".yaml", ".yml") or out.is_dir():
+        raise InputError(f"--out {out}: name a file that ends in .yaml, such as study.yaml.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} already exists. Choose another name with --out, or replace it with --overwrite.")
+    draft = {
+        "domains": draft_domains(
+            data, language, test_share, draft_reading(format, columns, audio_folder, allow_commands)
+        ),
+        **draft_models(models, base, reference),
+        "command": draft_command(command),
+    }
+    notes = check_draft(draft)
+    write_json(out.with_name(SCHEMA_NAME), schema("study"))
+    write_text(out, study_text(spelt(draft, out.parent)))
+    for note in notes:
+        logging.getLogger("evomerge").warning(note)
+    return out
+
+
+def schema(kind: str) -> dict[str, Any]:
+    """The JSON Schema of a `study` or a `recipe`, with the merge methods that are loaded now."""
+    if kind.lower() not in _DOCUMENTS:
+        raise InputError(f"there is no schema for '{kind}'. {suggest(kind, _DOCUMENTS)}")
+    return json_schema(_DOCUMENTS[kind.lower()], f"evomerge {kind.lower()}")

@@ -1,0 +1,1 @@
+"""From models and data on a command line to a first study."""
