@@ -1,6 +1,7 @@
 """What needs no ESPnet. The tests with the real one are in tests/espnet."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import evomerge
 from evomerge import InputError
 from evomerge.checkpoints.espnet_config import format_config, read_config
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 
 CONFIG = {
     "token_list": ["<blank>", "<unk>", "▁é", "08", "on", "<sos/eos>"],
@@ -150,3 +152,16 @@ def test_a_damaged_config_is_named(recipe, text, message):
 def test_another_toolkits_config_is_passed_over(recipe):
     (recipe / "exp/a/config.yaml").write_text("model: !new:speechbrain.Model\n")
     assert ModelLoader()(f"{recipe}/exp/a").espnet is None
+
+
+def test_decoding_without_espnet_says_how_to_install_it(recipe, monkeypatch):
+    monkeypatch.setitem(sys.modules, "espnet2", None)
+    with pytest.raises(InputError, match=r"needs ESPnet.*\[espnet\]"):
+        open_evaluator(ModelLoader()(f"{recipe}/exp/a"), EvaluatorOptions())
+
+
+@pytest.mark.parametrize("changes", [{"frontend": "s3prl"}, {"token_type": "hugging_face"}, {"input_size": 80}])
+def test_a_model_that_would_download_or_needs_stored_features_is_left_to_a_command(recipe, changes):
+    (recipe / "exp/a/config.yaml").write_bytes(format_config(CONFIG | changes))
+    with pytest.raises(InputError, match=f"{next(iter(changes))}.*command"):
+        open_evaluator(ModelLoader()(f"{recipe}/exp/a"), EvaluatorOptions())

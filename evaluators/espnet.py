@@ -1,0 +1,85 @@
+"""ESPnet's recognisers, decoded by ESPnet's own inference while candidates' weights are swapped in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.statistics import Grams
+from evomerge.errors import InputError
+from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
+from evomerge.files import hash_values
+from evomerge.speech.audio import Waveform
+
+from .espnet_decoding import Decoding
+from .espnet_recogniser import Clip, Recogniser
+
+_LONGEST_CLIP = 60
+"""Of a model without a window. Its attention grows with the square of the length."""
+
+_PARTS = ("frontend", "normalize", "preencoder", "encoder", "postencoder", "promptencoder", "decoder", "ctc", "model")
+_DECISIVE = (
+    *_PARTS,
+    *(f"{part}_conf" for part in (*_PARTS, "joint_net", "preprocessor")),
+    *("token_list", "token_type", "preprocessor", "speech_volume_normalize"),
+)
+"""The keys of a config that have a say in a transcript."""
+
+
+@dataclass(frozen=True)
+class Greedy:
+    name: str = "greedy"
+    is_yardstick: bool = True
+
+
+class EspnetEvaluator:
+    takes = ("beam_size", "decoding")
+    batch_size = 8
+    """ESPnet decodes one clip at a time, so this only shares out the work."""
+
+    @staticmethod
+    def accepts(reference: Checkpoint) -> bool:
+        return reference.espnet is not None
+
+    def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
+        if not (config := reference.espnet):
+            raise InputError(f"{reference.label} is not a .pth file with ESPnet's config.yaml beside it. Name one.")
+        self._config, self._device, self._decoding = config, device, Decoding(config, options)
+        self.sample_rate = config.sample_rate
+        window = config.get("preprocessor_conf", "speech_length") or 30
+        self.longest_clip: float = _LONGEST_CLIP if config.task == "asr" else window
+        described = config.pointing_to({name: name for name in config.files()})
+        self.fingerprint = hash_values(
+            {key: described.get(key) for key in _DECISIVE}, self._decoding.digest, version("espnet")
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_recogniser"}
+
+    def check_language(self, language: str | None) -> None:
+        self._decoding.language_symbol(language)
+
+    def prepare(self, audio: Waveform, language: str | None) -> Clip:
+        return Clip(audio, self._decoding.language_symbol(language))
+
+    def load(self, candidate: Checkpoint) -> None:
+        self._recogniser.load(candidate)
+
+    def transcribe(self, prepared: Sequence[Clip], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
+        return [self._recogniser.transcribe(clip) for clip in prepared]
+
+    def shortcuts(self, examples: Sequence[Clip]) -> list[Greedy]:
+        return [Greedy()] if self._decoding.has_plain_beam else []
+
+    def screen(self, prepared: Sequence[Clip], drafts: Sequence[Sequence[int]], shortcut: Greedy) -> list[Transcript]:
+        with self._recogniser.greedily():
+            return self.transcribe(prepared, drafts)
+
+    def layer_inputs(self, prepared: Sequence[Clip]) -> Grams:
+        return self._recogniser.layer_inputs(prepared)
+
+    @cached_property
+    def _recogniser(self) -> Recogniser:
+        return Recogniser(self._config, self._decoding, self._device)
