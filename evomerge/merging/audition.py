@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.ctc import is_headless
 from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import score
@@ -63,15 +64,16 @@ class Audition:
             failure = f"the merge's transcript runs away for {ours.runaway} of {clips} clips."
         else:
             failure = None
-            for parent in parents:
+            for parent in (one for one in parents if not is_headless(one)):
                 theirs.append(self._hear(parent, self._evaluator_for(parent, merge)))
                 if ours.cer <= _FAR_WORSE[0] * theirs[-1].cer + _FAR_WORSE[1]:
                     break
             else:
-                failure = (
-                    f"the merge gets {ours.cer:.0%} of the characters of {clips} clips wrong, and its worst parent "
-                    f"{max(hearing.cer for hearing in theirs):.0%}."
-                )
+                if theirs:
+                    failure = (
+                        f"the merge gets {ours.cer:.0%} of the characters of {clips} clips wrong, and its worst "
+                        f"parent {max(hearing.cer for hearing in theirs):.0%}."
+                    )
         report = {
             "passed": not failure,
             "data": self._source.path,
