@@ -49,7 +49,7 @@ class Ending:
     """Negative for a signal. None if the time ran out."""
 
     last_words: str
-    """The end of its standard error, or of its standard output if it wrote no errors."""
+    """The end of its standard output, then that of its standard error."""
 
 
 def run(arguments: Sequence[str], folder: Path, variables: Mapping[str, str], seconds: float) -> Ending:
@@ -77,7 +77,7 @@ def run(arguments: Sequence[str], folder: Path, variables: Mapping[str, str], se
                 process.wait()
         finally:
             sentry.release()
-        return Ending(status, _tail(errors) or _tail(output))
+        return Ending(status, "\n".join(filter(None, map(_tail, (output, errors)))))
 
 
 def _end_group(leader: int) -> None:

@@ -64,7 +64,10 @@ class Heads:
         if language not in known:
             listed = suggest(language, known)
             remedy = listed if len(known) <= _MOST_LISTED or listed.endswith("?") else "Its vocab.json lists them."
-            raise InputError(f"{label} has no language '{language}'. Write the code that it has, as `fra`. {remedy}")
+            raise InputError(
+                f"{label} has no language '{language}'. Give the code that it has, such as `fra`, as the domain's "
+                f"`language` or with --language. {remedy}"
+            )
         if not (adapter := find_adapter(self._reference, language)):
             raise InputError(
                 f"{label} has its weights for '{self._own}', and no adapter.{language}.safetensors. "

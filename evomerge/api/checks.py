@@ -23,6 +23,7 @@ from evomerge.searching.space import BASE
 from evomerge.tensors.device import choose_device
 
 _Listener = Callable[[int, int], None] | None
+_LISTS = (".csv", ".tsv", ".jsonl", ".jsonl.gz", ".parquet", ".scp")
 _STUDY_KEYS = {"domains", "search", "space", "evaluator", "baselines"}
 
 
@@ -61,6 +62,8 @@ def check(
     files = [Path(one) for one in targets if Path(one).suffix.lower() in (".yaml", ".yml", ".json")]
     if not targets or (files and len(targets) > 1):
         raise InputError("name one study file, one recipe file, or one or more models.")
+    for one in (one for one in targets if one.lower().endswith(_LISTS) or Path(one, "wav.scp").exists()):
+        raise InputError(f"{one} is data, which is checked as part of a study. `evomerge init` writes one.")
     if not files:
         return _check_models(targets, str(base) if base else None, choose_device(device or "auto"), on_progress)
     if base:

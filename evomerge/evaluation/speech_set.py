@@ -1,5 +1,7 @@
 """A data set that has been checked against an evaluator, and is ready to be scored."""
 
+import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +10,14 @@ from evomerge.errors import InputError
 from evomerge.evaluation import pieces
 from evomerge.evaluation.counts import Scored, score
 from evomerge.evaluation.evaluator import Evaluator, Transcript
-from evomerge.evaluation.normalizers import Normalizer
+from evomerge.evaluation.normalizers import Normalizer, plain
 from evomerge.files import hash_values
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
+
+_MARKER = re.compile(r"\[[^\[\]]{1,30}\]|<[^<>]{1,30}>")
 
 
 class SpeechSet:
@@ -31,6 +35,12 @@ class SpeechSet:
         """
         self.utterances = read_data(source, language)
         check_languages(self.utterances, evaluator)
+        if normalize is plain and (marked := [one for one in self.utterances if _MARKER.search(one.text)]):
+            logging.getLogger("evomerge").warning(
+                f"{marked[0].place}: {len(marked)} transcripts have markers such as "
+                f"{_MARKER.findall(marked[0].text)[0]!r}, which count as words. The normalisers `english` and `basic` "
+                "drop them."
+            )
         self._evaluator, self.normalize = evaluator, normalize
         self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
         self.wordless = not any(self.lengths)

@@ -17,12 +17,12 @@ _USUAL = {
     "audio": "audio_filepath audio_filename audio file_name audio_file_name audio_path audio_file wav wav_filename "
     "wav_path file_path path file",
     "text": "text sentence transcription transcript normalized_text wrd",
-    "speaker": "speaker speaker_id client_id spk spk_id",
+    "speaker": "speaker speaker_id speaker_name client_id spk spk_id",
     "language": "lang language locale",
     "id": "id utterance_id utt_id",
     "offset": "offset start start_time begin begin_time",
-    "duration": "duration",
-    "end": "end end_time stop",
+    "duration": "duration dur",
+    "end": "end end_time stop stop_time",
 }
 _TIMES = ("offset", "duration", "end")
 _IGNORED = "none"
@@ -65,6 +65,11 @@ def choose_columns(names: Sequence[str], columns: Columns, cut: bool, labelled: 
             raise InputError(f"{place}: `{named[role]}` is missing. {has} Correct `columns`.")
         elif role in ("audio", "text"):
             raise InputError(f"{place}: `{role}` is missing. {has} Name it with `columns: {{{role}: NAME}}`.")
+    if "offset" in found and "offset" not in named and (onset := [n for n in names if _plain(n) == "onset"]):
+        raise InputError(
+            f"{place}: beside `{onset[0]}`, an offset may be where a clip ends. Say which is which, as in "
+            "`columns: {offset: onset, end: offset}`."
+        )
     unread = [name for name in names if re.match("start|begin|onset|offset", _plain(name))]
     if unread and not (cut or "offset" in found or "offset" in named):
         raise InputError(

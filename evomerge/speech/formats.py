@@ -1,7 +1,7 @@
 """The way in for speech data: any source becomes utterances, and no audio is opened."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -17,7 +17,7 @@ from evomerge.speech.lhotse import read_lhotse
 from evomerge.speech.librispeech import SUFFIX, find_transcripts, read_librispeech
 from evomerge.speech.nemo import read_nemo
 from evomerge.speech.parquet import find_shards, read_parquet
-from evomerge.speech.recordings import AUDIO_SUFFIXES
+from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
 from evomerge.speech.records import read_records
 from evomerge.speech.sampling import split, subsample
 from evomerge.speech.source import FORMATS, Columns, DataSource, Format
@@ -54,6 +54,7 @@ def read_data(source: DataSource | Path | str, language: str | None = None, labe
         raise InputError(f"{error.filename or source.path}: {error.strerror}. Check the path.") from None
     if not utterances:
         raise InputError(f"{source.path}: it lists no utterances. Check the path, and `format` if you state it.")
+    _check_spans(utterances)
     if source.limit:
         utterances = subsample(utterances, source.limit, source.seed)
     if source.part and source.test_share:
@@ -115,6 +116,21 @@ def _sets_in(folder: Path) -> list[str]:
     entries = [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
     lists = (*_JSON, ".csv", ".tsv")
     return [e.name for e in entries if (recognise(e) != "audio" if e.is_dir() else e.name.lower().endswith(lists))]
+
+
+def _check_spans(utterances: list[Utterance]) -> None:
+    """Times in columns of unusual names would go unread. A stray duplicate is common, but most of a set is not."""
+    endless = defaultdict(list)
+    for one in utterances:
+        if one.duration is None and isinstance(one.audio, AudioFile):
+            endless[str(one.audio), one.channels].append(one)
+    clashing = [one for own in endless.values() if len({(o.offset, o.text) for o in own}) > 1 for one in own]
+    if 2 * len(clashing) > len(utterances):
+        raise InputError(
+            f"{clashing[1].place}: this clip and that of {clashing[0].place} both run to the end of "
+            f"{clashing[0].audio}, with other words. If they are parts of it, name the columns with their times in "
+            "seconds: `columns: {offset: NAME, end: NAME}`."
+        )
 
 
 def _named_apart(utterances: Iterable[Utterance]) -> Iterator[Utterance]:

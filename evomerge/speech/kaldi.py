@@ -16,6 +16,10 @@ from evomerge.speech.utterance import Utterance
 _DEPTH = 4
 """Below its recipe's folder, as in `dump/raw/org/dev`."""
 
+_PROMPT = re.compile(r"<([a-z]{2,3}|nolang)>\s*<(?:asr|transcribe|st_\w+)>")
+_TIMESTAMP = re.compile(r"<(?:\d+\.\d+|notimestamps)>")
+"""OWSM's transcripts begin with the language and the task, and have times among their words."""
+
 _Table = dict[str, tuple[str, str]]
 """By id, the rest of its line and the place."""
 
@@ -48,6 +52,9 @@ def read_kaldi(path: Path, source: DataSource, labelled: bool) -> Iterator[Utter
 
     for key, (rest, place) in clips.items():
         speaker, language, text = (table.get(key, [""])[0] for table in (speakers, languages, texts))
+        if prompt := _PROMPT.match(text):
+            text = " ".join(_TIMESTAMP.sub(" ", text[prompt.end() :]).split())
+            language = language or prompt[1].replace("nolang", "")
         row = {"id": key, "text": text, "speaker": None if speaker == key else speaker, "language": language}
         name = key
         if segments:

@@ -16,6 +16,8 @@ _SHARD = re.compile(r"-\d+-of-\d+.*(?=\.parquet$)")
 
 def find_sets(written: str, split_lone: bool) -> dict[str, Path]:
     """By their keys in a domain: `dev` and `test`, or `data` for one set to be split."""
+    if not find_path(written, [Path.cwd()]) and written.lstrip().startswith("{"):
+        raise InputError("here it takes paths. Use --format and --column, and add other keys in the study afterwards.")
     if not find_path(written, [Path.cwd()]) and "," in written:
         return _pair(written)
     path = _existing(written)

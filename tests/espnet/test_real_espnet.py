@@ -89,11 +89,12 @@ def test_espnets_own_command_hears_the_same_in_a_merge_after_the_originals_are_g
     assert len(set(theirs.values())) > 1
 
 
-def test_a_search_with_regmean_exports_the_model_that_it_scored(recipe, tmp_path):
-    decoding = {"beam_size": 2, "ctc_weight": 0.3}
+@pytest.mark.parametrize("task", ["asr", "s2t_ctc"])
+def test_a_search_with_regmean_exports_the_model_that_it_scored(recipe, task, tmp_path):
+    decoding = {"beam_size": 2, "ctc_weight": 0.3} if task == "asr" else {"beam_size": 1, "lang_sym": "<eng>"}
     study = {
-        "base_model": f"{recipe}/exp/asr",
-        "models": {name: f"{recipe}/exp/asr_{name}/{WEIGHTS}" for name in SETS},
+        "base_model": f"{recipe}/exp/{task}",
+        "models": {name: f"{recipe}/exp/{task}_{name}/{WEIGHTS}" for name in SETS},
         "domains": {name: {"dev": f"{recipe}/data/{name}"} for name in SETS},
         "evaluator": {"decoding": decoding},
         "space": {"methods": ["regmean", "linear"]},
@@ -106,9 +107,9 @@ def test_a_search_with_regmean_exports_the_model_that_it_scored(recipe, tmp_path
     said = read_texts(recipe / "data/a/text")
     for model, within, result in [
         (run / "best/model.pth", run / "best", summary.best),
-        (recipe / "exp/asr_a" / WEIGHTS, recipe, summary.baselines["a"]),
+        (recipe / f"exp/{task}_a" / WEIGHTS, recipe, summary.baselines["a"]),
     ]:
-        theirs = decode("asr", model, within, recipe / "data/a/wav.scp", decoding)
+        theirs = decode(task, model, within, recipe / "data/a/wav.scp", decoding)
         assert jiwer.wer(list(said.values()), [theirs[key] for key in said]) == pytest.approx(result.dev.domains["a"])
 
 

@@ -100,6 +100,13 @@ baselines: [base]
     return folder
 
 
+class TestMultilingual(EvaluatorContract):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def subject(cls, family):
+        return Subject(family / "a", family / "b", EvaluatorOptions(max_new_tokens=LIMIT), "fr", bad_language="xx")
+
+
 class TestEnglishOnly(EvaluatorContract):
     @pytest.fixture(scope="class")
     @classmethod

@@ -1,12 +1,12 @@
 import pytest
 import torch
 import transformers
-from ctc_models import LETTERS, make, noises, save, shaken, stock_texts
+from ctc_models import LETTERS, make, noises, save, save_spoken, shaken, stock_texts
 from safetensors.torch import save_file
 
 import evomerge
 from evomerge import InputError
-from tiny import weights
+from tiny import record, weights
 
 MASK = "wav2vec2.masked_spec_embed"
 
@@ -94,3 +94,11 @@ def test_encoders_merge_under_the_references_head_whatever_their_vocabularies(to
     torch.testing.assert_close(merged[name], (weights(a)[name] + weights(other)[name]) / 2)
     again = evomerge.merge(recipe("task_arithmetic", other, base_model=base, reference=other), tmp_path / "again")
     torch.testing.assert_close(weights(again)["lm_head.weight"], merged["lm_head.weight"])
+
+
+def test_a_pre_trained_base_is_not_asked_to_transcribe(models, tmp_path):
+    make("wav2vec2", auto=transformers.AutoModelForPreTraining).save_pretrained(base := tmp_path / "base")
+    save_spoken(tmp_path / "a.jsonl", models[1], seed=0)
+    content = recipe("task_arithmetic", models[1], base_model=base, reference=models[1])
+    report = record(evomerge.merge(content, tmp_path / "out", data=tmp_path / "a.jsonl"))["validation"]["transcription"]
+    assert [parent["model"] for parent in report["parents"]] == [str(models[1])]

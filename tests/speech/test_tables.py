@@ -146,3 +146,23 @@ def test_a_damaged_list_is_read_or_refused_and_never_crashes(name, tmp_path):
         file.write_text(files[file])
 
     damage()
+
+
+@pytest.mark.parametrize("times", ["start_time,stop_time", "start,finish", "from,to", "onset,offset", "seg_start,x"])
+def test_times_under_unusual_names_are_read_or_refused_and_never_passed_over(times, tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"audio,text,{times}\ntalk.wav,one,0,1.5\ntalk.wav,two,2,3\n")
+    columns = dict(zip(("offset", "end"), times.split(","), strict=True))
+    if times == "start_time,stop_time":
+        columns = {}
+    else:
+        with pytest.raises(InputError, match=r"a\.csv, line [13]: .*columns: \{offset: "):
+            read_data(path)
+    assert [row[3:5] for row in described({"path": str(path), "columns": columns})] == [(0, 1.5), (2, 1)]
+
+
+def test_the_tags_of_an_owsm_dump_are_no_words(tmp_path):
+    (tmp_path / "wav.scp").write_text("a a.wav\nb b.wav\nc c.wav\n")
+    texts = ["a <eng><asr><0.00> one<1.20><1.24> two<2.00>", "b <nolang><asr><notimestamps> <unk> 3", "c <unk> <s> x"]
+    (tmp_path / "text").write_text("\n".join(texts))
+    heard = [(one.text, one.language) for one in read_data(tmp_path)]
+    assert heard == [("one two", "eng"), ("<unk> 3", None), ("<unk> <s> x", None)]
