@@ -122,7 +122,7 @@ def test_an_output_from_windows_in_another_order_is_read(hear, tmp_path):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        (f"{ANSWER}seq 100 >&2; echo chatter; exit 3", r"exit status 3\. Its last lines:\n81\n(.*\n)*100$"),
+        (f"{ANSWER}seq 100 >&2; echo chatter; exit 3", r"exit status 3\. Its last lines:\nchatter\n81\n(.*\n)*100$"),
         ("echo only here; exit 1", "lines:\nonly here"),
         (r"printf 'caf\351' >&2; kill -9 $$", r"signal 9 .*memory.*\ncaf"),
         ("read line", "exit status 1"),
