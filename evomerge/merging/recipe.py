@@ -45,7 +45,7 @@ def _lower_parameters(written: object) -> object:
 
 
 _Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
-_ModuleName = Annotated[str, Described(lambda: {"enum": [*MODULE_NAMES, _WHOLE_MODEL]})]
+_ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*MODULE_NAMES, _WHOLE_MODEL])})]
 
 
 class ModelEntry(Section):

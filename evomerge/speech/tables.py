@@ -127,7 +127,8 @@ def _tabbed(lines: list[str], first: int, quoting: bool) -> Iterator[tuple[int, 
         cells = _cells(line, "\t") if quoting else [cell.strip() for cell in line.split("\t")]
         if '"' in line:
             near = lines[index : index + _HEADER_WITHIN]
-            if line.count("\t") != tabs or "\t" not in "".join(near[1:2]):
+            lacks_audio = not _AUDIO_NAME.search(line) and any(map(_AUDIO_NAME.search, near))
+            if lacks_audio or line.count("\t") != tabs or "\t" not in "".join(near[1:2]):
                 reader = csv.reader((f"{one}\n" for one in near), delimiter="\t", strict=True)
                 with suppress(csv.Error):
                     joined = next(reader)

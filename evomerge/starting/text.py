@@ -70,5 +70,7 @@ def _inline(value: object) -> str:
         return f"[{', '.join(map(_inline, value))}]"
     yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 2**30
+    if not str(value).isprintable():  # Only escapes keep a line break of any kind on one line.
+        yaml.default_style = '"'
     yaml.dump([value], text)
     return text.getvalue().strip()[1:-1]

@@ -207,12 +207,10 @@ def test_a_parquet_row_group_too_large_for_memory_is_read_in_any_order(tmp_path,
 def test_nemo_finds_its_text_in_any_of_three_places(tmp_path):
     write(tmp_path / "b.txt", ["from a file"])
     rows = [{"text": "plain", "normalized_text": "no"}, {"text_filepath": "b.txt"}, {"normalized_text": "normal"}]
-    path = save_json(tmp_path / "set.json", [{"audio_filename": "a.wav", **row} for row in rows])
-    assert [(one.id, one.text) for one in read_data(path)] == [
-        ("a.wav", "plain"),
-        ("a.wav#2", "from a file"),
-        ("a.wav#3", "normal"),
-    ]
+    path = save_json(tmp_path / "set.json", [{"audio_filename": f"{n}.wav", **row} for n, row in enumerate(rows)])
+    assert [one.text for one in read_data(path)] == ["plain", "from a file", "normal"]
+    twice = save_json(tmp_path / "twice.json", [{"audio_filename": "a.wav", "text": "again"}] * 2)
+    assert [one.id for one in read_data(twice)] == ["a.wav", "a.wav#2"]
 
 
 def test_a_source_is_checked_like_any_section(tmp_path):

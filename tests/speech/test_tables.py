@@ -126,7 +126,7 @@ def test_a_usual_column_can_be_ignored(tmp_path):
 )
 def test_any_text_survives_any_separator(texts, separator):
     with tempfile.TemporaryDirectory() as folder:
-        rows = [("text", "audio"), *((text, "a.wav") for text in texts)]
+        rows = [("text", "audio"), *((text, f"{number}.wav") for number, text in enumerate(texts))]
         assert [one.text for one in read_data(save_table(Path(folder, "a.csv"), rows, delimiter=separator))] == texts
 
 
