@@ -103,11 +103,14 @@ def _update(
     firsts: dict[int, str] = {}
     for name, identity in wanted.items():
         own, tensor = slots[name]
-        if wanted[firsts.setdefault(id(tensor), name)] != identity:
+        first = firsts.setdefault(id(tensor), name)
+        if wanted[first] != identity:
             owner, _, key = own.rpartition(".")
             tensor = nn.Parameter(tensor.clone(), False) if isinstance(tensor, nn.Parameter) else tensor.clone()
             setattr(model.get_submodule(owner), key, tensor)
             held.pop(name, None)
+        elif first != name:  # Tied to one that has just been loaded.
+            held[name] = identity
         if held.get(name) != identity:
             tensor.copy_(read(name))
             held[name] = identity
