@@ -2,6 +2,8 @@
 
 import json
 import time
+from itertools import pairwise
+from statistics import median
 from types import SimpleNamespace
 
 import psutil
@@ -47,8 +49,8 @@ def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_stud
     summary = evomerge.search(study, tmp_path / "run", trials=63, workers=1, on_progress=watch)
     assert (summary.complete, summary.trials) == (True, 50)
     assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(6, 18))]
-    # Keeping each candidate's weights would add 150 MB.
-    assert memory[63] - memory[min(memory)] < 75e6
+    # Keeping each candidate's weights would add 3.4 MB a trial. A method's first use loads its kernel, once.
+    assert median((memory[later] - memory[at]) / (later - at) for at, later in pairwise(memory)) < 1.7e6
 
 
 def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(faulty_study, tmp_path, monkeypatch):
