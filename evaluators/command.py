@@ -1,5 +1,6 @@
 """Decoding by the user's own program, which gets a checkpoint and a list of WAV files, as in `docs/command.md`."""
 
+import io
 import json
 import math
 import os
@@ -62,16 +63,23 @@ class CommandEvaluator:
         if not options.command:
             raise InputError(f"`command` is missing. Add it, as in `command: {_EXAMPLE}`.")
         self._reference, self._device, self._folder = reference, device, options.folder
-        self._written, self._seconds = options.command, options.timeout or _DEFAULT_SECONDS
+        self._written, self.time_limit = options.command, options.timeout or _DEFAULT_SECONDS
         if any("\0" in argument for argument in self._written):
             raise InputError("`command` holds a null character. Put single quotes round text with backslashes.")
-        self._program = _find_program(self._written[0], self._folder)
+        program = _find_program(self._written[0], self._folder)
         for placeholder in _REQUIRED:
             if not any(placeholder in argument for argument in self._written[1:]):
                 raise InputError(f"`command` has no {placeholder}. Give it all three, as in {_EXAMPLE}.")
         self.sample_rate = options.sample_rate or 16000
         self.longest_clip = options.longest_clip or math.inf
-        named = [self._program, *_named_files(self._written[1:], self._folder), *reference.companions().values()]
+        self._program = str(program)
+        self._travelling = [
+            self._folder / name for name in _named_files(self._written, self._folder) if not os.path.isabs(name)
+        ]
+        """A cluster's nodes get the files that are held as paths. What is named absolutely must be there already."""
+
+        files = (self._folder / name for name in _named_files(self._written[1:], self._folder))
+        named = [program, *files, *reference.companions().values()]
         self.fingerprint = hash_values(
             self._written, list(map(_digest, named)), reference.config, self.sample_rate, options.longest_clip
         )
@@ -127,25 +135,28 @@ class CommandEvaluator:
         try:
             with path.open("w", encoding="utf-8") as file:
                 for id, clip in zip(ids, clips, strict=True):
-                    soundfile.write(audio := path.with_name(f"{id}.wav"), clip.samples, rate, "PCM_16")
+                    # Through memory, since libsndfile would not say that a disk is full.
+                    soundfile.write(wav := io.BytesIO(), clip.samples, rate, "PCM_16", format="WAV")
+                    (audio := path.with_name(f"{id}.wav")).write_bytes(wav.getvalue())
                     row = {"id": id, "audio_filepath": str(audio), "duration": len(clip.samples) / rate}
                     file.write(json.dumps({**row, "language": clip.language}) + "\n")
-        except (OSError, soundfile.SoundFileError) as error:
+        except OSError as error:
             raise RunError(f"{path.parent} could not be written ({error}). Free some space, or set TMPDIR.") from None
         return ids
 
     def _run(self, arguments: Sequence[str]) -> Ending:
         # The workers share the cores, and each decoder would otherwise take them all.
         variables = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PWD": str(self._folder)}
+        program = self._program if os.path.exists(self._program) else _find_program(self._written[0], self._folder)
         try:
-            return run([str(self._program), *arguments], self._folder, variables, self._seconds)
+            return run([str(program), *arguments], self._folder, variables, self.time_limit)
         except OSError as error:
             remedy = "If it is a script, check its #! line, or name its interpreter before it."
-            raise RunError(f"{self._program} could not be started ({error.strerror}). {remedy}") from None
+            raise RunError(f"{program} could not be started ({error.strerror}). {remedy}") from None
 
     def _describe(self, status: int | None) -> str:
         if status is None:
-            return f"was stopped after {self._seconds:g} s. If it needs longer, raise `timeout`."
+            return f"was stopped after {self.time_limit:g} s. If it needs longer, raise `timeout`."
         if status < 0:
             hint = " If memory ran out, lower --workers." * (-status == signal.SIGKILL)
             return f"was ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
@@ -170,12 +181,12 @@ def _find_program(name: str, folder: Path) -> Path:
     )
 
 
-def _named_files(arguments: Sequence[str], folder: Path) -> Iterator[Path]:
+def _named_files(arguments: Sequence[str], folder: Path) -> Iterator[str]:
     """Those of `FILE`, `--option=FILE`, `key=FILE` and Python's `-m MODULE`."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
         module = [f"{argument.replace('.', '/')}{end}" for end in (".py", "/__main__.py")] if before == "-m" else []
         names = [argument, argument.partition("=")[2], *module]
-        yield from (folder / name for name in names if os.path.isfile(folder / name))
+        yield from (name for name in names if os.path.isfile(folder / name))
 
 
 def _digest(content: Path | bytes) -> str:

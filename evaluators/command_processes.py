@@ -29,6 +29,7 @@ class _Sentry:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            env={"PATH": os.environ.get("PATH", os.defpath)},  # Or it would be taken for Ray's, and ended too soon.
             process_group=0,
         )
         self.group = shell.pid

@@ -12,6 +12,11 @@ class RunError(Exception):
     """The input was accepted, but the work failed. Exit status 1."""
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """By its words, which are all that SQLite, safetensors and a study's own program pass on."""
+    return any(words in str(error) for words in ("No space left", "Disk quota exceeded", "disk is full"))
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The remedy for a wrong name: the nearest right one, or else all of them."""
     names = sorted(known)

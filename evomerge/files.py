@@ -69,8 +69,11 @@ def make_folder(path: Path) -> None:
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """A path at which to build a file or folder. It replaces `target` only if the block succeeds."""
+def staged(target: Path, durable: bool = True) -> Iterator[Path]:
+    """A path at which to build a file or folder. It replaces `target` only if the block succeeds.
+
+    If it is `durable`, it is on the disk before that, and so is whole even after a loss of power.
+    """
     target = target.resolve()
     make_folder(target.parent)
     try:
@@ -80,6 +83,8 @@ def staged(target: Path) -> Iterator[Path]:
     new, old = scratch / "new", scratch / "old"
     try:
         yield new
+        if durable:
+            sync(new)
         if new.is_dir() and target.is_dir():
             target.rename(old)  # A folder that holds files cannot be replaced in one step.
         new.replace(target)
@@ -89,11 +94,24 @@ def staged(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
+def sweep(folder: Path, pattern: str) -> None:
+    """Clear up after killed processes that were staging the targets with this pattern. None may be at work now."""
+    for scratch in folder.glob(f".{pattern}.{'?' * 8}"):
+        target = scratch.with_name(scratch.stem[1:])
+        if (scratch / "old").exists() and not target.exists():
+            (scratch / "old").rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def sync(path: Path) -> None:
+    for name in filter(Path.is_file, [path, *path.rglob("*")]):
+        with name.open("rb") as file:
+            os.fsync(file.fileno())
+
+
 def write_text(path: Path, text: str) -> None:
-    with staged(path) as new, new.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    with staged(path) as new:
+        new.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, content: object) -> None:

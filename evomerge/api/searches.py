@@ -11,6 +11,7 @@ from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.searching.exporting import export_trials
 from evomerge.searching.problem import Problem
 from evomerge.searching.progress import Progress
+from evomerge.searching.ray_start import cluster_address
 from evomerge.searching.run import run_search
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
@@ -27,16 +28,17 @@ def search(
     workers: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    ray_address: str | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
     """Find the best merge for a study file, and write it to the run folder `out` (by default `runs/STUDY_NAME`).
 
-    The limits override the study's, and are totals: calling again resumes or extends the run. Ctrl-C exports the best
-    so far, then raises SearchInterrupted.
+    The limits override the study's, and are totals: calling again resumes or extends the run. Ctrl-C or SIGTERM exports
+    the best so far, then raises SearchInterrupted. `ray_address`, or else RAY_ADDRESS, names a cluster to run on.
     """
-    started = time.monotonic()
+    started, address = time.monotonic(), cluster_address(ray_address)
     problem = Problem(Path(study), {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}, device)
-    return run_search(problem, Path(out or default_run_folder(study)), started, on_progress)
+    return run_search(problem, Path(out or default_run_folder(study)), started, on_progress, address)
 
 
 def demo(out: str | Path = DEMO_FOLDER, *, on_progress: Callable[[Progress], None] | None = None) -> Summary:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.layout import is_ctc_head
-from evomerge.checkpoints.sources import Source, open_source
+from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.stored import StoredCheckpoint
 from evomerge.checkpoints.views import Companions, View, as_companion, read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
@@ -73,7 +73,7 @@ def find_adapter(model: Checkpoint, language: str) -> Checkpoint | None:
     if not head_layers(model)[1] or Path(name).name != name:
         return None
     if isinstance(model, StoredCheckpoint):
-        file: Path | bytes | None = open_source(model.label).fetch(name)
+        file: Path | bytes | None = model.source.fetch(name)
     else:
         file = model.folder / name if model.folder and (model.folder / name).is_file() else model.companions().get(name)
     return StoredCheckpoint(Source(str(file), file)) if isinstance(file, Path) else None

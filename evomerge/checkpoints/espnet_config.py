@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,6 +64,10 @@ class EspnetConfig:
 
     def files(self) -> dict[str, Path]:
         """Those that it points to, by their names in a bundle."""
+        return dict(self._files)
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
         # With other token types, `bpemodel` is unused, or the name of a tokenizer on a hub.
         used = {"bpe.model": self.get("token_type") == "bpe", "feats_stats.npz": self.get("normalize") == "global_mvn"}
         named = {name: self.get(*keys) for name, keys in _POINTERS.items() if used.get(name, True)}

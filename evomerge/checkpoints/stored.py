@@ -37,7 +37,7 @@ class StoredCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
         self.label = source.label
         self.folder = source.path if (source.path / "config.json").is_file() else None
-        self._source = source
+        self.source = source
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -73,7 +73,7 @@ class StoredCheckpoint(Checkpoint):
     @cached_property
     def stored_as(self) -> Storage:
         spellings = {name: home.spelling for name, home in self._homes.items()}
-        espnet = None if self.folder else config_beside(self._source.path)
+        espnet = None if self.folder else config_beside(self.source.path)
         return Storage(
             "openai" if self._is_openai else self._first.format,
             self._first.path if self._first.format == "gguf" else None,
@@ -98,13 +98,13 @@ class StoredCheckpoint(Checkpoint):
 
     @property
     def _is_openai(self) -> bool:
-        if self.folder or self._source.repository or self._first.dims is None:
+        if self.folder or self.source.repository or self._first.dims is None:
             return False
         return bool(transformers_names(set(unwrapped(self._first.tensors).values())))
 
     @cached_property
     def _homes(self) -> dict[str, _Home]:
-        files = find_tensors(self._source)
+        files = find_tensors(self.source)
         if not files:
             raise InputError(f"{self.label}: it holds no tensors. Name a model's weights.")
         bare = unwrapped(files)

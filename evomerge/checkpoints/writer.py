@@ -166,7 +166,7 @@ def write_checkpoint(
         with ExitStack() as outputs:
             # Staged first, a file's record appears last.
             record_path = outputs.enter_context(staged(out.record_path)) if record and out.is_file else None
-            new = outputs.enter_context(staged(out.path))
+            new = outputs.enter_context(staged(out.path, durable=False))
             if not out.is_file:
                 new.mkdir()
                 if format in ("safetensors", "pytorch", "espnet"):

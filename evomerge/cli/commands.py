@@ -1,6 +1,7 @@
 """The commands. They reach the API through the package, which imports it on first use."""
 
 import math
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -50,12 +51,13 @@ def search(
     workers: Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")] = None,
     seed: Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")] = None,
+    ray_address: Annotated[str | None, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")] = None,
     plugins: Plugins = None,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
     folder = out or default_run_folder(study)
     call = partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed)
-    _search(partial(call, device=device), folder)
+    _search(partial(call, device=device, ray_address=ray_address), folder)
 
 
 @app.command()
@@ -123,6 +125,7 @@ def _print_results(summary: Summary, folder: Path) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written outputs are cleared away.
     try:
         app(prog_name="evomerge")
     except (InputError, RunError, OSError) as error:

@@ -82,7 +82,10 @@ class Transcript:
 
 
 class Evaluator(Protocol):
-    """It is made once, to check and prepare data, and a pickled copy goes to each worker to load and transcribe."""
+    """It is made once, to check and prepare data, and a pickled copy goes to each worker to load and transcribe.
+
+    Files that a worker will read must be held as `Path`s, which on a cluster point to the node's copies.
+    """
 
     takes: ClassVar[tuple[str, ...]]
     """The options that it understands, beside `kind` and `normalizer`. Others are refused."""
@@ -95,6 +98,7 @@ class Evaluator(Protocol):
     """Fixed for a device, so that which utterances are decoded together does not depend on the workers.
 
     One whose every call has a high fixed cost also sets `slow_to_start`, and gets batches that are as full as can be.
+    One that gives up on a batch by itself states the seconds as `time_limit`.
     """
 
     fingerprint: str

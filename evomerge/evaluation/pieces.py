@@ -33,6 +33,7 @@ def transcribe(
     prepared: Sequence[Any],
     drafts: Sequence[Sequence[int]] | None = None,
     shortcut: Shortcut | None = None,
+    at_once: int | None = None,
 ) -> list[Transcript]:
     """With no shortcut, at full fidelity."""
     clips = list(map(pieces_of, prepared))
@@ -43,7 +44,7 @@ def transcribe(
         for part in _parts(draft, len(clip))
     ]
     heard: list[Transcript] = []
-    for batch in zip(*(in_batches(items, evaluator.batch_size) for items in (pieces, parts)), strict=True):
+    for batch in zip(*(in_batches(items, at_once or evaluator.batch_size) for items in (pieces, parts)), strict=True):
         if shortcut:
             assert isinstance(evaluator, Screens)
             heard += evaluator.screen(batch[0], batch[1], shortcut)

@@ -42,8 +42,12 @@ def publish(
     strict: bool = False,
     metadata: Mapping[str, str] | None = None,
     scores: Scores | None = None,
+    shown: Path | None = None,
 ) -> None:
-    """`parents` go by their names in `recipe`. Odd weights or transcripts are logged, and with `strict` raise."""
+    """`parents` go by their names in `recipe`. Odd weights or transcripts are logged, and with `strict` raise.
+
+    `shown` is where a folder will lie, if it is moved afterwards.
+    """
     out = out if isinstance(out, Destination) else Destination(out)
     inspected = Inspected(merged)
     model = _ReadTwice(inspected) if audition else inspected
@@ -66,6 +70,7 @@ def publish(
             return {**origin(), **notes, "validation": {"passed": not failures, "failures": failures, **tiers}}
 
         write_checkpoint(model, out, record, metadata or {}, model_card(recipe, merged, scores))
+    out = Destination(shown) if shown else out
     for failure in failures:
         logging.getLogger("evomerge").warning(
             f"WARNING: {out.path} is written, but FAILED VALIDATION: {failure} The report is {out.record_path}."

@@ -10,7 +10,7 @@ from evomerge.merging.costs import Estimate
 from evomerge.searching.budget import DEFAULT_TRIALS
 from evomerge.searching.domains import SetReport
 from evomerge.searching.problem import Problem
-from evomerge.searching.seating import fit_workers
+from evomerge.searching.seating import Room
 from evomerge.searching.space import BASE
 
 _TIMED_CLIPS = 4
@@ -62,7 +62,7 @@ def search_costs(problem: Problem) -> list[Estimate]:
 
     model = 4 * sum(math.prod(info.shape) for info in problem.checkpoints[BASE].tensors.values())
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    workers, _ = fit_workers(os.cpu_count() or 1, installed / 2, model, options.workers)
+    workers = options.workers or Room(os.cpu_count() or 1, installed / 2, model).usual or 1
     mapped = sum(file.stat().st_size for file in {f for one in problem.checkpoints.values() for f in one.files})
     memory = _DRIVER_BYTES + mapped + workers * (_WORKER_BYTES + _WORKER_COPIES * model)
     return [

@@ -1,4 +1,4 @@
-"""Ctrl-C, put off until the search is at a point where it can stop."""
+"""Ctrl-C and SIGTERM, put off until the search is at a point where it can stop."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ from evomerge.store.summary import Summary
 
 
 class SearchInterrupted(KeyboardInterrupt):
-    """Ctrl-C stopped a search. `summary` describes what was exported, or is None if nothing was scored yet."""
+    """Ctrl-C or SIGTERM stopped a search. `summary` describes what was exported, or is None if nothing was scored."""
 
     def __init__(self, summary: Summary | None) -> None:
         super().__init__()
@@ -18,7 +18,10 @@ class SearchInterrupted(KeyboardInterrupt):
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event. A second one interrupts as usual."""
+    """The first only sets the event. A second Ctrl-C interrupts as usual.
+
+    A second SIGTERM does not, since programs such as `timeout` send it both to the process and to its group.
+    """
     pressed = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield pressed
@@ -28,8 +31,9 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         pressed.set()
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    previous = signal.signal(signal.SIGINT, note)
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield pressed
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

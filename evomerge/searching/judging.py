@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from evomerge.errors import InputError, RunError
+from evomerge.errors import InputError, RunError, is_disk_full
 from evomerge.evaluation.evaluator import Shortcut
 from evomerge.searching.budget import Budget, OutOfTime
+from evomerge.searching.fleet import Halted
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.racing import Outcome, Race
 from evomerge.searching.refitter import Refitter
@@ -45,7 +46,7 @@ class Judge:
         self.standings = Standings(results, problem.objective, self._base, len(problem.space.starts))
         self.activity = "starting"
         self._notes: list[str] = []
-        self.failures: dict[int, str] = {}
+        self.failures = record.failed_finalists
         self.promoted: set[str] = set()
         """Fingerprints of those that have had their chance to become finalists."""
 
@@ -103,6 +104,9 @@ class Judge:
     def confirms(self, trial: Trial, shortcut: Shortcut | None, tick: Tick) -> bool:
         """Whether its lead holds beyond the pool, by the shortcut. On a large dev set a finalist costs many races."""
         candidate, samples = trial.candidate, self.samples
+        if trial.number in self.failures:
+            self.promoted.add(candidate.fingerprint)
+            return False
         if not shortcut or len(self._results.dev.keys) <= 2 * len(samples.pool.keys):
             return True
         self.activity = f"racing trial {trial.number} on more of dev"
@@ -111,7 +115,7 @@ class Judge:
             self._scorer.complete([race.incumbent], sample, shortcut, race.incumbent, tick)
             [(_, error)] = self._scorer.score([(candidate, [sample])], shortcut, race.incumbent, tick)
             if error:
-                self.failures[trial.number] = f"on more of dev, {error}"
+                self._fail(trial, f"on more of dev, {error}")
                 break
         else:
             if race.outcome(candidate).lead > (0.0 if trial.number < len(self._problem.space.starts) else EVIDENCE):
@@ -131,7 +135,7 @@ class Judge:
         race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
         [(_, error)] = self._scorer.score([(candidate, race.selections(candidate))], None, race.incumbent, tick)
         if error:
-            self.failures[trial.number] = f"as a finalist, {error}"
+            self._fail(trial, f"as a finalist, {error}")
             return
         self.latest = candidate
         if race.outcome(candidate).finished:
@@ -150,6 +154,8 @@ class Judge:
         except OutOfTime:
             in_time = False
         except (InputError, RunError) as error:
+            if isinstance(error, Halted) or is_disk_full(error):
+                raise
             self._notes.append(f"The refit of trial {number} failed: {error}")
         if work and not in_time:
             minutes = math.ceil(budget.limit_for(work) / 60)
@@ -161,6 +167,10 @@ class Judge:
         """The results need the base on all of dev anyway. If it lost its race by a fluke, it wins now."""
         self._scorer.complete([self._base], self._results.dev, None, self.standings.ranking[0].candidate, self._tick)
         self.standings.admit(None, self._base)
+
+    def _fail(self, trial: Trial, reason: str) -> None:
+        self.failures[trial.number] = reason
+        self._budget.book()
 
     def _reserve_for_refit(self) -> None:
         work = self._refit_work()

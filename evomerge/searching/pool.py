@@ -1,28 +1,29 @@
-"""Ray actors, and the sharing out of work among them."""
+"""The sharing out of work among the actors."""
 
+import logging
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from evomerge.errors import InputError, RunError
+from evomerge.errors import InputError, RunError, is_disk_full
 from evomerge.evaluation.evaluator import Transcript
-from evomerge.searching.private_ray import private_ray
-from evomerge.searching.seating import fit_gpu_workers, fit_workers
-from evomerge.searching.worker import Correct, Done, Equipment, Task, Transcribe, Worker
+from evomerge.searching.fleet import Fleet, Halted, Seat
+from evomerge.searching.ray_start import running_ray
+from evomerge.searching.retries import Attempts, Fault, Patience, is_out_of_memory
+from evomerge.searching.worker import Correct, Done, Equipment, Task, Transcribe
 
-_ATTEMPTS = 2
+_TICK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class Batch:
     task: Task
     transcripts: list[Transcript] | None = None
-    attempts: int = 0
+    attempts: Attempts | None = None
 
     @property
     def exact_utterances(self) -> int:
@@ -50,33 +51,51 @@ class Job:
             self.waiting = deque(self.batches)
 
 
-@dataclass
-class _Seat:
-    actor: Any
-    job: Job | None = None
-    """The one whose weights it holds."""
+@dataclass(frozen=True)
+class _Errand:
+    """A batch that an actor is working on."""
 
-    task: tuple[Any, Job, Batch] | None = None
-    warm: bool = False
-    """Its first batch also pays for imports and for making the model, and so says little about the pace."""
+    job: Job
+    batch: Batch
+    actor: Any
+    promise: Any
+    since: float
 
 
 class WorkerPool:
     """Starts Ray when the first batch is due, so that a finished run opens without it."""
 
-    def __init__(self, equipment: Equipment, workers: int | None) -> None:
-        self._equipment, self._wanted = equipment, workers
+    def __init__(
+        self, equipment: Equipment, workers: int | None, address: str | None = None, timeout: float | None = None
+    ) -> None:
+        """`address` is that of a cluster, and `timeout` the seconds after which a batch counts as hung."""
+        self._equipment, self._wanted, self._address, self._timeout = equipment, workers, address, timeout
         self._stack = ExitStack()
-        self._seats: list[_Seat] = []
+        self._fleet: Fleet | None = None
         self._jobs: list[Job] = []
+        self._errands: dict[Seat, _Errand] = {}
+        self._built: dict[Seat, Job] = {}
+        """Whose weights each holds."""
+
+        self._at_once = math.inf
+        """The most clips that memory has proved to hold."""
+
         self._timed_seconds, self._timed_utterances = 0.0, 0
         self.exact_utterances_done = 0
-        self.lanes = 0
-        """How many things the workers can do at once. Zero until they have started."""
 
     @property
     def has_worked(self) -> bool:
-        return bool(self._seats)
+        return bool(self._fleet)
+
+    @property
+    def lanes(self) -> int:
+        """How many things the workers can do at once. Zero until they have started."""
+        return self._fleet.lanes if self._fleet else 0
+
+    @property
+    def is_waiting(self) -> bool:
+        """For a worker to start, or for a node."""
+        return bool(self._fleet and self._jobs and not self._errands and not any(s.is_ready for s in self._fleet.seats))
 
     @property
     def backlog(self) -> int:
@@ -86,7 +105,9 @@ class WorkerPool:
     @property
     def seconds_per_utterance(self) -> float | None:
         """At full fidelity, with all workers busy, building included."""
-        return self._timed_seconds / self._timed_utterances / len(self._seats) if self._timed_utterances else None
+        if not (self._fleet and self._timed_utterances):
+            return None
+        return self._timed_seconds / self._timed_utterances / max(1, len(self._fleet.seats))
 
     def run(self, jobs: Iterator[Job], tick: Callable[[], None]) -> Iterator[Job]:
         """Yield each job as it ends. The next is drawn only when a worker is free for it.
@@ -99,96 +120,110 @@ class WorkerPool:
                 if not self._jobs and not self._draw(jobs):
                     return
                 if all(job.unfinished for job in self._jobs):
-                    self._dispatch(jobs)
-                    self._collect()
+                    fleet = self._fleet or self._start()
+                    self._dispatch(fleet, jobs)
+                    self._collect(fleet)
                 for job in [job for job in self._jobs if not job.unfinished]:
                     self._jobs.remove(job)
                     yield job
         finally:
             self._jobs.clear()
-            for seat in self._seats:
-                if seat.task and isinstance(seat.task[2].task, Correct):  # It would hold all the cores for long.
-                    self._replace(seat)
+            for seat, errand in list(self._errands.items()):
+                if self._fleet and isinstance(errand.batch.task, Correct):  # It would hold all the cores for long.
+                    self._fleet.replace(seat)
+                    del self._errands[seat]
 
     def close(self) -> None:
-        for seat in self._seats:
-            self._ray.kill(seat.actor)
         self._stack.close()
+
+    def _start(self) -> Fleet:
+        self._ray = self._stack.enter_context(running_ray(self._address))
+        self._fleet = Fleet(self._ray, self._equipment, self._wanted)
+        self._stack.callback(self._fleet.close)
+        own_limit = getattr(self._equipment.evaluator, "time_limit", 0)
+        self._patience = Patience(self._timeout, self._equipment.model_bytes, own_limit)
+        return self._fleet
 
     def _draw(self, jobs: Iterator[Job]) -> Job | None:
         if job := next(jobs, None):
             self._jobs.append(job)
         return job
 
-    def _dispatch(self, jobs: Iterator[Job]) -> None:
+    def _dispatch(self, fleet: Fleet, jobs: Iterator[Job]) -> None:
         """A worker stays with the candidate that it has built, then takes a new one, and last helps another worker."""
-        for seat in self._seats or self._start():
-            if seat.task:
+        fleet.tend()
+        self._built = {seat: job for seat, job in self._built.items() if seat.actor and job in self._jobs}
+        for seat in fleet.seats:
+            if seat in self._errands or not seat.is_ready:
                 continue
-            if not (seat.job and seat.job in self._jobs and seat.job.waiting):
-                taken = [other.job for other in self._seats]
-                untaken = next((job for job in self._jobs if job.waiting and job not in taken), None)
-                seat.job = untaken or self._draw(jobs) or max(self._jobs, key=lambda job: len(job.waiting))
-            if seat.job.waiting:
-                batch = seat.job.waiting.popleft()
-                seat.task = seat.actor.perform.remote(batch.task), seat.job, batch
+            if not ((job := self._built.get(seat)) and job.waiting):
+                untaken = next((job for job in self._jobs if job.waiting and job not in self._built.values()), None)
+                job = untaken or self._draw(jobs) or max(self._jobs, key=lambda job: len(job.waiting))
+            if job.waiting and fleet.can_take(seat, job.waiting[0].task):
+                batch, self._built[seat] = job.waiting.popleft(), job
+                promise = fleet.send(seat, self._sized(batch))
+                self._errands[seat] = _Errand(job, batch, seat.actor, promise, time.monotonic())
 
-    def _collect(self) -> None:
-        busy = {seat.task[0]: (seat, *seat.task[1:]) for seat in self._seats if seat.task}
-        ready, _ = self._ray.wait(list(busy), timeout=0.25)
-        for future in ready:
-            seat, job, batch = busy[future]
-            seat.task = None
-            try:
-                done: Done = self._ray.get(future)
-            except self._ray.exceptions.RayError as failure:
-                self._recover(seat, job, batch, failure)
-                continue
-            batch.transcripts = done.transcripts
-            self.exact_utterances_done += batch.exact_utterances
-            if seat.warm and batch.exact_utterances:
-                self._timed_seconds += done.seconds
-                self._timed_utterances += batch.exact_utterances
-            seat.warm = True
-            if job in self._jobs:
-                job.advance()
+    def _sized(self, batch: Batch) -> Task:
+        if not isinstance(task := batch.task, Transcribe):
+            return task
+        batch.attempts = batch.attempts or Attempts(int(min(len(task.prepared), self._at_once)))
+        return replace(task, at_once=batch.attempts.at_once if batch.attempts.at_once < len(task.prepared) else None)
 
-    def _recover(self, seat: _Seat, job: Job, batch: Batch, failure: Exception) -> None:
-        raised = isinstance(failure, self._ray.exceptions.RayTaskError)
-        cause = failure.cause if raised else failure  # type: ignore[attr-defined]
-        if not raised:
-            self._replace(seat)
-        batch.attempts += 1
-        if batch.attempts < _ATTEMPTS and not job.error:
+    def _collect(self, fleet: Fleet) -> None:
+        promises = [errand.promise for errand in self._errands.values()]
+        if awaited := [*promises, *(seat.starting for seat in fleet.seats if seat.starting and seat.node.stocked)]:
+            self._ray.wait(awaited, timeout=_TICK_SECONDS)
+        else:
+            time.sleep(_TICK_SECONDS / 5)
+        ready = self._ray.wait(promises, num_returns=len(promises), timeout=0)[0] if promises else []
+        for seat, errand in list(self._errands.items()):
+            allowed = self._patience.seconds_for(errand.batch.task)
+            if errand.actor is not seat.actor:
+                self._recover(seat, Fault.DIED, RunError("its node has left"))
+            elif errand.promise in ready:
+                self._receive(fleet, seat)
+            elif time.monotonic() - errand.since > allowed:
+                late = f"a worker gave no answer in {allowed:.0f} s. If it needs longer, raise `search.timeout`"
+                self._recover(seat, Fault.HUNG, RunError(late))
+
+    def _receive(self, fleet: Fleet, seat: Seat) -> None:
+        job, batch, failures = self._errands[seat].job, self._errands[seat].batch, self._ray.exceptions
+        try:
+            done: Done = self._ray.get(self._errands[seat].promise)
+            fleet.collect(seat, batch.task)
+        except failures.RayTaskError as failure:
+            cause = failure.cause
+            if is_disk_full(cause):
+                raise Halted(str(cause)) from None
+            error = cause if isinstance(cause, InputError | RunError) else RunError(f"{type(cause).__name__}: {cause}")
+            return self._recover(seat, Fault.OUT_OF_MEMORY if is_out_of_memory(cause) else Fault.RAISED, error)
+        except failures.OutOfMemoryError:
+            return self._recover(seat, Fault.OUT_OF_MEMORY, RunError("Ray ended a worker for want of memory"))
+        except failures.RayError:
+            return self._recover(seat, Fault.DIED, RunError("a worker died, perhaps for want of memory"))
+        del self._errands[seat]
+        batch.transcripts = done.transcripts
+        self._patience.note(batch.task, done.seconds)
+        if batch.attempts and batch.attempts.ran_out and isinstance(batch.task, Transcribe):
+            self._at_once = min(self._at_once, batch.attempts.at_once)
+        self.exact_utterances_done += batch.exact_utterances
+        if seat.warm and batch.exact_utterances:
+            self._timed_seconds += done.seconds
+            self._timed_utterances += batch.exact_utterances
+        seat.warm = True
+        if job in self._jobs:
+            job.advance()
+
+    def _recover(self, seat: Seat, fault: Fault, error: InputError | RunError) -> None:
+        errand = self._errands.pop(seat)
+        job, batch = errand.job, errand.batch
+        if fault is not Fault.RAISED and self._fleet and errand.actor is seat.actor:
+            self._fleet.replace(seat)
+            logging.getLogger("evomerge").warning(f"A worker is replaced: {error}.")
+        batch.attempts = batch.attempts or Attempts(1)
+        if batch.attempts.allow_another(fault) and not job.error:
             job.waiting.appendleft(batch)
         else:
-            described = RunError(f"{type(cause).__name__}: {cause}")
-            job.error = cause if isinstance(cause, InputError | RunError) else described
+            job.error = job.error or error
             job.waiting.clear()
-
-    def _replace(self, seat: _Seat) -> None:
-        self._ray.kill(seat.actor)
-        seat.actor, seat.task, seat.warm = self._new_actor(), None, False
-
-    def _start(self) -> list[_Seat]:
-        self._ray = self._stack.enter_context(private_ray())
-        resources, wanted = self._ray.cluster_resources(), self._wanted
-        tensors = next(iter(self._equipment.checkpoints.values())).tensors.values()
-        cores, model_bytes = int(resources["CPU"]), 4 * sum(math.prod(info.shape) for info in tensors)
-        if self._equipment.statistics:  # A worker that calibrates also holds Gram matrices larger than the model.
-            model_bytes += model_bytes // 2
-        self._gpu_share = 0.0
-        if self._equipment.device == "cuda":
-            if not (gpus := int(resources.get("GPU", 0))):
-                raise RunError("Ray finds no GPU. Give it some, or set `device: cpu`.")
-            memory = torch.cuda.get_device_properties(0).total_memory
-            wanted, self._gpu_share = fit_gpu_workers(cores, gpus, memory, model_bytes, wanted)
-        workers, self._threads = fit_workers(cores, resources["memory"], model_bytes, wanted)
-        self.lanes = workers * (1 if self._gpu_share else self._threads)
-        self._seats = [_Seat(self._new_actor()) for _ in range(workers)]
-        return self._seats
-
-    def _new_actor(self) -> Any:
-        # Threads are shared out here, so Ray is asked for no CPUs: more workers than cores must not wait for ever.
-        actor = self._ray.remote(Worker).options(num_cpus=0, num_gpus=self._gpu_share)
-        return actor.remote(self._equipment, self._threads, self.lanes)

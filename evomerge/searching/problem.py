@@ -16,7 +16,7 @@ from evomerge.errors import InputError, suggest
 from evomerge.evaluation.counts import Metric, usual_metric
 from evomerge.evaluation.evaluator import Calibrates, Traces, open_evaluator
 from evomerge.evaluation.normalizers import Normalizer, OwnNormalizer, open_normalizer
-from evomerge.files import find_path
+from evomerge.files import find_path, hash_values
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import identity_note
 from evomerge.merging.recipe import Recipe
@@ -118,7 +118,12 @@ class Problem:
         return {name: self._candidate(name, recipe) for name, recipe in self.baseline_recipes.items()}
 
     def candidate(self, label: str, point: Point) -> Candidate:
-        return self._candidate(label, self._finished(self.space.recipe(point), self.study.out_dtype))
+        """One that cannot be built fails in a worker, where the reason is recorded."""
+        recipe = self._finished(self.space.recipe(point), self.study.out_dtype)
+        try:
+            return self._candidate(label, recipe)
+        except InputError:
+            return Candidate(label, recipe, hash_values(recipe.content()))
 
     def inputs(self) -> dict[str, Any]:
         """What a run cannot be resumed without, by its place in the study."""

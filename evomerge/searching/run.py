@@ -8,8 +8,8 @@ from pathlib import Path
 
 from evomerge.checkpoints.card_file import CARD_NAME, write_card
 from evomerge.checkpoints.writer import foreign_entries, holds_weights
-from evomerge.errors import InputError
-from evomerge.files import hash_values, write_json
+from evomerge.errors import InputError, RunError, is_disk_full
+from evomerge.files import hash_values, staged, write_json
 from evomerge.merging.model_card import model_card
 from evomerge.merging.provenance import named_models
 from evomerge.merging.publishing import publish
@@ -41,7 +41,10 @@ class _Stop(Exception):
     pass
 
 
-def run_search(problem: Problem, out: Path, started: float, listener: Listener | None) -> Summary:
+def run_search(
+    problem: Problem, out: Path, started: float, listener: Listener | None, address: str | None = None
+) -> Summary:
+    """`address` is that of a Ray cluster."""
     folder, cache = RunFolder(out), Cache()
     for model in problem.checkpoints.values():
         if any(file.resolve().is_relative_to(folder.best_model.resolve()) for file in model.files):
@@ -49,12 +52,20 @@ def run_search(problem: Problem, out: Path, started: float, listener: Listener |
     problem.calibrator.place(folder, problem.device)
     kept = [problem.space.recipe(problem.space.starts[0].point), *problem.baseline_recipes.values()]
     equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device, kept)
-    with (
-        folder.claimed(problem.inputs(), problem.references) as record,
-        deferred_interrupt() as stop,
-        closing(WorkerPool(equipment, problem.options.workers)) as workers,
-    ):
-        return _Run(problem, folder, cache, record, workers, started, stop, listener).complete()
+    try:
+        with (
+            folder.claimed(problem.inputs(), problem.references) as record,
+            deferred_interrupt() as stop,
+            closing(WorkerPool(equipment, problem.options.workers, address, problem.options.timeout)) as workers,
+        ):
+            return _Run(problem, folder, cache, record, workers, started, stop, listener).complete()
+    except (InputError, RunError, OSError) as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(
+            f"a disk is full, that of {out} or of the temporary files. Free some space; the same command then goes "
+            f"on, with no trial lost. The cause: {error}"
+        ) from None
 
 
 class _Run:
@@ -114,15 +125,17 @@ class _Run:
         winner, recipe = leader.candidate, self._standalone(leader)
         key = hash_values(recipe.content())
         if self._record.exported != key or not (folder.best_recipe.exists() and holds_weights(folder.best_model)):
-            # While the files are replaced, nothing may claim that they are those of an earlier winner.
-            self._record.exported = None
-            folder.save_record(self._record)
-            folder.summary.unlink(missing_ok=True)
-            if foreign_entries(folder.best_model):
-                folder.set_best_aside()
             parents = {self._record.models[n]: self._problem.checkpoints[n] for n in named_models(winner.recipe)}
-            publish(self._problem.engine.build(winner.recipe), recipe, parents, folder.best_model)
-            recipe.save(folder.best_recipe)
+            with staged(folder.best_recipe) as new_recipe, staged(folder.best_model) as new_model:
+                publish(self._problem.engine.build(winner.recipe), recipe, parents, new_model, shown=folder.best_model)
+                recipe.save(new_recipe)
+                # While the files are replaced, nothing may claim that they are those of an earlier winner.
+                self._record.exported = None
+                folder.save_record(self._record)
+                for stale in (folder.summary, folder.best_recipe):
+                    stale.unlink(missing_ok=True)
+                if foreign_entries(folder.best_model):
+                    folder.set_best_aside()
             self._record.exported = key
             folder.save_record(self._record)
         self._summarise(driver, complete=False)
@@ -201,9 +214,10 @@ class _Run:
             left = min((limit for limit in limits if limit is not None), default=None)
             final_work = self._final_work
         best = next(iter(driver.judge.standings.ranking), None) if driver else None
+        activity = self._final_activity or (driver.judge.activity if driver else "calibrating")
         self._listener(
             Progress(
-                activity=self._final_activity or (driver.judge.activity if driver else "calibrating"),
+                activity=f"{activity} (waiting for workers)" if self._workers.is_waiting else activity,
                 trials=len(self._log.trials),
                 trial_limit=budget.trials,
                 base=driver.judge.base_mean if driver else None,

@@ -11,12 +11,10 @@ from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.results import Key, Results
 from evomerge.searching.samples import Selection
-from evomerge.searching.worker import Transcribe
+from evomerge.searching.worker import KEPT_FEATURES, Transcribe
 
 Failure = InputError | RunError | None
 Tick = Callable[[], None]
-
-_KEPT_FEATURES = 1024
 
 
 def _evenly(keys: Sequence[Key], size: int) -> list[Sequence[Key]]:
@@ -28,7 +26,7 @@ def _evenly(keys: Sequence[Key], size: int) -> list[Sequence[Key]]:
 class Scorer:
     def __init__(self, problem: Problem, results: Results, workers: WorkerPool) -> None:
         self._problem, self._results, self._workers = problem, results, workers
-        self._prepared = lru_cache(_KEPT_FEATURES)(lambda split, name, index: problem.data[split][name].prepare(index))
+        self._prepared = lru_cache(KEPT_FEATURES)(lambda split, name, index: problem.data[split][name].prepare(index))
 
     def shortcuts(self, examples: Selection) -> Sequence[Shortcut]:
         evaluator = self._problem.evaluator
@@ -89,7 +87,7 @@ class Scorer:
             drafts = {**results.of(neighbour, split), **results.of(neighbour, split, shortcut)} if neighbour else {}
             drafts |= results.of(candidate, split)
             # Some at a time, so that the features of a large set are not all in memory.
-            for keys in in_batches(results.missing(candidate, selection, shortcut), _KEPT_FEATURES):
+            for keys in in_batches(results.missing(candidate, selection, shortcut), KEPT_FEATURES):
                 batches = [
                     Batch(
                         Transcribe(

@@ -1,27 +1,65 @@
 """How many workers a machine can hold."""
 
 import math
+from dataclasses import dataclass
+
+from evomerge.searching.worker import Share
 
 _MOST_WORKERS = 16
 _MOST_PER_GPU = 4
-_WORKER_OVERHEAD = 3 * 2**29
-"""Bytes for an actor's libraries, caches and activations, beside twice its float32 model."""
+_MEMO_BYTES = 2**29
+"""For products that depend on the parents alone. A worker can do without."""
+
+_WORKER_OVERHEAD = 2**30
+"""Bytes for an actor's libraries, kept encodings and activations, beside twice its float32 model."""
 
 _GPU_OVERHEAD = 2**33
 """The same on a GPU, where batches are larger."""
 
 
-def fit_workers(cores: int, memory: float, model_bytes: int, wanted: int | None) -> tuple[int, int]:
-    """Workers, and threads for each. One-threaded workers use cores best, so threads only make up the rest."""
-    most = max(1, min(cores, _MOST_WORKERS, int(memory // (2 * model_bytes + _WORKER_OVERHEAD))))
-    workers = wanted or cores // math.ceil(cores / most)
-    return workers, max(1, cores // workers)
+@dataclass(frozen=True)
+class Room:
+    """A machine, as a place for workers that each hold a model of `model_bytes`."""
+
+    cores: int
+    memory: float
+    model_bytes: int
+    gpus: int = 0
+    """Zero if the search uses none."""
+
+    gpu_memory: float = 0
+
+    @property
+    def least_memory(self) -> int:
+        """For one worker."""
+        return 2 * self.model_bytes + _WORKER_OVERHEAD
+
+    @property
+    def most(self) -> int:
+        """Workers that its memory holds, with the smallest caches."""
+        return int(self.memory // self.least_memory)
+
+    @property
+    def usual(self) -> int:
+        """One-threaded workers use cores best. On a GPU, one alone would leave it idle while its Python runs."""
+        comfortable = max(min(1, self.most), int(self.memory // (self.least_memory + _MEMO_BYTES)))
+        if self.gpus:
+            fitting = int(self.gpu_memory // (2 * self.model_bytes + _GPU_OVERHEAD))
+            return min(comfortable, self.gpus * max(1, min(_MOST_PER_GPU, self.cores // self.gpus, fitting)))
+        most = min(self.cores, _MOST_WORKERS, comfortable)
+        return most and self.cores // math.ceil(self.cores / most)
+
+    def share(self, workers: int) -> Share:
+        threads = max(1, self.cores // workers)
+        memo = min(_MEMO_BYTES, max(0, int(self.memory / workers) - self.least_memory))
+        return Share(threads, workers * (1 if self.gpus else threads), memo)
+
+    def claim(self, workers: int) -> dict[str, float]:
+        """What each asks Ray for."""
+        gpus = _fraction(math.ceil(workers / self.gpus)) if self.gpus else 0
+        cores = self.cores // workers or _fraction(math.ceil(workers / self.cores))
+        return {"num_cpus": cores, "num_gpus": gpus}
 
 
-def fit_gpu_workers(
-    cores: int, gpus: int, gpu_memory: float, model_bytes: int, wanted: int | None
-) -> tuple[int, float]:
-    """Workers, and each one's share of a GPU. One alone would leave the GPU idle while its Python runs."""
-    fitting = min(_MOST_PER_GPU, cores // gpus, int(gpu_memory // (2 * model_bytes + _GPU_OVERHEAD)))
-    workers = wanted or gpus * max(1, fitting)
-    return workers, math.floor(100 / math.ceil(workers / gpus)) / 100
+def _fraction(sharers: int) -> float:
+    return math.floor(1000 / sharers) / 1000

@@ -74,7 +74,10 @@ class SearchOptions(Section):
     """For the sampler, the races' samples and random masks."""
 
     workers: PositiveInt | None = None
-    """Ray actors. By default one for each core, as memory allows."""
+    """Ray actors, on all the nodes together. By default one for each core, as memory allows."""
+
+    timeout: PositiveFloat | None = None
+    """Seconds after which a worker's batch counts as hung. By default it follows the model's size and the pace."""
 
     sample: PositiveInt = 32
     """Utterances in the first sample of a race."""

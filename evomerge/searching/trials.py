@@ -1,15 +1,20 @@
 """The trials of a run, kept as an Optuna study on SQLite."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.exceptions import StorageInternalError
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
+from sqlalchemy.exc import SQLAlchemyError
 
+from evomerge.errors import RunError
+from evomerge.files import staged
 from evomerge.merging.recipe import Recipe
 from evomerge.searching.problem import Candidate
 from evomerge.searching.racing import Outcome
@@ -50,29 +55,53 @@ class TrialLog:
             d.name: FloatDistribution(0, 1) if isinstance(d, Continuous) else CategoricalDistribution(d.choices)
             for d in dimensions
         }
-        url = URL.create("sqlite", database=str(database)).render_as_string()
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(
-            storage=url, study_name=_STUDY_NAME, direction="minimize", load_if_exists=True
-        )
-        optuna.logging.set_verbosity(verbosity)
-        self.trials = [_from_optuna(trial) for trial in self._study.get_trials(deepcopy=False)]
+        self._database = database
+        with _explained(database):
+            if not database.exists():
+                _create(database)
+            self._study = optuna.load_study(storage=_url(database), study_name=_STUDY_NAME)
+            self.trials = [_from_optuna(trial) for trial in self._study.get_trials(deepcopy=False)]
 
     def append(self, trial: Trial) -> None:
         assert trial.number == len(self.trials)
         candidate = trial.candidate
         notes = {"label": candidate.label, "recipe": candidate.recipe.content(), "fingerprint": candidate.fingerprint}
-        self._study.add_trial(
-            optuna.create_trial(
-                state=TrialState.FAIL if trial.value is None else TrialState.COMPLETE,
-                value=trial.value,
-                params=dict(trial.point),
-                distributions=self._distributions,
-                user_attrs={**notes, "race": trial.outcome and asdict(trial.outcome), "failure": trial.failure},
-            )
+        stored = optuna.create_trial(
+            state=TrialState.FAIL if trial.value is None else TrialState.COMPLETE,
+            value=trial.value,
+            params=dict(trial.point),
+            distributions=self._distributions,
+            user_attrs={**notes, "race": trial.outcome and asdict(trial.outcome), "failure": trial.failure},
         )
+        with _explained(self._database):
+            self._study.add_trial(stored)
         self.trials.append(trial)
+
+
+def _url(database: Path) -> str:
+    return URL.create("sqlite", database=str(database)).render_as_string()
+
+
+def _create(database: Path) -> None:
+    """Apart, since Optuna makes its tables in many transactions."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        with staged(database) as new:
+            storage = optuna.storages.RDBStorage(_url(new))
+            optuna.create_study(storage=storage, study_name=_STUDY_NAME, direction="minimize")
+            storage.engine.dispose()
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _explained(database: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SQLAlchemyError, StorageInternalError) as error:
+        cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
+        raise RunError(f"{database} could not be used ({cause}). Check the disk, or restore the file.") from None
 
 
 def _from_optuna(trial: FrozenTrial) -> Trial:

@@ -1,5 +1,7 @@
 """What runs inside each Ray actor."""
 
+import math
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +25,8 @@ from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import load_file, loaded_files
 from evomerge.tensors.keeping import release_free_pages
 
-MEMO_BYTES = 512 * 2**20
+KEPT_FEATURES = 1024
+"""How many prepared utterances the driver holds."""
 
 DISCARDED = "discarded before decoding"
 """How the reason starts when the fault lies in a candidate's weights, and not in the machine."""
@@ -43,6 +46,23 @@ class Equipment:
     plugins: Sequence[PluginFile] = field(default_factory=loaded_files)
     """The files of merge methods that this process has loaded."""
 
+    @property
+    def model_bytes(self) -> int:
+        """In float32. A worker that calibrates also holds Gram matrices, for which half as much again is counted."""
+        model = 4 * sum(math.prod(info.shape) for info in next(iter(self.checkpoints.values())).tensors.values())
+        return model + model // 2 * bool(self.statistics)
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a worker gets of its machine."""
+
+    threads: int
+    lanes: int
+    """The threads of all the machine's workers."""
+
+    memo_bytes: int
+
 
 @dataclass(frozen=True)
 class Transcribe:
@@ -50,6 +70,8 @@ class Transcribe:
     prepared: Sequence[Any]
     drafts: Sequence[Sequence[int]]
     shortcut: Shortcut | None
+    at_once: int | None = None
+    """Fewer clips than the evaluator would decode together, since memory has run out."""
 
 
 @dataclass(frozen=True)
@@ -80,17 +102,17 @@ class Done:
 class Worker:
     """Holds one model in memory, and builds each candidate straight into it."""
 
-    def __init__(self, equipment: Equipment, threads: int, lanes: int) -> None:
-        """`threads` are its own, and `lanes` those of all the workers."""
-        self._lanes = lanes
-        torch.set_num_threads(threads)
+    def __init__(self, equipment: Equipment, share: Share) -> None:
+        self._lanes = share.lanes
+        torch.set_num_threads(share.threads)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # A study's own programs would inherit the block.
         for file in equipment.plugins:
             load_file(file)
         self._checkpoints, self._evaluator = equipment.checkpoints, equipment.evaluator
         self._new_engine = partial(
             MergeEngine, self._checkpoints.__getitem__, equipment.statistics.__getitem__, equipment.device
         )
-        self._engine = self._new_engine(MEMO_BYTES)
+        self._engine = self._new_engine(share.memo_bytes)
         self._recipe: Recipe | None = None
         self._indispensable = [_essence(recipe) for recipe in equipment.indispensable]
         self._odd: dict[str, tuple[str, str]] = {}
@@ -110,7 +132,7 @@ class Worker:
             self._recipe = None  # A load that fails leaves parts of two candidates behind.
             self._load(task.recipe)
             self._recipe = task.recipe
-        transcripts = transcribe(self._evaluator, task.prepared, task.drafts, task.shortcut)
+        transcripts = transcribe(self._evaluator, task.prepared, task.drafts, task.shortcut, task.at_once)
         if not task.shortcut:
             release_free_pages()  # Screening has smaller tensors, and tasks too short to pay for new pages.
         return Done(transcripts, time.perf_counter() - started)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,9 @@ from evomerge.files import cache_folder, hash_values, staged, write_text
 _DEFAULT_GB = "10"
 _LARGEST_SHARE = 0.4
 """A larger entry is not kept, since it would push out most of the others."""
+
+_ABANDONED_SECONDS = 24 * 3600
+"""An entry that is still being written after so long is that of a killed process."""
 
 _LIBRARIES = ("evomerge", "torch", "transformers")
 
@@ -57,10 +61,29 @@ class Cache:
                     shutil.copyfile(content, new)
             self._prune()
 
+    def link(self, key: str, target: Path) -> bool:
+        """As `fetch`, without a copy, for a file on the cache's own disk that nobody changes."""
+        with suppress(OSError):
+            if path := self.find(key):
+                target.hardlink_to(path)
+                return True
+        return False
+
+    def adopt(self, key: str, file: Path) -> None:
+        """As `keep`, for such a file."""
+        with suppress(OSError):
+            if file.stat().st_size <= self._limit * _LARGEST_SHARE:
+                self._path(key).unlink(missing_ok=True)
+                self._path(key).hardlink_to(file)
+                self._prune()
+
     def _path(self, key: str) -> Path:
         return self._folder / f"{hash_values(key, self._versions)}.entry"
 
     def _prune(self) -> None:
+        for scratch in self._folder.glob(".*.entry.*"):
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(scratch, ignore_errors=True)
         entries = {path: path.stat() for path in self._folder.glob("*.entry")}
         total = 0
         for path in sorted(entries, key=lambda path: -entries[path].st_mtime_ns):

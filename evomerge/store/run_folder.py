@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from evomerge.errors import InputError
-from evomerge.files import make_folder, read_json, read_text, write_json, write_text
+from evomerge.files import make_folder, read_json, read_text, sweep, write_json, write_text
 
 _LIBRARIES = ("evomerge", "torch", "numpy", "transformers", "optuna", "cmaes", "jiwer")
 
@@ -43,6 +43,9 @@ class RunRecord(BaseModel):
 
     lost_refits: list[int] = []
     """Trials whose refit was raced out."""
+
+    failed_finalists: dict[int, str] = {}
+    """Why trials could not be scored further. Later rounds went on without them, so they are not tried again."""
 
     exported: str | None = None
     """A hash of the recipe that `best/` was built from."""
@@ -76,6 +79,7 @@ class RunFolder:
             raise InputError(f"{self.path}: cannot write here ({error.strerror}). Use another --out.") from None
         with lock:
             record = self._resume(inputs) if self._record.exists() else self._begin(inputs)
+            self._sweep()
             record.models = dict(models)
             self.save_record(record)
             yield record
@@ -109,6 +113,12 @@ class RunFolder:
     def write_results(self, fingerprint: str, part: str, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
         write_text(self.path / self.results_name(fingerprint, part), text)
+
+    def _sweep(self) -> None:
+        for path in (self.best_model, self.best_recipe, self.database, self.summary, self._record):
+            sweep(self.path, path.name)
+        for part in ("best", "screening", "statistics", "utterances"):
+            sweep(self.path / part, "*")
 
     def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
         for path in (self.database, self.best_recipe, self.best_model, self.summary, self.path / "utterances"):

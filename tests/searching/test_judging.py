@@ -41,7 +41,7 @@ search: {{sample: 4, minutes: 10}}
 def court(problem, tmp_path, monkeypatch):
     """Trial 0 has five errors in each utterance, and the base nine in those of its first sample."""
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
-    monkeypatch.setattr("evomerge.searching.pool.private_ray", lambda: pytest.fail("more was scored than is needed"))
+    monkeypatch.setattr("evomerge.searching.pool.running_ray", lambda _: pytest.fail("more was scored than is needed"))
     folder, cache, workers = RunFolder(tmp_path), Cache(), WorkerPool(None, 1)
     record = RunRecord(inputs={}, models={}, versions={}, seconds_per_utterance=1)
     results, log = Results(problem, folder, cache), TrialLog(folder.database, problem.space.dimensions)
