@@ -12,6 +12,7 @@ def home(tmp_path_factory):
     """Each file of tests starts with an empty cache, and none touches the user's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVOMERGE_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        patch.delenv("RAY_ADDRESS", raising=False)
         yield folder
 
 

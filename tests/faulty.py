@@ -29,7 +29,15 @@ class Faulty(WhisperEvaluator):
         if fault == "die once" and new:
             os._exit(1)
         if fault == "raise":
-            raise MemoryError("no room")
-        if fault == "hang":
+            raise ValueError("no use")
+        if fault == "hang" or (fault == "hang once" and new):
             time.sleep(600)
+        self.cramped = fault == "one at a time"
         super().load(candidate)
+
+    def transcribe(self, prepared, drafts):
+        with (self.orders / "batches").open("a") as batches:
+            print(len(prepared), file=batches)
+        if self.cramped and len(prepared) > 1:
+            raise MemoryError
+        return super().transcribe(prepared, drafts)

@@ -35,7 +35,7 @@ def faulty_study(study, tmp_path, monkeypatch):
 
 def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_study, tmp_path):
     study = faulty_study({0: "die once", 3: "raise", **dict.fromkeys(range(6, 18), "raise")})
-    with pytest.raises(evomerge.RunError, match="8 trials in a row failed, the last with MemoryError: no room"):
+    with pytest.raises(evomerge.RunError, match="8 trials in a row failed, the last with ValueError: no use"):
         evomerge.search(study, tmp_path / "run", trials=63, workers=1)
     assert (tmp_path / "run" / "best.yaml").exists()
 
@@ -48,9 +48,24 @@ def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_stud
 
     summary = evomerge.search(study, tmp_path / "run", trials=63, workers=1, on_progress=watch)
     assert (summary.complete, summary.trials) == (True, 50)
-    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "MemoryError: no room") for n in (2, *range(6, 18))]
+    assert [(f.trial, f.reason) for f in summary.failures] == [(n, "ValueError: no use") for n in (2, *range(6, 18))]
     # Keeping each candidate's weights would add 3.4 MB a trial. A method's first use loads its kernel, once.
     assert median((memory[later] - memory[at]) / (later - at) for at, later in pairwise(memory)) < 1.7e6
+
+
+def test_a_worker_that_hangs_or_runs_out_of_memory_is_replaced_and_no_trial_fails(faulty_study, tmp_path, monkeypatch):
+    def allowed(*_):
+        """Only the stuck batch runs out of time, however slow the machine."""
+        stuck = len((tmp_path / "seen").read_text().split()) == 3 and not hung
+        hung.extend([True] * stuck)
+        return 0 if stuck else 600
+
+    hung = []
+    monkeypatch.setattr("evomerge.searching.retries.Patience.seconds_for", allowed)
+    summary = evomerge.search(faulty_study({2: "hang once", 3: "one at a time"}), tmp_path / "run", trials=4, workers=1)
+    assert (summary.trials, summary.failures, hung) == (4, [], [True])
+    sizes = list(map(int, (tmp_path / "batches").read_text().split()))
+    assert max(sizes) > 1 == max(sizes[-20:])
 
 
 def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(faulty_study, tmp_path, monkeypatch):

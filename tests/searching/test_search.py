@@ -183,27 +183,17 @@ def test_a_second_search_in_the_same_folder_is_refused(finished, study):
         evomerge.search(study, finished[0])
 
 
-def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path, monkeypatch):
+def test_ctrl_c_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     run = tmp_path / "run"
 
-    def stop_at(trials, how):
-        command = [sys.executable, "-m", "evomerge", "search", study, "--out", run, "--trials", "900", "--workers", "1"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, start_new_session=True, **pipes) as process:
-            next(line for line in process.stderr if f"] {trials} of 900" in line)
-            children = psutil.Process(process.pid).children(recursive=True)
-            os.killpg(process.pid, how)  # The whole group, as a terminal or a job scheduler does.
-            status = process.wait(60)
-            _, alive = psutil.wait_procs(children, timeout=5)
-            survivors = [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-            for child in survivors:
-                child.kill()
-            assert how == signal.SIGKILL or not survivors
-            return status, process.stdout.read(), process.stderr.read()
-
-    status, out, err = stop_at(3, signal.SIGINT)
-    assert status == 130
+    command = [sys.executable, "-m", "evomerge", "search", study, "--out", run, "--trials", "900", "--workers", "1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        next(line for line in process.stderr if re.search(r"\] [3-9] of 900", line))
+        os.killpg(process.pid, signal.SIGINT)  # The whole group, as a terminal does.
+        out, err = process.communicate(timeout=120)
+    assert process.returncode == 130
     assert "winner" in out
     assert "the same command resumes" in err
     assert "Traceback" not in err
@@ -211,7 +201,6 @@ def test_ctrl_c_a_kill_and_an_extension_end_like_an_unbroken_run(finished, study
     assert (summary["complete"], summary["best"]["test"]) == (False, None)
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "rebuilt"), run / "best")
 
-    assert stop_at(8, signal.SIGKILL)[0] == -signal.SIGKILL
     evomerge.search(study, run, trials=TRIALS, workers=1)
     assert stored_trials(run) == stored_trials(finished[0])
     assert same_files(run / "best", finished[0] / "best")

@@ -3,7 +3,7 @@ import pytest
 from evomerge import InputError, Recipe
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
-from evomerge.searching.worker import DISCARDED, Equipment, Transcribe, Worker
+from evomerge.searching.worker import DISCARDED, Equipment, Share, Transcribe, Worker
 from evomerge.strategies.interpolation import Linear
 from tiny import Listener
 
@@ -22,7 +22,7 @@ def hear(family, study, monkeypatch):
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     model, clips = ModelLoader()(str(family / "a")), Listener(family / "a", study.parent / "f-dev.jsonl", "fr", 2)
     evaluator = open_evaluator(model, EvaluatorOptions(max_new_tokens=2))
-    worker = Worker(Equipment({"a": model}, {}, evaluator, "cpu", [scaled(3)]), 1, 1)
+    worker = Worker(Equipment({"a": model}, {}, evaluator, "cpu", [scaled(3)]), Share(1, 1, 2**20))
     return lambda recipe: worker.perform(Transcribe(recipe, clips.prepared[:1], [()], None)).transcripts
 
 
