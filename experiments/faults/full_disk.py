@@ -2,8 +2,8 @@
 
 python -m experiments.faults.full_disk STUDY RESULT.json [--only SITE ...]
 
-The run folder and the cache lie on a small file system, which it mounts in a namespace of its own. Each kind is met once
-before there is a `best/`, and once after. Every time the disk is cleared, and the search is started again.
+The run folder and the cache lie on a small file system, which it mounts in a namespace of its own. Each kind is met
+once before there is a `best/`, and once after. Every time the disk is cleared, and the search is started again.
 """
 
 import argparse
