@@ -15,6 +15,7 @@ from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path, hash_file, hash_values
+from evomerge.limits import BEAM_SIZE
 
 from .espnet_toolkit import check_buildable, espnet_module, quietly
 
@@ -143,8 +144,8 @@ class Decoding:
         if not 0 <= self.settings.get("ctc_weight", 0) <= 1:
             raise InputError("decoding.ctc_weight is a share. Give one from 0 to 1.")
         for key in ("beam_size", "nbest"):
-            if self.settings.get(key, 1) < 1:
-                raise InputError(f"decoding.{key} is {self.settings[key]}. Give at least 1.")
+            if not 1 <= self.settings.get(key, 1) <= BEAM_SIZE:
+                raise InputError(f"decoding.{key} is {self.settings[key]}. Give at least 1, and at most {BEAM_SIZE}.")
 
     def _check_language_model(self) -> None:
         """ESPnet passes over half a language model in silence, or decodes with random weights."""

@@ -3,6 +3,7 @@
 import io
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,15 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from evomerge.errors import InputError, suggest
 from evomerge.files import read_text
+from evomerge.limits import DOCUMENT_BYTES, DOCUMENT_VALUES
+from evomerge.printing import printable
+from evomerge.yaml_extent import check_extent
 from evomerge.yaml_numbers import Constructor, Representer
 
 Keys = tuple[str | int, ...]
@@ -61,7 +65,8 @@ def lower_keys(content: Any, but: Container[str] = ()) -> Any:
     if not isinstance(content, Mapping):
         return content
     keys = [key.lower() if isinstance(key, str) and key not in but else key for key in content]
-    return {new if keys.count(new) == 1 else old: content[old] for old, new in zip(content, keys, strict=True)}
+    uses = Counter(keys)
+    return {new if uses[new] == 1 else old: content[old] for old, new in zip(content, keys, strict=True)}
 
 
 class Section(BaseModel):
@@ -131,11 +136,18 @@ def _misfit(kind: str, rule: str, value: object) -> str:
 
 
 def read_yaml(path: Path) -> Any:
+    return parse_yaml(_text_of(path), path)
+
+
+def parse_yaml(text: str, path: Path | str) -> Any:
     """As YAML 1.2, in which `no` is Norwegian, `1e-3` a number, a date text and a repeated key an error."""
-    yaml, text = YAML(typ="safe", pure=True), _text_of(path)
+    yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = Constructor
     try:
+        check_extent(YAML(typ="safe", pure=True).parse(text), path, DOCUMENT_VALUES, DOCUMENT_BYTES)
         return yaml.load(text)
+    except InputError:
+        raise
     except MarkedYAMLError as error:
         problem = re.sub(r" with value .*", "", error.problem, flags=re.DOTALL)
         line = error.problem_mark.line
@@ -147,13 +159,14 @@ def read_yaml(path: Path) -> Any:
         raise InputError(
             f"{path}, line {line}: it holds the control character U+{error.character:04X}. Save it as plain UTF-8 text."
         ) from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
+    except Exception as error:  # Tags and directives can make the parser raise nearly anything.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"{path}: not valid YAML ({cause}). Save it as plain text.") from None
 
 
 def _text_of(path: Path) -> str:
     """YAML allows tabs at the end of a line and before a comment, but its parser does not."""
-    return re.sub(r"\t[ \t]*(?=#|$)", " ", read_text(path), flags=re.MULTILINE)
+    return re.sub(r"(?<![ \t])( *+)\t[ \t]*+(?=#|$)", r"\1 ", read_text(path, DOCUMENT_BYTES), flags=re.MULTILINE)
 
 
 def format_yaml(content: object) -> str:
@@ -166,7 +179,7 @@ def format_yaml(content: object) -> str:
 def describe_place(file: Path | None, keys: Sequence[str | int]) -> str:
     """Such as `study.yaml, line 7, domains.fr.dev`."""
     where = [str(file), f"line {_find(file, keys)[0] + 1}"] if file else []
-    return ", ".join(filter(None, [*where, ".".join(map(str, keys))]))
+    return printable(", ".join(filter(None, [*where, ".".join(map(str, keys))])))
 
 
 @contextmanager

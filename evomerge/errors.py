@@ -3,12 +3,21 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from evomerge.printing import printable
 
-class InputError(Exception):
+
+class _Shown(Exception):
+    """Its message may quote a file, whose control characters must not reach a terminal."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), but="\n\t")
+
+
+class InputError(_Shown):
     """The user's input is wrong. The message names the place and the remedy. Exit status 2."""
 
 
-class RunError(Exception):
+class RunError(_Shown):
     """The input was accepted, but the work failed. Exit status 1."""
 
 

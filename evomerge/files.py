@@ -1,6 +1,7 @@
 """Reading text, writes that appear whole or not at all, and content hashes."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -16,7 +17,9 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from evomerge.errors import InputError
+from evomerge.limits import TEXT_BYTES, in_units
 
+_CHUNK_BYTES = 2**20
 _DIGEST_FORMAT = 1
 _WORTH_REMEMBERING = 2**24
 _CLOCK_TICK_SECONDS = 2
@@ -26,13 +29,24 @@ _hashing: dict[Path, threading.Lock] = {}
 """A second thread that wants a file's hash waits for the first one's."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = TEXT_BYTES) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file, io.BytesIO() as content:
+            # A device states no size, and may have no end.
+            while content.tell() <= most_bytes and (chunk := file.read(_CHUNK_BYTES)):
+                content.write(chunk)
+            if content.tell() > most_bytes:
+                raise InputError(
+                    f"{path}: it is larger than {in_units(most_bytes)}, which is the limit. Check the path."
+                )
+            content.seek(0)
+            return io.TextIOWrapper(content, "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+    except ValueError:
+        raise InputError(f"{path}: no file can have this name. Check the path.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,6 +55,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Restore the file.") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path}: it is nested too deep, or has an endless number. Restore the file.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object. Restore the file.")
     return content

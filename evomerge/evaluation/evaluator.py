@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
 
-from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_validator
+from pydantic import Field, PositiveInt, PrivateAttr, field_validator
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -13,6 +13,7 @@ from evomerge.checkpoints.statistics import Grams
 from evomerge.documents import Mistake, Section
 from evomerge.errors import InputError
 from evomerge.evaluation.normalizers import NormalizerName
+from evomerge.limits import BEAM_SIZE, COMMAND_SECONDS
 from evomerge.plugins import EVALUATORS, load_plugin, plugin_names
 from evomerge.schemas import Described, choice
 from evomerge.speech.audio import Waveform
@@ -36,7 +37,7 @@ class EvaluatorOptions(Section):
     max_new_tokens: PositiveInt | None = None
     """The longest transcript, in tokens. By default the model's limit."""
 
-    beam_size: PositiveInt | None = None
+    beam_size: Annotated[int, Field(gt=0, le=BEAM_SIZE)] | None = None
     """For finalists and reported figures."""
 
     decoding: dict[str, Any] = Field(default_factory=dict)
@@ -45,7 +46,7 @@ class EvaluatorOptions(Section):
     command: Annotated[list[str], Field(min_length=1)] | None = None
     """Your own decoder and its arguments, among them '{model}', '{utterances}' and '{output}'."""
 
-    timeout: PositiveFloat | None = None
+    timeout: Annotated[float, Field(gt=0, le=COMMAND_SECONDS)] | None = None
     """In seconds, for one call of the command."""
 
     sample_rate: Annotated[int, Field(ge=4000, le=192000)] | None = None

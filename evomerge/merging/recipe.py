@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.checkpoints.sources import locate
@@ -13,6 +13,7 @@ from evomerge.documents import ANY_CASE, Keys, Mistake, Section, blame, format_y
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests
 from evomerge.files import find_path, hash_values, write_text
+from evomerge.limits import LAYERS
 from evomerge.merging.blocks import Block, BlockKey, Level, make_block
 from evomerge.merging.recipe_schema import method_meanings, parameters_schema
 from evomerge.merging.references import Lora, Reference, as_entry
@@ -111,7 +112,13 @@ class SliceEntry(Section):
     """mergekit accepts it, and does nothing with it."""
 
 
-Slices = Annotated[list[SliceEntry], Field(min_length=1)]
+def _check_depth(slices: list[SliceEntry]) -> list[SliceEntry]:
+    if (depth := sum(len(piece.sources[0].layers) for piece in slices)) > LAYERS:
+        raise Mistake(f"they make {depth:,} layers, and the limit is {LAYERS:,}. Shorten them.")
+    return slices
+
+
+Slices = Annotated[list[SliceEntry], Field(min_length=1), AfterValidator(_check_depth)]
 
 
 class ModuleEntry(Section):

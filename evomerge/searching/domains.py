@@ -14,6 +14,7 @@ from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.evaluation.normalizers import Normalizer, NormalizerName
 from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.limits import DOMAIN_WEIGHT
 from evomerge.speech.overlap import shared
 from evomerge.speech.source import Share, SourceEntry
 from evomerge.store.summary import SPLITS, Split
@@ -41,7 +42,7 @@ class Domain(Section):
     language: str | None = None
     """A code or name. By default each utterance's own, else the model's choice."""
 
-    weight: NonNegativeFloat = 1.0
+    weight: Annotated[float, Field(ge=0, le=DOMAIN_WEIGHT)] = 1.0
     """Its share in the mean. With 0 it is only a guard."""
 
     metric: Annotated[Metric, BeforeValidator(lambda name: str(name).lower())] | None = None

@@ -11,6 +11,7 @@ import soxr
 from numpy.typing import NDArray
 
 from evomerge.errors import InputError
+from evomerge.limits import CLIP_HOURS, CLIP_SAMPLES
 from evomerge.speech.recordings import Unreadable
 from evomerge.speech.utterance import Utterance
 
@@ -75,12 +76,18 @@ def _segment(track: Path | BinaryIO, utterance: Utterance) -> tuple[Waveform, in
                     ends = f"ends at second {file.frames / rate:g}, and the clip at {offset + duration:g}"
                     raise Unreadable(f"{audio} {ends}. {_TIMES}")
                 frames = min(frames, round(duration * rate))
+            if frames > CLIP_HOURS * 3600 * rate or frames * file.channels > CLIP_SAMPLES:
+                raise Unreadable(
+                    f"by its header, {audio} gives a clip of {frames / rate / 3600:.3g} hours and "
+                    f"{frames * file.channels:,} samples. The limits are {CLIP_HOURS} hours and {CLIP_SAMPLES:,} "
+                    "samples. Cut it up with `offset` and `duration`, or if the header is wrong, save it again."
+                )
             # An MP3 frame borrows bits from earlier ones, so the first few after a seek come out silent.
             lead = min(start, rate) if file.format == "MP3" else 0
             if start > lead:
                 file.seek(start - lead)
             samples = file.read(lead + frames, dtype="float32", always_2d=True)[lead:]
-    # TypeError is for a .raw file, which has no header. The others are for a header that gives an absurd length.
+    # TypeError is for a .raw file, which has no header. The others are for absurd times and lengths.
     except (soundfile.SoundFileError, TypeError, ValueError, OverflowError, MemoryError) as error:
         cause = str(error).rpartition(": ")[2].rstrip(".")
         raise Unreadable(f"{audio} is not readable audio ({cause}). {_REPLACE}") from None

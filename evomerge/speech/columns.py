@@ -26,11 +26,13 @@ _USUAL = {
 }
 _TIMES = ("offset", "duration", "end")
 _IGNORED = "none"
+_LONGEST_NAME = 200
+"""Any of a table's first lines may be its header, and the time to tidy a name grows with its square."""
 
 
 def _plain(name: str) -> str:
     """`Start (s)`, `File Name` and `fileName` are `start`, `filename` and `filename`."""
-    return re.sub(r"[\W_]+(s|sec|secs|seconds)\W*$|[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+(s|sec|secs|seconds)\W*$|[\W_]+", "", name[:_LONGEST_NAME].casefold())
 
 
 def find_columns(names: Sequence[str], columns: Columns, cut: bool) -> dict[str, list[int]]:

@@ -8,13 +8,14 @@ from itertools import islice
 from pathlib import Path
 
 from evomerge.errors import InputError
-from evomerge.files import read_text
+from evomerge.limits import MANIFEST_LINES, TRANSCRIPT_CHARACTERS
 from evomerge.speech.audiofolder import METADATA, find_metadata, read_audiofolder, read_bare_audio
 from evomerge.speech.common_voice import read_common_voice
 from evomerge.speech.fleurs import read_fleurs
 from evomerge.speech.kaldi import read_kaldi
 from evomerge.speech.lhotse import read_lhotse
 from evomerge.speech.librispeech import SUFFIX, find_transcripts, read_librispeech
+from evomerge.speech.manifest_text import SMALLER, read_manifest_text
 from evomerge.speech.nemo import read_nemo
 from evomerge.speech.parquet import find_shards, read_parquet
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
@@ -49,7 +50,8 @@ def read_data(source: DataSource | Path | str, language: str | None = None, labe
     """`language` overrides what the data says. If it is not `labelled`, transcripts are neither needed nor kept."""
     source = DataSource.of(source).located([Path.cwd()])
     try:
-        utterances = list(_named_apart(one for path in source.paths() for one in _read(path, source, labelled)))
+        listed = (one for path in source.paths() for one in _read(path, source, labelled))
+        utterances = list(_named_apart(_within_limits(listed)))
     except OSError as error:
         raise InputError(f"{error.filename or source.path}: {error.strerror}. Check the path.") from None
     if not utterances:
@@ -93,7 +95,7 @@ def recognise(path: Path) -> Format:
 
 
 def _kind_of_table(path: Path) -> Format:
-    lines = read_text(path).split("\n", _FIRST_LINES)[:_FIRST_LINES]
+    lines = read_manifest_text(path).split("\n", _FIRST_LINES)[:_FIRST_LINES]
     rows = [[cell.lower() for cell in cells] for *_, cells in first_rows(lines)]
     if any({"client_id", "path", "sentence"} <= set(cells) for cells in rows):
         return "common_voice"
@@ -131,6 +133,20 @@ def _check_spans(utterances: list[Utterance]) -> None:
             f"{clashing[0].audio}, with other words. If they are parts of it, name the columns with their times in "
             "seconds: `columns: {offset: NAME, end: NAME}`."
         )
+
+
+def _within_limits(utterances: Iterable[Utterance]) -> Iterator[Utterance]:
+    for count, utterance in enumerate(utterances, 1):
+        if count > MANIFEST_LINES:
+            raise InputError(
+                f"{utterance.place}: the set has more than {MANIFEST_LINES:,} clips, which is the limit. {SMALLER}"
+            )
+        if len(utterance.text) > TRANSCRIPT_CHARACTERS:
+            raise InputError(
+                f"{utterance.place}: its transcript has more than {TRANSCRIPT_CHARACTERS:,} characters, which is the "
+                "limit. Cut the clip into several."
+            )
+        yield utterance
 
 
 def _named_apart(utterances: Iterable[Utterance]) -> Iterator[Utterance]:

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from evomerge.errors import InputError
-from evomerge.files import read_text
 from evomerge.speech.archives import ArkEntry
 from evomerge.speech.columns import utterance_of
+from evomerge.speech.manifest_text import read_manifest_text
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile, Channels, Command, Recording
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -84,7 +84,7 @@ def _segment(fields: Sequence[str], recordings: _Table, place: str) -> tuple[str
 
 def _read_table(path: Path) -> _Table:
     table: _Table = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_manifest_text(path).split("\n"), 1):
         if fields := line.split(maxsplit=1):
             place = f"{path}, line {number}"
             if fields[0] in table:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evomerge.errors import InputError
-from evomerge.files import read_text
+from evomerge.speech.manifest_text import read_manifest_text
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -24,7 +24,7 @@ def read_librispeech(path: Path, source: DataSource, labelled: bool) -> Iterator
         # Teams convert the audio where it lies. FLAC, the original, wins.
         names = [name for name in sorted(os.listdir(home), reverse=True) if name.lower().endswith(AUDIO_SUFFIXES)]
         audio = {os.path.splitext(name)[0]: name for name in names}
-        for number, line in enumerate(read_text(file).split("\n"), 1):
+        for number, line in enumerate(read_manifest_text(file).split("\n"), 1):
             if fields := line.split(maxsplit=1):
                 key, place = fields[0], f"{file}, line {number}"
                 if "-" not in key:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from evomerge.files import find_path, read_text
+from evomerge.files import find_path
 from evomerge.speech.archives import Tar, TarMember
 from evomerge.speech.columns import Row, choose_columns, text_of, utterance_of, with_offsets
+from evomerge.speech.manifest_text import read_manifest_text
 from evomerge.speech.recordings import AudioFile, Recording
 from evomerge.speech.records import read_records
 from evomerge.speech.source import DataSource
@@ -37,7 +38,8 @@ def _rows(path: Path, source: DataSource, labelled: bool, cut: bool) -> Iterator
     for place, record in read_records(path):
         if labelled and "text_filepath" in record and "text" not in record:
             written = text_of(record, "text_filepath", place)
-            record["text"] = read_text(find_path(written, [path.parent, Path.cwd()]) or path.parent / written).strip()
+            file = find_path(written, [path.parent, Path.cwd()]) or path.parent / written
+            record["text"] = read_manifest_text(file).strip()
         if (keys := tuple(record)) not in layouts:
             # NeMo reads no time but `offset`, so its manifests may carry others that mean something else.
             own = any(key.lower() in ("audio_filepath", "audio_filename") for key in keys)

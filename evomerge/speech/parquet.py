@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from evomerge.errors import InputError
+from evomerge.limits import MANIFEST_LINES
 from evomerge.speech.columns import choose_columns, find_columns, text_of, utterance_of
+from evomerge.speech.manifest_text import SMALLER
 from evomerge.speech.recordings import AudioFile, Recording, Unreadable, kept, stem_of
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -36,6 +38,8 @@ def read_parquet(path: Path, source: DataSource, labelled: bool, cut: bool = Fal
         )
     for file in files:
         with _opened(file, InputError) as table:
+            if table.metadata.num_rows > MANIFEST_LINES:
+                raise InputError(f"{file}: it has more than {MANIFEST_LINES:,} rows, which is the limit. {SMALLER}")
             yield from _read_file(file, table, source, labelled, cut)
 
 

@@ -68,6 +68,8 @@ class AudioFile(Recording):
     def path(self) -> Path:
         if not self.found:
             raise Unreadable(f"there is no audio file {self}. Correct the path or `audio_folder`, or remove the line.")
+        if not self.found.is_file():  # Opening a pipe would wait for ever.
+            raise Unreadable(f"{self} is not a plain file. Correct the path, or remove the line.")
         return self.found
 
     def __str__(self) -> str:

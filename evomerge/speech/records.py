@@ -1,15 +1,13 @@
 """Files of JSON objects: one on each line, or indented, or in one array; perhaps gzipped."""
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from evomerge.errors import InputError
-from evomerge.files import read_text
+from evomerge.speech.manifest_text import read_manifest_text
 
 # Numbers stay as they are written, since a transcript may be one. NaN is how pandas writes a gap.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
@@ -18,7 +16,7 @@ _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each with its place."""
-    text = _unzipped(path) if path.suffix.lower() == ".gz" else read_text(path)
+    text = read_manifest_text(path, gzipped=path.suffix.lower() == ".gz")
     line, start, end, on_line = 1, 0, 0, 0
     while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
         passed = text.count("\n", start, gap.end())
@@ -34,11 +32,3 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         yield place, record
     if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
         raise InputError(f"{path}: its list is not closed, so it may be cut short. Restore it.")
-
-
-def _unzipped(path: Path) -> str:
-    try:
-        with gzip.open(path, "rt", encoding="utf-8-sig") as file:
-            return file.read()
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: not gzipped UTF-8 text ({error}). Restore it.") from None

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
-from ruamel.yaml import YAML, YAMLError
 
-from evomerge.documents import Mistake, Section
+from evomerge.documents import Mistake, Section, parse_yaml
 from evomerge.errors import InputError
 from evomerge.files import find_path
 from evomerge.schemas import Described, any_case, matching
@@ -105,8 +104,8 @@ class DataSource(Section):
         """From a command line or a call. Text in braces is a mapping in YAML."""
         if isinstance(written, str) and written.startswith("{") and not os.path.exists(written):
             try:
-                written = YAML(typ="safe", pure=True).load(written)
-            except YAMLError:
+                written = parse_yaml(written, "the data set")
+            except InputError:
                 raise InputError(f"{written} is not a mapping. Write it like '{{path: x.csv, limit: 9}}'.") from None
         if isinstance(written, Mapping):
             written = {key: str(value) if isinstance(value, Path) else value for key, value in written.items()}

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import mode
 
 from evomerge.errors import InputError
-from evomerge.files import read_text
 from evomerge.speech.columns import Row, choose_columns, find_columns, text_of, utterance_of, with_offsets
+from evomerge.speech.manifest_text import read_manifest_text
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
 from evomerge.speech.source import Columns, DataSource
 from evomerge.speech.utterance import Utterance
@@ -33,7 +33,7 @@ def read_rows(
     path: Path, columns: Columns, labelled: bool, cut: bool, quoting: bool = True
 ) -> Iterator[tuple[str, Row]]:
     """Each with its place. Without `quoting`, a tab-separated file's quotes are text unless its header has some."""
-    lines = read_text(path).split("\n")
+    lines = read_manifest_text(path).split("\n")
     if (columns.audio or "").isdecimal():
         separator, first, chosen = _numbered(path, lines, columns, labelled)
         header, width = [], mode(len(_cells(line, separator)) for line in _from(lines, first))
