@@ -11,6 +11,7 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli.display import print_table, status_line
 from evomerge.cli.options import Plugins
+from evomerge.printing import printable
 from evomerge.reporting.tables import TextTable, percent
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def _print_data(sets: Sequence["SetReport"]) -> None:
     print_table(TextTable("Data", header, rows))
     for one in sets:
         for fault in one.unreadable:
-            typer.echo(f"UNREADABLE in {one.domain} {one.split}: {fault}")
+            typer.echo(printable(f"UNREADABLE in {one.domain} {one.split}: {fault}"))
 
 
 def _print_report(report: "CheckReport") -> None:
@@ -74,7 +75,7 @@ def _print_report(report: "CheckReport") -> None:
     title = "Rough estimates" + ", for a soup of these models" * (report.kind == "models")
     print_table(TextTable(title, ["", "about", "judged by"], rows), numeric=False)
     for warning in report.warnings:
-        typer.echo(f"WARNING: {warning}")
+        typer.echo(f"WARNING: {printable(warning)}")
     size = f"{report.tensors} tensors, {report.parameters:,} parameters"
     typer.echo(f"The models can be merged ({size}){', but see the warnings' * bool(report.warnings)}.")
 

@@ -1,5 +1,6 @@
 """What the commands show. Results go to standard output, progress to standard error. No text is read as markup."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from evomerge.printing import printable
 from evomerge.reporting.tables import TextTable, percent
 from evomerge.searching.progress import Progress
 
@@ -17,23 +19,31 @@ _LOG_INTERVAL = 20
 """Seconds between lines when progress goes to a file."""
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("evomerge").addFilter(_make_printable)
+
+
 def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
 def print_table(table: TextTable, numeric: bool = True) -> None:
-    first, *others = table.header
+    first, *others = map(printable, table.header)
     columns = [Column(first), *(Column(name, justify="right" if numeric else "left") for name in others)]
     shown = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in table.rows:
-        shown.add_row(*row)
+        shown.add_row(*map(printable, row))
     console = _console()
     if numeric:  # A wrapped line is better than a figure cut short.
         console.width = max(console.width, console.measure(shown, options=console.options.update_width(10**4)).maximum)
-    console.print(table.title, style="bold")
+    console.print(printable(table.title), style="bold")
     console.print(shown)
     if table.note:
-        console.print(table.note)
+        console.print(printable(table.note, but="\n"))
     console.print()
 
 
@@ -59,7 +69,7 @@ def status_line(first: str) -> Iterator[Callable[[str, object], None]]:
 
 def describe(progress: Progress) -> str:
     limit = f" of {progress.trial_limit}" if progress.trial_limit else ""
-    lines = [f"[{_clock(progress.seconds)}] {progress.trials}{limit} trials done; {progress.activity}"]
+    lines = [f"[{_clock(progress.seconds)}] {progress.trials}{limit} trials done; {printable(progress.activity)}"]
     if progress.best is not None:
         base = "" if progress.base is None else f", base {percent(progress.base)}%"
         lines.append(f"best so far {percent(progress.best)}% on dev{base}")

@@ -11,6 +11,7 @@ from evomerge.checkpoints.sources import split_adapter
 from evomerge.documents import format_yaml
 from evomerge.merging.provenance import named_models
 from evomerge.merging.recipe import Recipe
+from evomerge.printing import printable
 
 TASK = "automatic-speech-recognition"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.*)?")
@@ -60,7 +61,7 @@ def model_card(recipe: Recipe, merge: Checkpoint, scores: Scores | None = None) 
 
 def literal(text: str) -> str:
     """A code span, in which nothing is markup, a link or a formula."""
-    text = " ".join(text.split())
+    text = printable(" ".join(text.split()))
     fence, gap = _fence(text, 1), " " * ("`" in text or not text)
     return f"{fence}{gap}{text}{gap}{fence}"
 

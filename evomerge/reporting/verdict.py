@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from evomerge.printing import printable
 from evomerge.reporting.tables import percent
 from evomerge.store.summary import SPLITS, ModelResult, Split, Summary
 
@@ -25,7 +26,7 @@ def verdict(summary: Summary) -> list[str]:
         sentences.append(f"Failed trials: {len(summary.failures)}. Trial {last.trial}: {last.reason}")
     if summary.complete and summary.best.test is None:
         sentences.append("There is no test set. Dev figures flatter the winner, since it was chosen on them.")
-    return sentences + summary.notes
+    return [printable(sentence) for sentence in sentences + summary.notes]
 
 
 def _name(finalist: ModelResult) -> str:
