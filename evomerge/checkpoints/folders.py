@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from evomerge.checkpoints.hub import not_cached, outage
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
@@ -49,6 +50,8 @@ def _entry_points(source: Source) -> list[Path]:
     others = [usual] if usual else averages or matching("*.gguf") + matching("*.pt") + matching("*.pth")
     if len(others) > 1:
         raise InputError(f"{source.label} holds several weight files. Name one, such as {others[0]}.")
+    if not others and source.repository and (cause := outage()):
+        raise not_cached(source.label, cause)
     if not others:
         raise InputError(f"{source.label}: no weights here. Name a model folder or a .safetensors, .pt or .gguf file.")
     return others

@@ -13,6 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import disable_progress_bars
 
 from evomerge.checkpoints.espnet_config import CONFIG_NAME
+from evomerge.checkpoints.hub import download
 from evomerge.checkpoints.names import NAME, model_files, read_names
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
@@ -38,9 +39,9 @@ class Source:
 
     def fetch(self, name: str) -> Path | None:
         """A file of the folder, downloaded if need be. None if there is no such file."""
-        if self.repository and not (self.path / name).exists():
-            _download(self.label, self.repository, revision=self.path.name, patterns=[escape(name)])
-        return self.path / name if (self.path / name).is_file() else None
+        if self.repository and not os.path.exists(self.path / name):
+            download(self.label, self.repository, revision=self.path.name, patterns=[escape(name)])
+        return self.path / name if os.path.isfile(self.path / name) else None
 
 
 def locate(reference: str, folders: Sequence[Path]) -> str:
@@ -67,7 +68,7 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
     remedy = "Correct the path, or give a hub id such as openai/whisper-tiny."
     if _HUB_ID.fullmatch(reference) and not any(fnmatch(reference, pattern) for pattern in _WEIGHT_FILES):
         # Beside a folder of its owner's name, it is more likely a mistyped path, which is not sent to the hub.
-        looks_local = any((folder / reference.partition("/")[0]).is_dir() for folder in folders)
+        looks_local = any(os.path.isdir(folder / reference.partition("/")[0]) for folder in folders)
         if not looks_local or "@" in reference or source_at_hand(reference):
             return reference
         remedy = f"Correct the path, or if it is a hub id, write {reference}@main."
@@ -79,11 +80,11 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
 
 def split_adapter(reference: str) -> tuple[str, str] | None:
     """The parts of `BASE+ADAPTER`. A plus sign in the name of an existing path does not split it."""
-    if "+" not in reference or Path(reference).exists():
+    if "+" not in reference or os.path.exists(reference):
         return None
     cuts = [(reference[:at], reference[at + 1 :]) for at, sign in enumerate(reference) if sign == "+"]
     cuts = [cut for cut in cuts if all(cut)]
-    return max(cuts, key=lambda cut: [Path(part).exists() for part in reversed(cut)], default=None)
+    return max(cuts, key=lambda cut: [os.path.exists(part) for part in reversed(cut)], default=None)
 
 
 def open_source(reference: str) -> Source:
@@ -93,12 +94,12 @@ def open_source(reference: str) -> Source:
         return Source(reference, Path(reference))
     repository, _, revision = reference.partition("@")
     with disable_progress_bars():
-        return Source(reference, _download(reference, repository, revision or None, _SMALL_FILES), repository)
+        return Source(reference, download(reference, repository, revision or None, _SMALL_FILES), repository)
 
 
 def source_at_hand(reference: str) -> Source | None:
     """The model if this machine already has it. The hub is not asked."""
-    if Path(reference).is_dir():
+    if os.path.isdir(reference):
         return Source(reference, Path(reference))
     repository, _, revision = reference.partition("@")
     try:
@@ -108,14 +109,3 @@ def source_at_hand(reference: str) -> Source | None:
     except (OSError, HFValidationError):
         return None
     return Source(reference, Path(path))
-
-
-def _download(label: str, repository: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-    except (OSError, HFValidationError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"'{label}' is no file or folder here, and the Hugging Face Hub did not supply it ({cause}). "
-            "Check the name, the connection and, for a private model, `hf auth login`."
-        ) from None
