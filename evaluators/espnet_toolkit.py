@@ -17,7 +17,7 @@ _FETCHING_PARTS = {
     "encoder": ("wav2vec2", "hubert", "hubert_pretrain", "avhubert", "whisper", "beats"),
     "postencoder": ("hugging_face_transformers",),
     "decoder": ("whisper", "hugging_face_transformers"),
-    "token_type": ("whisper_en", "whisper_multilingual", "hugging_face"),
+    "token_type": ("whisper_en", "whisper_multilingual", "hugging_face", "qwen2audio"),
     "lm": ("transformer_opt",),
 }
 """Building one of these downloads or unpickles another model."""

@@ -1,17 +1,21 @@
 """The `config.yaml` that ESPnet's trainer leaves beside its weights, and the files that it points to."""
 
 import copy
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
+from evomerge.checkpoints import espnet_files
 from evomerge.errors import InputError
 from evomerge.files import find_path, read_text
+from evomerge.limits import ESPNET_CONFIG_BYTES, ESPNET_CONFIG_VALUES
+from evomerge.yaml_extent import check_extent
 
 CONFIG_NAME = "config.yaml"
 
@@ -51,7 +55,7 @@ class EspnetConfig:
     @property
     def sample_rate(self) -> int:
         written = self.get("frontend_conf", "fs") or 16000
-        if not (rate := re.fullmatch(r"(\d+(?:\.\d+)?) ?(k?)", str(written).lower())):
+        if not (rate := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(k?)", str(written).lower())):
             raise InputError(f"{self.path}: frontend_conf.fs is {written!r}. Write a rate, such as 16000 or 16k.")
         return round(float(rate[1]) * (1000 if rate[2] else 1))
 
@@ -71,7 +75,15 @@ class EspnetConfig:
         # With other token types, `bpemodel` is unused, or the name of a tokenizer on a hub.
         used = {"bpe.model": self.get("token_type") == "bpe", "feats_stats.npz": self.get("normalize") == "global_mvn"}
         named = {name: self.get(*keys) for name, keys in _POINTERS.items() if used.get(name, True)}
-        return {name: _find(self.path, _POINTERS[name], str(written)) for name, written in named.items() if written}
+        kinds: dict[str, tuple[str, Callable[[Path], bool]]] = {
+            "bpe.model": ("a SentencePiece model", espnet_files.is_sentencepiece_model),
+            "feats_stats.npz": ("a file of feature statistics", espnet_files.is_feature_statistics),
+            "nlsyms.txt": (
+                "a list of the model's tokens or of symbols like <noise>",
+                partial(espnet_files.is_symbol_list, tokens=self.tokens),
+            ),
+        }
+        return {name: _find(self.path, _POINTERS[name], str(one), *kinds[name]) for name, one in named.items() if one}
 
     def pointing_to(self, files: Mapping[str, Path | str]) -> dict[str, Any]:
         """Its content, with these paths in the place of its own."""
@@ -107,8 +119,10 @@ def config_beside(weights: Path) -> EspnetConfig | None:
     path = (weights if weights.is_dir() else weights.parent) / CONFIG_NAME
     if not (path.is_file() and (weights.is_dir() or weights.suffix.lower() == ".pth")):
         return None
+    with path.open("rb") as file:
+        text = file.read(ESPNET_CONFIG_BYTES)
     # Other toolkits write a config.yaml too, which need not be YAML that can be read safely.
-    if not re.search(rb"(?m)^(\xef\xbb\xbf)?token_list:", path.read_bytes()):
+    if not re.search(rb"(?m)^(\xef\xbb\xbf)?token_list:", text):
         return None
     config = read_config(path)
     return config if "encoder" in config.content and "src_token_list" not in config.content else None
@@ -116,16 +130,20 @@ def config_beside(weights: Path) -> EspnetConfig | None:
 
 def read_config(path: Path) -> EspnetConfig:
     """As YAML 1.1, which ESPnet writes: in YAML 1.2, tokens such as `08` and `1e3` would be numbers."""
+    text, loader = read_text(path, ESPNET_CONFIG_BYTES), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        content = yaml.load(read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (yaml.YAMLError, ValueError) as error:
+        check_extent(yaml.parse(text, loader), path, ESPNET_CONFIG_VALUES, ESPNET_CONFIG_BYTES)
+        content = yaml.load(text, loader)
+    except InputError:
+        raise
+    except Exception as error:  # Tags can make the parser raise nearly anything.
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         raise InputError(f"{place}: not valid YAML ({getattr(error, 'problem', error)}). {_AGAIN}") from None
     tokens = content.get("token_list") if isinstance(content, dict) else None
     if isinstance(tokens, str):
-        lines = read_text(_find(path, ("token_list",), tokens)).removesuffix("\n").split("\n")
-        tokens = [line.rstrip() for line in lines]
+        file = _find(path, ("token_list",), tokens, "a token list with <blank> or <unk>", espnet_files.is_token_list)
+        tokens = espnet_files.read_symbols(file)
     if not (tokens and isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)):
         raise InputError(f"{path}: its token_list is not a list of tokens. {_AGAIN}")
     return EspnetConfig(path, {**content, "token_list": tokens})
@@ -136,11 +154,16 @@ def format_config(content: Mapping[str, Any]) -> bytes:
     return yaml.safe_dump(dict(content), sort_keys=False, encoding="utf-8")
 
 
-def _find(config: Path, keys: tuple[str, ...], written: str) -> Path:
+def _find(config: Path, keys: tuple[str, ...], written: str, kind: str, is_such: Callable[[Path], bool]) -> Path:
     """ESPnet looks from the working directory, which was the recipe's folder: one of those above the config."""
     folders = [*config.parents, *config.resolve().parents, Path.cwd()]
     for found in (find_path(written, folders), config.parent / Path(written).name):
-        if found and found.is_file():
+        if found and os.path.isfile(found):
+            if not is_such(found):
+                raise InputError(
+                    f"{config}: its {'.'.join(keys)} names {found}, which is not {kind}, and would be copied into "
+                    "every merge. Correct the path."
+                )
             return found.absolute()
     raise InputError(
         f"{config}: its {'.'.join(keys)}, '{written}', is not found from any folder above it, nor from the working "

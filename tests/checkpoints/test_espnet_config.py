@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -26,6 +27,7 @@ CONFIG = {
     "encoder": "conformer",
     "encoder_conf": {"attention_heads": 2, "num_blocks": 2},
 }
+PIECES = b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02"
 
 
 def save_experiment(folder, seed, **changes):
@@ -51,7 +53,8 @@ def recipe(tmp_path, monkeypatch):
         save_experiment(folder / "exp" / name, seed)
     for file in (CONFIG["bpemodel"], CONFIG["normalize_conf"]["stats_file"]):
         (folder / file).parent.mkdir(parents=True)
-        (folder / file).write_text(file)
+    (folder / CONFIG["bpemodel"]).write_bytes(PIECES)
+    np.savez(folder / CONFIG["normalize_conf"]["stats_file"], count=1, sum=np.ones(4), sum_square=np.ones(4))
     monkeypatch.chdir(tmp_path)
     return folder
 
@@ -69,8 +72,8 @@ def test_a_merge_is_a_folder_with_every_file_that_its_config_names(recipe):
     shutil.rmtree(recipe)
     config = yaml.safe_load((out / "config.yaml").read_bytes())
     assert config == CONFIG | {"bpemodel": "bpe.model", "normalize_conf": {"stats_file": "feats_stats.npz"}}
-    assert (out / "bpe.model").read_text() == CONFIG["bpemodel"]
-    assert (out / "feats_stats.npz").read_text() == CONFIG["normalize_conf"]["stats_file"]
+    assert (out / "bpe.model").read_bytes() == PIECES
+    assert np.load(out / "feats_stats.npz")["count"] == 1
     assert not (out / "config.json").exists()
     merged = torch.load(out / "model.pth")
     assert merged.keys() == base.keys()
@@ -83,7 +86,7 @@ def test_a_merge_is_a_folder_with_every_file_that_its_config_names(recipe):
 def test_files_are_found_when_exp_is_a_link_to_another_disk(recipe, tmp_path):
     shutil.move(recipe / "exp", tmp_path / "scratch")
     (recipe / "exp").symlink_to(tmp_path / "scratch")
-    assert (soup(recipe) / "bpe.model").read_text() == CONFIG["bpemodel"]
+    assert (soup(recipe) / "bpe.model").read_bytes() == PIECES
 
 
 def test_a_missing_file_is_named_and_may_be_put_beside_the_config(recipe, tmp_path):
@@ -140,6 +143,9 @@ def test_any_token_survives_reading_and_bundling(tmp_path_factory, tokens):
     [
         ("token_list: [a\nencoder: conformer", "line 2: not valid YAML"),
         ("token_list: !!python/name:os.getcwd", "line 1: not valid YAML"),
+        ("token_list: !!bool maybe", "not valid YAML"),
+        ("token_list: &a [*a]", "line 1: the alias .a stands inside"),
+        pytest.param("token_list: " + "[" * 100_000, "line 1: it is nested more than 32 deep", id="deep"),
         ("token_list:\nencoder: conformer", "token_list is not a list of tokens"),
     ],
 )
@@ -147,6 +153,27 @@ def test_a_damaged_config_is_named(recipe, text, message):
     (recipe / "exp/a/config.yaml").write_text(text)
     with pytest.raises(InputError, match=f"a/config.yaml.*{message}"):
         soup(recipe)
+
+
+@pytest.mark.parametrize("key", ["bpemodel", "normalize_conf", "non_linguistic_symbols", "token_list"])
+def test_a_config_cannot_get_an_unrelated_file_into_a_merge(recipe, tmp_path, key):
+    (private := tmp_path / "notes.txt").write_text("not for publication\n")
+    changes = {key: {"stats_file": str(private)} if key == "normalize_conf" else str(private)}
+    (recipe / "exp/base/config.yaml").write_bytes(format_config(CONFIG | changes))
+    with pytest.raises(InputError, match=f"its {key}.* names {private}, which is not"):
+        soup(recipe)
+    assert not (tmp_path / "out").exists()
+
+
+def test_non_linguistic_symbols_are_bundled(recipe):
+    (recipe / "data/nlsyms.txt").write_text(symbols := "<noise>\n[laughter]\n\non\n")
+    (recipe / "exp/base/config.yaml").write_bytes(format_config(CONFIG | {"non_linguistic_symbols": "data/nlsyms.txt"}))
+    assert (soup(recipe) / "nlsyms.txt").read_text() == symbols
+
+
+def test_a_token_list_as_long_as_owsms_is_read(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("token_list:\n" + "".join(f"- t{n}\n" for n in range(50_002)))
+    assert len(read_config(path).tokens) == 50_002
 
 
 def test_another_toolkits_config_is_passed_over(recipe):
@@ -160,7 +187,9 @@ def test_decoding_without_espnet_says_how_to_install_it(recipe, monkeypatch):
         open_evaluator(ModelLoader()(f"{recipe}/exp/a"), EvaluatorOptions())
 
 
-@pytest.mark.parametrize("changes", [{"frontend": "s3prl"}, {"token_type": "hugging_face"}, {"input_size": 80}])
+@pytest.mark.parametrize(
+    "changes", [{"frontend": "s3prl"}, {"token_type": "hugging_face"}, {"token_type": "qwen2audio"}, {"input_size": 80}]
+)
 def test_a_model_that_would_download_or_needs_stored_features_is_left_to_a_command(recipe, changes):
     (recipe / "exp/a/config.yaml").write_bytes(format_config(CONFIG | changes))
     with pytest.raises(InputError, match=f"{next(iter(changes))}.*command"):
