@@ -27,6 +27,7 @@ from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 
+from .configs import architecture_of, trying_config
 from .ctc_heads import Head, Heads
 from .encodings import Encodings
 from .grams import GramRecorder
@@ -34,9 +35,6 @@ from .resident import Resident
 
 _SHORTEST_CLIP = 0.1
 """In seconds. Silence is added to a shorter one, which might not fill the first convolutions."""
-
-_PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
-"""Keys of a configuration that have no say in a transcript."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,9 @@ class CtcEvaluator:
     def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         if reference.folder is None or not self.accepts(reference):
             raise InputError(f"{reference.label} is not a Hugging Face folder of wav2vec2 or its kin. Name one.")
+        architecture = architecture_of(reference)
+        with trying_config(reference):
+            _build(architecture)
         self._heads = Heads(reference, device)
         try:
             self._extractor = transformers.AutoFeatureExtractor.from_pretrained(
@@ -78,7 +79,6 @@ class CtcEvaluator:
                 f"{reference.label} has no usable preprocessor_config.json. Copy in that of the model that it was "
                 "tuned from, or name that model as the reference."
             ) from None
-        architecture = {key: value for key, value in reference.config.items() if key not in _PROVENANCE}
         self.fingerprint = hash_values(self._heads.fingerprint, architecture, self._extractor.to_dict())
         self.sample_rate: int = self._extractor.sampling_rate
         self._device, self._encodings = device, Encodings(device)

@@ -23,6 +23,7 @@ from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 from evomerge.tensors.keeping import set_apart
 
+from ..configs import architecture_of, trying_config
 from ..drafts import runaway_period
 from ..encodings import Encodings
 from ..grams import GramRecorder
@@ -42,8 +43,6 @@ _MARGIN, _PADDING_STRIDE = 10, 16
 """In calibration, the encoder's frames that count are the speech, ten more, and every sixteenth of the padding."""
 
 _TEMPLATE_FRAMES = 150
-_PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
-"""Keys of a configuration that have no say in a transcript."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,10 @@ class WhisperEvaluator:
             self._generation = transformers.GenerationConfig.from_pretrained(folder)
         except OSError:
             raise InputError(f"{label} needs preprocessor_config.json and generation_config.json. {remedy}") from None
-        self._config = transformers.WhisperConfig.from_dict(dict(reference.config))
+        architecture = architecture_of(reference)
+        with trying_config(reference):
+            self._config = transformers.WhisperConfig.from_dict(dict(architecture))
+            transformers.WhisperForConditionalGeneration(self._config)
         if self._extractor.feature_size != self._config.num_mel_bins:
             raise InputError(
                 f"{label} takes {self._config.num_mel_bins} mel bins, but its feature extractor makes "
@@ -142,7 +144,6 @@ class WhisperEvaluator:
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
         self._beams: int = options.beam_size or self._generation.num_beams or 1
         self._sketcher: tuple[str, Sketcher] | None = None
-        architecture = {key: value for key, value in reference.config.items() if key not in _PROVENANCE}
         self.fingerprint = hash_values(
             vocabulary, architecture, self._extractor.to_dict(), read_json(folder / "generation_config.json")
         )
