@@ -40,6 +40,8 @@ def restacked_config(model: Checkpoint, config: Mapping[str, Any], stack: str, d
     for key in _PER_LAYER_KEYS:
         if isinstance(section.get(key), list) and len(section[key]) == depth:
             lists = [(origin.config.get(nested or "", origin.config).get(key), layer) for origin, layer in origins]
+            if any(kinds and not (isinstance(kinds, list) and layer < len(kinds)) for kinds, layer in lists):
+                raise InputError(f"`{key}` in a model's config.json lacks some of its layers. Restore the file.")
             section[key] = [kinds[layer] if kinds else section[key][0] for kinds, layer in lists]
     return config
 

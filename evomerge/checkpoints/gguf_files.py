@@ -5,15 +5,26 @@ import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGUFEndian, GGUFReader, LlamaFileType, ReaderField, dequantize, quantize
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGUFEndian,
+    GGUFReader,
+    GGUFValueType,
+    LlamaFileType,
+    ReaderField,
+    dequantize,
+    quantize,
+)
 from gguf import GGMLQuantizationType as Type
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.streaming import raw_bytes, read_as_stated
 from evomerge.errors import InputError
+from evomerge.limits import GGUF_LIST_ENTRIES
 
 _log = logging.getLogger("evomerge")
 
@@ -34,9 +45,20 @@ _FILE_TYPES = {
 }
 
 
+class _Reader(GGUFReader):
+    """The package's own follows a list for as long as the header says, past the end of the file too."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == GGUFValueType.ARRAY:
+            entries = int(self._get(orig_offs + 4, np.uint64)[0])
+            if entries > min(GGUF_LIST_ENTRIES, len(self.data) - orig_offs):
+                raise ValueError(f"its header has a list of {entries:,} entries")
+        return super()._get_field_parts(orig_offs, raw_type)
+
+
 class GgufTensors(Mapping[str, torch.Tensor]):
     def __init__(self, path: Path) -> None:
-        self.reader = GGUFReader(path, "c")  # Copy on write, since torch takes no read-only arrays.
+        self.reader = _Reader(path, "c")  # Copy on write, since torch takes no read-only arrays.
         if self.reader.endianess != GGUFEndian.LITTLE:
             raise InputError(f"{path}: this GGUF file is big-endian. Convert it with gguf-convert-endian.")
         if (parts := self.reader.get_field("split.count")) and parts.contents() > 1:

@@ -1,6 +1,7 @@
 """Reading a pickle without running it: nothing that it names is imported or called."""
 
 import pickle
+import pickletools
 from collections import OrderedDict
 from typing import IO, Any, ClassVar, Self
 
@@ -55,6 +56,12 @@ class _Unpickler(pickle.Unpickler):
 
 def load_inert(file: IO[bytes]) -> tuple[Any, list[Reference]]:
     """The next pickle in a file, and every reference in it."""
+    start = file.tell()
+    # The unpickler takes memory for whatever length or number in its memo the file states. This pass takes none.
+    for count, (operation, argument, _) in enumerate(pickletools.genops(file)):
+        if operation.name.endswith("PUT") and int(argument or 0) > count:
+            raise pickle.UnpicklingError("its pickle is damaged")
+    file.seek(start)
     unpickler = _Unpickler(file, encoding="utf-8", errors="replace")
     unpickler.references = []
     return unpickler.load(), unpickler.references

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
+from evomerge.errors import InputError
+from evomerge.limits import LAYERS
+
 TIED_NAMES = {
     "proj_out.weight": "model.decoder.embed_tokens.weight",
     "lm_head.weight": "model.embed_tokens.weight",
@@ -100,6 +103,8 @@ def _layout_of(names: tuple[str, ...]) -> Layout:
         place = Place(("ctc",) if spells and is_ctc_head(name) else _modules_of(name))
         if found := next((number for number in _numbers(name) if number[0] in stacks), None):
             stack, layer, part = found
+            if layer >= LAYERS:
+                raise InputError(f"the tensor {name} is past the limit of {LAYERS:,} layers. Restore its file.")
             place, depths[stack] = replace(place, stack=stack, layer=layer, part=part), max(lists[stack]) + 1
         places[name] = place
     return Layout(places, depths)

@@ -3,6 +3,7 @@
 The arithmetic keeps the order of operations of PEFT's `merge_and_unload`, so that the bits agree.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -41,7 +42,7 @@ def declared_base(source: Source) -> str | None:
     name, revision = options.get("base_model_name_or_path"), options.get("revision")
     if not (name and isinstance(name, str)):
         return None
-    return f"{name}@{revision}" if revision and not Path(name).exists() else name
+    return f"{name}@{revision}" if revision and not os.path.exists(name) else name
 
 
 def adapter_files(source: Source) -> tuple[Path, Path]:

@@ -47,8 +47,8 @@ _EMBEDDING_NAMES = ("embed_tokens", "lm_head")
 def _check_pattern(pattern: str) -> str:
     try:
         re.compile(f"({pattern})")
-    except re.error as error:
-        raise ValueError(f"'{pattern}' is not a regular expression: {error.msg}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"'{pattern}' is not a regular expression: {getattr(error, 'msg', error)}") from None
     return pattern
 
 

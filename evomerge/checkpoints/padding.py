@@ -31,6 +31,7 @@ _FEED_FORWARD = {
 
 _SECOND = re.compile(rf"(.*\.)({'|'.join(map(re.escape, _FEED_FORWARD))})\.weight")
 _ATTENTION = re.compile(r"\.(q|k|v|qkv|o)_proj\.(weight|bias)$")
+_WIDEST = 2**17
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,15 @@ class _Heads:
     size: int
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "_Heads":
+    def of(cls, model: Checkpoint) -> "_Heads":
+        config = model.config
+        for key in (*HEAD_KEYS, "hidden_size", "head_dim"):
+            is_left_out = key in ("num_key_value_heads", "head_dim") and config.get(key) is None
+            if not (is_left_out or (isinstance(config[key], int) and 0 < config[key] <= _WIDEST)):
+                raise InputError(
+                    f"the config.json of {model.label} has {key} {config[key]!r:.40}, so its attention cannot be "
+                    "padded. Restore the file, or remove `pad_widths`."
+                )
         count = config["num_attention_heads"]
         groups = config.get("num_key_value_heads") or count
         return cls(groups, count // groups, config.get("head_dim") or config["hidden_size"] // count)
@@ -131,8 +140,8 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
             for name, axis in axes.items():
                 fused = model.info(name).shape[axis] // width
                 spreads[name] = Spread(axis, _picks([(width, widths[kind])] * fused))
-        if heads and heads != _Heads.of(model.config):
-            spreads |= _head_spreads(model, _Heads.of(model.config), heads)
+        if heads and heads != _Heads.of(model):
+            spreads |= _head_spreads(model, _Heads.of(model), heads)
             config |= dict(zip(HEAD_KEYS, (heads.groups * heads.queries, heads.groups), strict=True))
             config["head_dim"] = heads.size
         padded.append(Padded(model, config, spreads) if spreads else model)
@@ -141,7 +150,7 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 def _stated(model: Checkpoint, key: str) -> int:
     if key == "n_inner" and model.config.get(key, 0) is None:
-        return 4 * model.config["n_embd"]  # GPT-2's default.
+        return 4 * _stated(model, "n_embd")  # GPT-2's default.
     return width if isinstance(width := model.config.get(key), int) else 0
 
 
@@ -161,7 +170,7 @@ def _feed_forward_blocks(model: Checkpoint) -> list[tuple[object, int, dict[str,
 def _widest_heads(models: Sequence[Checkpoint]) -> _Heads | None:
     """None if there is nothing to pad."""
     known = [model for model in models if {"num_attention_heads", "hidden_size"} <= model.config.keys()]
-    heads = {_Heads.of(model.config): model for model in known}
+    heads = {_Heads.of(model): model for model in known}
     if len(heads) < 2:
         return None
     widest = max(heads, key=lambda own: (own.groups * own.queries, own.groups))

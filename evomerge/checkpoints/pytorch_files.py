@@ -19,6 +19,9 @@ from evomerge.checkpoints.streaming import stream
 from evomerge.errors import InputError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_REPEATED_BYTES = 2**26
+"""The most of a tensor that repeats its stored values, as an expanded buffer does."""
+
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _RESAVE = "Save the model's `state_dict()` with torch.save."
 _STORAGES = {
@@ -53,6 +56,8 @@ def read_pytorch(path: Path) -> tuple[dict[str, torch.Tensor], object]:
         if (tensor := _tensor(value, storages)) is None:
             kind = value.origin if isinstance(value, Inert) else type(value).__name__
             raise InputError(f"{path}: {name} is not a plain tensor ({kind}). Save dense weights, not quantised.")
+        if tensor.nbytes > max(tensor.untyped_storage().nbytes(), _REPEATED_BYTES):
+            raise InputError(f"{path}: {name} has far more entries than the file holds for it. {_RESAVE}")
         tensors[name] = tensor
     dims = content.get("dims")
     return tensors, dims.state if isinstance(dims, Inert) and not dims else dims

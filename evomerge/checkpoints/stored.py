@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.config_file import read_model_config
 from evomerge.checkpoints.espnet_config import config_beside
 from evomerge.checkpoints.folders import find_tensors
 from evomerge.checkpoints.layout import TIED_NAMES
@@ -16,7 +17,6 @@ from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.spellings import standard, unwrapped
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
-from evomerge.files import read_json
 
 
 class _Home(NamedTuple):
@@ -42,7 +42,7 @@ class StoredCheckpoint(Checkpoint):
     @cached_property
     def config(self) -> Mapping[str, Any]:
         if self.folder:
-            return read_json(self.folder / "config.json")
+            return read_model_config(self.folder / "config.json")
         return transformers_config(self._first.dims, self._first.path) if self._is_openai else {}
 
     @cached_property

@@ -52,6 +52,9 @@ def test_loose_files_are_one_model_and_the_first_index_wins_over_them(tmp_path):
         ({"x": ("a", "1")}, {"a": "x.safetensors", "b": "y.safetensors"}, r"y\.safetensors: .* is missing"),
         ({"x": ("a", "1")}, {"b": "x.safetensors"}, "does not hold b"),
         ({"x": ("a", "1")}, {"a": "../x.safetensors"}, "same folder"),
+        ({"x": ("a", "1")}, {"a": "/x.safetensors"}, "same folder"),
+        ({"x": ("a", "1")}, {"a": "inner/x.safetensors"}, "same folder"),
+        ({"x": ("a", "1")}, {"a": ".."}, "same folder"),
         ({}, None, "no weights here"),
     ],
 )
