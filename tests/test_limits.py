@@ -47,7 +47,7 @@ def test_a_file_without_an_end_is_not_read_for_ever():
 
 
 def test_slices_cannot_make_a_model_of_any_depth():
-    slices = [{"sources": [{"model": "a", "layer_range": [0, 10**9]}]}]
+    slices = [{"sources": [{"model": "a", "layer_range": [0, 600]}]}] * 2
     with pytest.raises(InputError, match="the limit is 1,000"):
         Recipe.parse({"merge_method": "passthrough", "slices": slices})
 
