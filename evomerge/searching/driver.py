@@ -115,7 +115,8 @@ class Driver:
                 yield candidate, race.selections(candidate)
 
         ended: dict[int, Trial] = {}
-        for candidate, error in self._scorer.score(entries(), shortcut, race.incumbent, self._tick_in_time):
+        raced = self._scorer.score(entries(), shortcut, race.incumbent, self._tick_in_time, race.samples)
+        for candidate, error in raced:
             number = numbers.pop(id(candidate))
             outcome, failure = (None, str(error)) if error else (race.outcome(candidate), None)
             ended[number] = Trial(number, points[number - first].point, candidate, outcome, failure)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +17,8 @@ from evomerge.searching.retries import Attempts, Fault, Patience, is_out_of_memo
 from evomerge.searching.worker import Correct, Done, Equipment, Task, Transcribe
 
 _TICK_SECONDS = 0.25
+_FEW_WORKERS = 4
+"""So many are seldom idle, and would only get in each other's way with work that may not be needed."""
 
 
 @dataclass(eq=False)
@@ -24,6 +26,7 @@ class Batch:
     task: Task
     transcripts: list[Transcript] | None = None
     attempts: Attempts | None = None
+    begun: bool = False
 
     @property
     def exact_utterances(self) -> int:
@@ -33,11 +36,12 @@ class Batch:
 class Job:
     """Work with one model, in stages. The next stage is asked for once every batch of the last has its transcripts."""
 
-    def __init__(self, stages: Iterator[Sequence[Batch]]) -> None:
+    def __init__(self, stages: Iterator[Sequence[Batch]], foreseen: Collection[Batch] = ()) -> None:
+        """`foreseen` is kept up to date with the batches that the next stage will have, if there is one."""
         self.error: InputError | RunError | None = None
         self.batches: Sequence[Batch] = ()
         self.waiting: deque[Batch] = deque()
-        self._stages = stages
+        self._stages, self._foreseen = stages, foreseen
         self.advance()
 
     @property
@@ -45,10 +49,17 @@ class Job:
         """Empty only when the job has ended."""
         return [] if self.error else [batch for batch in self.batches if batch.transcripts is None]
 
+    @property
+    def spare(self) -> Batch | None:
+        """For a worker that would else be idle."""
+        return next((batch for batch in self._foreseen if not batch.begun), None) if self.unfinished else None
+
     def advance(self) -> None:
-        if not (self.error or self.unfinished):
+        while not (self.error or self.unfinished):
             self.batches = next(filter(None, self._stages), ())
-            self.waiting = deque(self.batches)
+            self.waiting = deque(batch for batch in self.batches if not batch.begun)
+            if not self.batches:
+                return
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,10 @@ class WorkerPool:
     def lanes(self) -> int:
         """How many things the workers can do at once. Zero until they have started."""
         return self._fleet.lanes if self._fleet else 0
+
+    @property
+    def works_ahead(self) -> bool:
+        return bool(self._fleet and len(self._fleet.seats) > _FEW_WORKERS)
 
     @property
     def is_waiting(self) -> bool:
@@ -150,7 +165,8 @@ class WorkerPool:
         return job
 
     def _dispatch(self, fleet: Fleet, jobs: Iterator[Job]) -> None:
-        """A worker stays with the candidate that it has built, then takes a new one, and last helps another worker."""
+        """A worker stays with the candidate that it has built, then takes a new one, then helps another worker, and
+        last works ahead."""
         fleet.tend()
         self._built = {seat: job for seat, job in self._built.items() if seat.actor and job in self._jobs}
         for seat in fleet.seats:
@@ -159,8 +175,12 @@ class WorkerPool:
             if not ((job := self._built.get(seat)) and job.waiting):
                 untaken = next((job for job in self._jobs if job.waiting and job not in self._built.values()), None)
                 job = untaken or self._draw(jobs) or max(self._jobs, key=lambda job: len(job.waiting))
-            if job.waiting and fleet.can_take(seat, job.waiting[0].task):
-                batch, self._built[seat] = job.waiting.popleft(), job
+            if not (job.waiting or job.spare):
+                job = next((job for job in self._jobs if job.spare), job)
+            if (batch := job.waiting[0] if job.waiting else job.spare) and fleet.can_take(seat, batch.task):
+                if job.waiting:
+                    job.waiting.popleft()
+                batch.begun, self._built[seat] = True, job
                 promise = fleet.send(seat, self._sized(batch))
                 self._errands[seat] = _Errand(job, batch, seat.actor, promise, time.monotonic())
 
@@ -221,6 +241,9 @@ class WorkerPool:
         if fault is not Fault.RAISED and self._fleet and errand.actor is seat.actor:
             self._fleet.replace(seat)
             logging.getLogger("evomerge").warning(f"A worker is replaced: {error}.")
+        if batch not in job.batches:  # It was begun ahead. If it is needed after all, it gets its tries then.
+            batch.begun = False
+            return
         batch.attempts = batch.attempts or Attempts(1)
         if batch.attempts.allow_another(fault) and not job.error:
             job.waiting.appendleft(batch)

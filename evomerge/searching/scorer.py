@@ -1,10 +1,12 @@
 """Having the workers decode what the results lack."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
 
 from evomerge.errors import InputError, RunError
+from evomerge.evaluation.counts import Scored
 from evomerge.evaluation.evaluator import Screens, Shortcut, in_batches
 from evomerge.evaluation.pieces import pieces_of
 from evomerge.searching.pool import Batch, Job, WorkerPool
@@ -12,9 +14,11 @@ from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.results import Key, Results
 from evomerge.searching.samples import Selection
 from evomerge.searching.worker import KEPT_FEATURES, Transcribe
+from evomerge.store.summary import Split
 
 Failure = InputError | RunError | None
 Tick = Callable[[], None]
+_Batches = dict[tuple[Key, ...], Batch]
 
 
 def _evenly(keys: Sequence[Key], size: int) -> list[Sequence[Key]]:
@@ -41,16 +45,20 @@ class Scorer:
         shortcut: Shortcut | None,
         neighbour: Candidate | None,
         tick: Tick,
+        course: Sequence[Selection] = (),
     ) -> Iterator[tuple[Candidate, Failure]]:
         """Yields candidates in the order of finishing. The neighbour's transcripts are the drafts.
 
-        A candidate's next selection is drawn once it has results on the last, and so may depend on them.
+        A candidate's next selection is drawn once it has results on the last, and so may depend on them. If
+        they follow a `course`, idle workers begin the next before it is drawn. That changes no result.
         """
         begun: dict[Job, Candidate] = {}
 
         def jobs() -> Iterator[Job]:
             for candidate, selections in entries:
-                job = Job(self._stages(candidate, selections, shortcut, neighbour))
+                foreseen: _Batches = {}
+                stages = self._stages(candidate, selections, shortcut, neighbour, course, foreseen)
+                job = Job(stages, foreseen.values())
                 begun[job] = candidate
                 yield job
 
@@ -77,28 +85,48 @@ class Scorer:
         selections: Iterable[Selection],
         shortcut: Shortcut | None,
         neighbour: Candidate | None,
+        course: Sequence[Selection],
+        foreseen: _Batches,
     ) -> Iterator[list[Batch]]:
-        results, evaluator = self._results, self._problem.evaluator
-        cut = in_batches if shortcut or getattr(evaluator, "slow_to_start", False) else _evenly
+        results = self._results
         for selection in selections:
             split = selection.split
             if not shortcut:
                 results.recall(candidate, selection)
             drafts = {**results.of(neighbour, split), **results.of(neighbour, split, shortcut)} if neighbour else {}
             drafts |= results.of(candidate, split)
+            cut = partial(self._batches, candidate, split, shortcut, drafts)
             # Some at a time, so that the features of a large set are not all in memory.
             for keys in in_batches(results.missing(candidate, selection, shortcut), KEPT_FEATURES):
-                batches = [
-                    Batch(
-                        Transcribe(
-                            candidate.recipe,
-                            [self._prepared(split, *key) for key in some],
-                            [drafts[key].tokens if key in drafts else () for key in some],
-                            shortcut,
-                        )
-                    )
-                    for some in cut(keys, evaluator.batch_size)
-                ]
+                batches = [foreseen.get(some, batch) for some, batch in cut(keys).items()]
+                foreseen.clear()
+                following = next((after for one, after in pairwise(course) if one is selection), None)
+                if following and self._workers.works_ahead:
+                    due = set(selection.keys)
+                    later = [key for key in results.missing(candidate, following, shortcut) if key not in due]
+                    foreseen |= cut(later[:KEPT_FEATURES])
                 yield batches
                 transcripts = [transcript for batch in batches for transcript in batch.transcripts or ()]
                 results.add(candidate, split, shortcut, zip(keys, transcripts, strict=True))
+
+    def _batches(
+        self,
+        candidate: Candidate,
+        split: Split,
+        shortcut: Shortcut | None,
+        drafts: Mapping[Key, Scored],
+        keys: Sequence[Key],
+    ) -> _Batches:
+        evaluator = self._problem.evaluator
+        cut = in_batches if shortcut or getattr(evaluator, "slow_to_start", False) else _evenly
+        return {
+            tuple(some): Batch(
+                Transcribe(
+                    candidate.recipe,
+                    [self._prepared(split, *key) for key in some],
+                    [drafts[key].tokens if key in drafts else () for key in some],
+                    shortcut,
+                )
+            )
+            for some in cut(keys, evaluator.batch_size)
+        }

@@ -1,6 +1,6 @@
 """How busy a search keeps 16 actors on four nodes, and what a trial costs the driver as they add up.
 
-python -m experiments.cluster.scaling speed-up RESULT.json [--trials 100] [--batch-sizes 8 2]
+python -m experiments.cluster.scaling speed-up RESULT.json [--trials 100]
 python -m experiments.cluster.scaling driver RESULT.json [--trials 2050]
 """
 
@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import evomerge
 from evomerge.searching.trials import TrialLog
@@ -23,29 +23,53 @@ NODES, ACTORS = 4, 16
 _WINDOW = 50
 
 
-def speed_up(folder: Path, cluster: Cluster, trials: int, batch_size: int) -> dict[str, Any]:
-    """From when the last actor has started until the winner is fixed. One actor would need the sum of the sleeps."""
+class Sleep(NamedTuple):
+    actor: str
+    batch: str
+    start: float
+    end: float
+
+
+def sleeps_of(
+    folder: Path, seconds: tuple[int, int], trials: int, address: str, workers: int
+) -> tuple[list[Sleep], float]:
+    """Of a search in a new run folder, and when its winner was fixed."""
     (log := folder / "sleeps").unlink(missing_ok=True)
-    study, fixed = write_study(folder, (1, 3), batch_size, trials=trials), []
+    study, fixed = write_study(folder, seconds, 8, trials=trials, workers=workers), []
 
     def watch(progress: evomerge.Progress) -> None:
         if progress.winner_fixed:
             fixed.append(time.time())
 
-    evomerge.search(study, run := folder / f"run-{batch_size}", ray_address=cluster.address, on_progress=watch)
-    sleeps = [(pid, float(start), float(end)) for pid, start, end in map(str.split, log.read_text().splitlines())]
-    firsts = {pid: start for pid, start, _ in sorted(sleeps, key=lambda sleep: -sleep[1])}
-    begin, end = max(firsts.values()), fixed[0]
-    slept = sum(max(0, min(stop, end) - max(start, begin)) for _, start, stop in sleeps)
+    evomerge.search(study, folder / f"run-{workers}", ray_address=address, on_progress=watch)
+    rows = map(str.split, log.read_text().splitlines())
+    return [Sleep(actor, batch, float(start), float(end)) for actor, batch, start, end in rows], fixed[0]
+
+
+def speed_up(folder: Path, cluster: Cluster, trials: int) -> dict[str, Any]:
+    """From when the last actor has started until the winner is fixed.
+
+    One actor would need the sum of the sleeps, less those of batches that were begun ahead in vain. A search with one
+    actor and no sleep tells which those are.
+    """
+    needed = {sleep.batch for sleep in sleeps_of(folder, (0, 0), trials, cluster.address, 1)[0]}
+    sleeps, end = sleeps_of(folder, (1, 3), trials, cluster.address, ACTORS)
+    alone, together = (
+        [(t.point, t.outcome) for t in TrialLog(folder / f"run-{n}/study.db").trials] for n in (1, ACTORS)
+    )
+    firsts = {sleep.actor: sleep.start for sleep in sorted(sleeps, key=lambda sleep: -sleep.start)}
+    begin = max(firsts.values())
+    spans = [(sleep.batch, max(0, min(sleep.end, end) - max(sleep.start, begin))) for sleep in sleeps]
+    useful = sum(seconds for batch, seconds in dict(spans).items() if batch in needed)
     return {
         "actors": len(firsts),
         "trials": trials,
-        "utterances a trial": round(
-            fmean(t.outcome.utterances for t in TrialLog(run / "study.db").trials if t.outcome)
-        ),
+        "same trials as with one actor": alone == together,
+        "utterances a trial": round(fmean(outcome.utterances for _, outcome in together if outcome)),
         "seconds": round(end - begin, 1),
-        "seconds slept": round(slept, 1),
-        "share of linear": round(slept / (end - begin) / ACTORS, 3),
+        "seconds slept": round(sum(seconds for _, seconds in spans), 1),
+        "seconds for one actor": round(useful, 1),
+        "share of linear": round(useful / (end - begin) / ACTORS, 3),
     }
 
 
@@ -73,7 +97,6 @@ def main() -> None:
     parser.add_argument("measure", choices=("speed-up", "driver"))
     parser.add_argument("result", type=Path)
     parser.add_argument("--trials", type=int)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sys.path.append(scratch)
@@ -85,10 +108,7 @@ def main() -> None:
                 os.environ |= cluster.environment
                 for _ in range(NODES):
                     cluster.add(cores=ACTORS // NODES)
-                result = {
-                    f"batches of {size}": speed_up(Path(scratch), cluster, args.trials or 100, size)
-                    for size in args.batch_sizes
-                }
+                result = speed_up(Path(scratch), cluster, args.trials or 100)
     write_result(args.result, {"processor": processor(), **result})
 
 

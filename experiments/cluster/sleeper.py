@@ -63,7 +63,7 @@ class Sleeper:
         started = time.time()
         time.sleep(random.uniform(*self._seconds))
         with open(self._log, "a") as file:
-            file.write(f"{os.getpid()} {started} {time.time()}\n")
+            file.write(f"{os.getpid()} {self._seed}:{prepared[0][1]} {started} {time.time()}\n")
         return [Transcript(self._heard(*clip), ()) for clip in prepared]
 
     def _heard(self, domain: int, clip: int) -> str:

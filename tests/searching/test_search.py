@@ -46,7 +46,9 @@ def finished(study, tmp_path_factory):
         if not progress.winner_fixed:
             seen["files"] += [file.name for file in run.rglob("*")]
 
-    return run, evomerge.search(study, run, trials=TRIALS, workers=2, on_progress=watch), seen
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("evomerge.searching.pool._FEW_WORKERS", 1)  # They work ahead, as many would.
+        return run, evomerge.search(study, run, trials=TRIALS, workers=2, on_progress=watch), seen
 
 
 def test_the_summary_has_the_winner_and_every_baseline(finished):
