@@ -103,7 +103,7 @@ def _private() -> Iterator[ModuleType]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {"HOME": str(Path.home()), **_WORKER_SETTINGS}
         try:
-            with _environment({"HOME": home, sentry.MARK: home}), _sigterm_held_back():
+            with _environment({"HOME": home, **sentry.marks(home)}), _sigterm_held_back():
                 _init(
                     ray,
                     address="local",

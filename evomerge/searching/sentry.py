@@ -12,15 +12,18 @@ from contextlib import suppress
 
 import psutil
 
-MARK = "EVOMERGE_RAY_HOME"
-"""The variable by which Ray's processes are known. Its value is the folder."""
-
+_MARK = "EVOMERGE_RAY_HOME"
 _PASSES = 200
+
+
+def marks(home: str) -> dict[str, str]:
+    """The variables by which Ray's processes are known. Without the second, their titles would overwrite the first."""
+    return {_MARK: home, "SPT_NOENV": "1"}
 
 
 def clear_up(home: str) -> None:
     for _ in range(_PASSES):  # A process may have started another since it was listed.
-        marked = [one for one in psutil.process_iter(["environ"]) if (one.info["environ"] or {}).get(MARK) == home]
+        marked = [one for one in psutil.process_iter(["environ"]) if (one.info["environ"] or {}).get(_MARK) == home]
         if not marked:
             break
         for process in marked:

@@ -15,7 +15,7 @@ from typing import Self
 
 import psutil
 
-from evomerge.searching.sentry import MARK, clear_up
+from evomerge.searching.sentry import clear_up, marks
 
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 _ANY_PORT = ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")
@@ -51,9 +51,10 @@ class Cluster:
         """By their home folders. The head comes first."""
 
     def __enter__(self) -> Self:
-        head = ["--head", f"--port={self._port}", "--num-cpus=0", "--include-dashboard=false"]
+        head = ["-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", "--head", "--num-cpus=0"]
+        head += [f"--port={self._port}", "--include-dashboard=false", f"--object-store-memory={2**27}"]
         try:
-            self._start([*head, f"--temp-dir={self._folder}"], ())
+            self._start([*head, f"--temp-dir={self._folder}", *(f"--{name}=0" for name in _ANY_PORT)], ())
         except BaseException:
             self.__exit__()
             raise
@@ -65,8 +66,8 @@ class Cluster:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def add(self, cores: int = 1, gigabytes: int = 8) -> Path:
-        flags = [f"--address={self.address}", f"--num-cpus={cores}", f"--memory={gigabytes * 10**9}"]
-        return self._start(flags, self._hidden)
+        program = str(Path(__file__).with_name("node.py"))
+        return self._start([program, self.address, str(cores), str(gigabytes)], self._hidden)
 
     def kill(self, home: Path) -> None:
         """With its disk."""
@@ -76,14 +77,13 @@ class Cluster:
     def processes(self) -> list[psutil.Process]:
         return [child for node in self.nodes.values() for child in psutil.Process(node.pid).children(recursive=True)]
 
-    def _start(self, flags: list[str], hidden: Sequence[Path]) -> Path:
+    def _start(self, arguments: list[str], hidden: Sequence[Path]) -> Path:
         home = Path(tempfile.mkdtemp(dir=self._folder))
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
-        command += [*flags, f"--object-store-memory={2**27}", *(f"--{name}=0" for name in _ANY_PORT)]
+        command = [sys.executable, "-u", *arguments]
         for folder in hidden:
             command = [*OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder), *command]
-        own = {"HOME": str(home), "EVOMERGE_HOME": str(home), MARK: str(home)}
+        own = {"HOME": str(home), "EVOMERGE_HOME": str(home), **marks(str(home))}
         with (log := home / "log").open("w") as file:
             self.nodes[home] = subprocess.Popen(command, env=self.environment | own, stdout=file, stderr=file)
         while "Ray runtime started" not in log.read_text():

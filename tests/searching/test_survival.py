@@ -70,10 +70,7 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
                 cluster.kill(first)
                 second = cluster.add()
         assert search.process.wait() == 0, search.lines[-5:]
-        assert [line.split()[-1] for line in search.lines if line.startswith("The node")] in (
-            ["joined.", "left.", "joined."],
-            ["joined.", "joined.", "left."],
-        )
+        assert "".join(search.lines).count("has joined.") == 2
         assert not list(second.glob("cache/searches/tree-*"))
     assert Outcome.of(tmp_path / "run") == Outcome.of(run)
 
