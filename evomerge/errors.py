@@ -21,6 +21,10 @@ class RunError(_Shown):
     """The input was accepted, but the work failed. Exit status 1."""
 
 
+class Halted(RunError):
+    """The machines are at fault, and no candidate. The same command goes on once that is mended."""
+
+
 def is_disk_full(error: BaseException) -> bool:
     """By its words, which are all that SQLite, safetensors and a study's own program pass on."""
     return any(words in str(error) for words in ("No space left", "Disk quota exceeded", "disk is full"))

@@ -113,6 +113,8 @@ def staged(target: Path, durable: bool = True) -> Iterator[Path]:
 def sweep(folder: Path, pattern: str) -> None:
     """Clear up after killed processes that were staging the targets with this pattern. None may be at work now."""
     for scratch in folder.glob(f".{pattern}.{'?' * 8}"):
+        if not scratch.is_dir() or not all(entry.name.startswith(("new", "old")) for entry in scratch.iterdir()):
+            continue  # The user's own.
         target = scratch.with_name(scratch.stem[1:])
         if (scratch / "old").exists() and not target.exists():
             (scratch / "old").rename(target)

@@ -116,8 +116,8 @@ def foreign_entries(folder: Path) -> list[Path]:
     ]
 
 
-def holds_weights(folder: Path) -> bool:
-    return bool(_weight_patterns(folder))
+def weight_files(folder: Path) -> list[Path]:
+    return sorted({file for pattern in _weight_patterns(folder) for file in folder.glob(pattern) if file.is_file()})
 
 
 def _weight_patterns(folder: Path) -> tuple[str, ...]:

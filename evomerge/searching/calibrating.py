@@ -16,6 +16,7 @@ from evomerge.searching.domains import Data
 from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.space import BASE
 from evomerge.searching.study import Study
+from evomerge.searching.tampering import Seal
 from evomerge.searching.worker import Calibrate
 from evomerge.speech.overlap import shared
 from evomerge.store.cache import Cache
@@ -100,7 +101,9 @@ class Calibrator:
         self._names = {name: folder.statistics_name(self._keys[name]) for name in self._sets}
         self.statistics |= {name: Statistics(folder.path.resolve() / file) for name, file in self._names.items()}
 
-    def complete(self, record: RunRecord, cache: Cache, workers: WorkerPool, tick: Callable[[], None]) -> None:
+    def complete(
+        self, record: RunRecord, cache: Cache, workers: WorkerPool, seal: Seal, tick: Callable[[], None]
+    ) -> None:
         """Compute the statistics that neither the run nor the cache has, and pin them all in the record."""
         begun: dict[Job, str] = {}
 
@@ -113,6 +116,7 @@ class Calibrator:
                     yield job
 
         for job in workers.run(jobs(), tick):
+            seal.check()
             name = begun.pop(job)
             if job.error:
                 raise type(job.error)(f"{name} could not be calibrated: {job.error}")

@@ -35,6 +35,11 @@ _PROMISING = 1.0
 """The lead, in standard errors, for which a trial is made a finalist while the search goes on."""
 
 
+def _may_be_blameless(trial: Trial) -> bool:
+    """Whether it failed in a way that the machine could cause."""
+    return bool(trial.failure and not trial.failure.startswith(DISCARDED))
+
+
 class Driver:
     def __init__(
         self,
@@ -120,9 +125,13 @@ class Driver:
             number = numbers.pop(id(candidate))
             outcome, failure = (None, str(error)) if error else (race.outcome(candidate), None)
             ended[number] = Trial(number, points[number - first].point, candidate, outcome, failure)
-            while len(log.trials) in ended:
+            while len(log.trials) in ended and not _may_be_blameless(ended[len(log.trials)]):
                 log.append(ended.pop(len(log.trials)))
             budget.book()
+        if ended:
+            self._scorer.check_health(race.incumbent, ended[len(log.trials)].failure, self._tick_in_time)
+            for number in sorted(ended):
+                log.append(ended[number])
 
     def _promote(self, trial: Trial, on_schedule: bool) -> None:
         if self.judge.confirms(trial, next(iter(self._shortcuts), None), self._tick_in_time):
@@ -144,10 +153,9 @@ class Driver:
         return next(iter(self._shortcuts), None)
 
     def _check_failures(self, trials: Sequence[Trial]) -> None:
-        faults = [trial.failure and not trial.failure.startswith(DISCARDED) for trial in trials]
-        if len(trials) >= POPULATION and all(faults) and trials[-1].number >= self._inherited:
+        if len(trials) >= POPULATION and all(map(_may_be_blameless, trials)) and trials[-1].number >= self._inherited:
             raise RunError(
-                f"{len(trials)} trials in a row failed, the last with {trials[-1].failure}. "
+                f"all {len(trials)} trials of a generation failed, the last with {trials[-1].failure}. "
                 "Mend that (if memory ran out, lower --workers); the same command then goes on."
             )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from evomerge.errors import InputError, RunError
+from evomerge.errors import Halted, InputError
 from evomerge.searching.seating import Room
 from evomerge.searching.shipping import Cargo, Courier, Guest
 from evomerge.searching.worker import Equipment, Task, Transcribe, Worker
@@ -17,10 +17,6 @@ _LOOK_SECONDS = 1
 _START_ATTEMPTS = 4
 _WAIT_SECONDS = 900
 """With no worker, and no file on its way to one."""
-
-
-class Halted(RunError):
-    """The machines are at fault, and no candidate. The same command goes on once that is mended."""
 
 
 @dataclass(eq=False)
@@ -53,8 +49,9 @@ class Seat:
 
 
 class Fleet:
-    def __init__(self, ray: Any, equipment: Equipment, wanted: int | None) -> None:
-        """`wanted` is a number of workers for all the nodes together."""
+    def __init__(self, ray: Any, equipment: Equipment, wanted: int | None, is_private: bool) -> None:
+        """`wanted` is a number of workers for all the nodes together. To a private Ray no node will be added."""
+        self._is_private = is_private
         self._ray, self._equipment, self._wanted = ray, equipment, wanted
         self._home = ray.get_runtime_context().get_node_id()
         self._nodes: dict[str, _Node] = {}
@@ -103,7 +100,11 @@ class Fleet:
     def collect(self, seat: Seat, task: Task) -> None:
         """The file that a task has written."""
         if (courier := seat.node.courier) and not isinstance(task, Transcribe):
-            courier.collect(task.path)
+            try:
+                courier.collect(task.path)
+            except self._ray.exceptions.RayError:
+                self._vacate(seat.node)  # It gets a new depot.
+                raise
 
     def replace(self, seat: Seat) -> None:
         if seat.actor:
@@ -123,9 +124,9 @@ class Fleet:
         for id in sorted(alive.keys() - self._nodes.keys() - self._refused.keys()):
             self._admit(id, alive[id], first)
         self._assign()
-        if first and not self._nodes and self._refused:
+        if self._is_private and not self._nodes and self._refused:
             raise InputError(f"no worker can be started: {next(iter(self._refused.values()))}.")
-        if first and self._wanted and 0 < len(self.seats) < self._wanted:
+        if first and self._is_private and self._wanted and 0 < len(self.seats) < self._wanted:
             need = next(iter(self._nodes.values())).room.least_memory
             _say(f"Memory holds {len(self.seats)} workers of {need / 1e9:.1f} GB, and not {self._wanted}.")
 
@@ -147,16 +148,23 @@ class Fleet:
             self._nodes[id] = _Node(id, name, room)
             if not quietly:
                 _say(f"The node {name} has joined.")
+        if id in self._refused and not self._is_private:
+            _say(f"A node gets no worker: {self._refused[id]}.")
 
     def _assign(self) -> None:
         """Seats go where the cores are least taken. A node that has started its workers keeps their number."""
         fresh = [node for node in self._nodes.values() if not node.seats]
         while not self._wanted or len(self.seats) < self._wanted:
-            free = [node for node in fresh if len(node.seats) < (node.room.most if self._wanted else node.room.usual)]
+            free = [node for node in fresh if len(node.seats) < self._most_on(node.room)]
             if not free:
                 return
             node = min(free, key=lambda node: (len(node.seats) / node.room.cores, node.id != self._home))
             node.seats.append(Seat(node))
+
+    def _most_on(self, room: Room) -> int:
+        if not self._wanted:
+            return room.usual
+        return room.most if self._is_private else min(room.most, room.cores)  # The rest are for nodes yet to come.
 
     def _stock(self, node: _Node) -> None:
         if node.id == self._home:
@@ -193,7 +201,7 @@ class Fleet:
                 self._fail(node, error)
 
     def _fail(self, node: _Node, error: Exception) -> None:
-        node.failures += 1
+        node.failures += any(entry["Alive"] and entry["NodeID"] == node.id for entry in self._ray.nodes())
         if node.failures < _START_ATTEMPTS + len(node.seats):
             return
         self._vacate(node)

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from evomerge.errors import InputError, RunError, is_disk_full
+from evomerge.errors import Halted, InputError, RunError, is_disk_full
 from evomerge.evaluation.evaluator import Shortcut
 from evomerge.searching.budget import Budget, OutOfTime
-from evomerge.searching.fleet import Halted
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.racing import Outcome, Race
 from evomerge.searching.refitter import Refitter
@@ -169,6 +168,7 @@ class Judge:
         self.standings.admit(None, self._base)
 
     def _fail(self, trial: Trial, reason: str) -> None:
+        self._scorer.check_health(self.incumbent.candidate, reason, self._tick)
         self.failures[trial.number] = reason
         self._budget.book()
 

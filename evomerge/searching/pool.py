@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from evomerge.errors import InputError, RunError, is_disk_full
+from evomerge.errors import Halted, InputError, RunError, is_disk_full
 from evomerge.evaluation.evaluator import Transcript
-from evomerge.searching.fleet import Fleet, Halted, Seat
-from evomerge.searching.ray_start import running_ray
+from evomerge.searching.fleet import Fleet, Seat
+from evomerge.searching.ray_start import is_running, running_ray
 from evomerge.searching.retries import Attempts, Fault, Patience, is_out_of_memory
 from evomerge.searching.worker import Correct, Done, Equipment, Task, Transcribe
 
@@ -89,7 +89,8 @@ class WorkerPool:
         """Whose weights each holds."""
 
         self._at_once = math.inf
-        """The most clips that memory has proved to hold."""
+        self._cramped: list[int] = []
+        """How many clips memory held, each time that it had run out. Once may be another program's doing."""
 
         self._timed_seconds, self._timed_utterances = 0.0, 0
         self.exact_utterances_done = 0
@@ -152,8 +153,9 @@ class WorkerPool:
         self._stack.close()
 
     def _start(self) -> Fleet:
+        is_private = not (self._address or is_running())
         self._ray = self._stack.enter_context(running_ray(self._address))
-        self._fleet = Fleet(self._ray, self._equipment, self._wanted)
+        self._fleet = Fleet(self._ray, self._equipment, self._wanted, is_private)
         self._stack.callback(self._fleet.close)
         own_limit = getattr(self._equipment.evaluator, "time_limit", 0)
         self._patience = Patience(self._timeout, self._equipment.model_bytes, own_limit)
@@ -226,7 +228,9 @@ class WorkerPool:
         batch.transcripts = done.transcripts
         self._patience.note(batch.task, done.seconds)
         if batch.attempts and batch.attempts.ran_out and isinstance(batch.task, Transcribe):
-            self._at_once = min(self._at_once, batch.attempts.at_once)
+            self._cramped = [*self._cramped[-1:], batch.attempts.at_once]
+            if len(self._cramped) > 1:
+                self._at_once = max(self._cramped)
         self.exact_utterances_done += batch.exact_utterances
         if seat.warm and batch.exact_utterances:
             self._timed_seconds += done.seconds

@@ -27,6 +27,7 @@ from evomerge.searching.modules import borrows_head, default_modules, has_own_he
 from evomerge.searching.objective import Objective
 from evomerge.searching.space import ALL_METHODS, BASE, REFERENCE, Point, SearchSpace
 from evomerge.searching.study import Plugins, SearchOptions, Study
+from evomerge.searching.tampering import Seal
 from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import all_strategies, find_strategy, load_file
 from evomerge.tensors.device import choose_device
@@ -113,6 +114,11 @@ class Problem:
             self.notes.append(_NO_AUDIO)
 
     @cached_property
+    def seal(self) -> Seal:
+        """From its first use on, which fetches the weights."""
+        return Seal(file for model in self.checkpoints.values() for file in model.files)
+
+    @cached_property
     def baselines(self) -> dict[str, Candidate]:
         """The base comes first. Calibration must be complete."""
         return {name: self._candidate(name, recipe) for name, recipe in self.baseline_recipes.items()}
@@ -128,6 +134,9 @@ class Problem:
     def inputs(self) -> dict[str, Any]:
         """What a run cannot be resumed without, by its place in the study."""
         study = self.study
+        decoder = (
+            "the files of evaluator.command" if study.evaluator.command else "decoding files of the reference model"
+        )
         inputs: dict[str, Any] = {
             "out_dtype": study.out_dtype,
             "device": self.device,
@@ -135,7 +144,7 @@ class Problem:
             **{f"search.{key}": getattr(self.options, key) for key in ("seed", "sample", "screening", "sampler")},
             **{f"evaluator.{key}": value for key, value in study.evaluator.model_dump(exclude={"timeout"}).items()},
             **{f"space.{key}": value for key, value in study.space.model_dump().items()},
-            "decoding files of the reference model": self.evaluator.fingerprint,
+            decoder: self.evaluator.fingerprint,
         }
         for name, keys in self._model_keys().items():
             inputs[".".join(map(str, keys))] = self.checkpoints[name].fingerprint

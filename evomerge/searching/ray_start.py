@@ -66,10 +66,14 @@ def cluster_address(given: str | None) -> str | None:
     return address
 
 
+def is_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 @contextmanager
 def running_ray(address: str | None) -> Iterator[ModuleType]:
     """If the calling program has started Ray, that one, which is left running."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_running():
         yield sys.modules["ray"]
         return
     with _environment(_SETTINGS), _cluster(address) if address else _private() as ray:

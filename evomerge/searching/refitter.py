@@ -70,6 +70,7 @@ class Refitter:
         if not (path.exists() or self._cache.fetch(key, path)):
             task = Correct(recipe, [clips.prepare() for clips in sets], path)
             [job] = self._workers.run(iter([Job(iter([[Batch(task)]]))]), tick)
+            problem.seal.check()
             if job.error:
                 raise job.error
             self._cache.keep(key, path)

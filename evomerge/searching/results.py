@@ -64,6 +64,7 @@ class Results:
     def add(
         self, candidate: Candidate, split: Split, shortcut: Shortcut | None, heard: Iterable[tuple[Key, Transcript]]
     ) -> None:
+        self._problem.seal.check()
         part, data = _part(split, shortcut), self._problem.data[split]
         results = self._held(candidate.fingerprint, part)
         new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in heard}

@@ -1,12 +1,12 @@
 """When a batch counts as hung, and how often and in what size a failed one is tried again."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 
-import torch
-
 from evomerge.searching.worker import Task, Transcribe
 
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
 _LEAST_SECONDS, _SECONDS_PER_GB = 600, 600
 _SLOWEST = 20
 """A task may take so many times as long as any of its kind has."""
@@ -28,8 +28,8 @@ _STRIKES = {Fault.RAISED: 2, Fault.HUNG: 2, Fault.DIED: 1, Fault.OUT_OF_MEMORY: 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocator for the CPU raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    """PyTorch's allocator for the CPU raises a plain RuntimeError, and a study's command can only print it."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 @dataclass

@@ -7,9 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 from evomerge.checkpoints.card_file import CARD_NAME, write_card
-from evomerge.checkpoints.writer import foreign_entries, holds_weights
+from evomerge.checkpoints.writer import foreign_entries, weight_files
 from evomerge.errors import InputError, RunError, is_disk_full
-from evomerge.files import hash_values, staged, write_json
+from evomerge.files import hash_file, hash_values, staged, sync, write_json
 from evomerge.merging.model_card import model_card
 from evomerge.merging.provenance import named_models
 from evomerge.merging.publishing import publish
@@ -45,7 +45,7 @@ def run_search(
     problem: Problem, out: Path, started: float, listener: Listener | None, address: str | None = None
 ) -> Summary:
     """`address` is that of a Ray cluster."""
-    folder, cache = RunFolder(out), Cache()
+    folder, cache, seal = RunFolder(out), Cache(), problem.seal
     for model in problem.checkpoints.values():
         if any(file.resolve().is_relative_to(folder.best_model.resolve()) for file in model.files):
             raise InputError(f"{model.label} is an input, and this search would replace it. Use another --out.")
@@ -58,14 +58,23 @@ def run_search(
             deferred_interrupt() as stop,
             closing(WorkerPool(equipment, problem.options.workers, address, problem.options.timeout)) as workers,
         ):
-            return _Run(problem, folder, cache, record, workers, started, stop, listener).complete()
+            try:
+                return _Run(problem, folder, cache, record, workers, started, stop, listener).complete()
+            finally:
+                if seal.broken:
+                    workers.close()
+                    folder.drop_unpinned_statistics(record)
     except (InputError, RunError, OSError) as error:
         if not is_disk_full(error):
             raise
         raise RunError(
-            f"a disk is full, that of {out} or of the temporary files. Free some space; the same command then goes "
-            f"on, with no trial lost. The cause: {error}"
+            f"a disk is full, that of {out}, of the temporary files or of a node's cache. Free some space; the same "
+            f"command then goes on, with no trial lost. The cause: {error}"
         ) from None
+
+
+def _hashes(model: Path) -> dict[str, str]:
+    return {file.name: hash_file(file) for file in weight_files(model)}
 
 
 class _Run:
@@ -84,6 +93,8 @@ class _Run:
         self._budget = Budget(problem, folder, record, cache, workers, started)
         self._record, self._stop, self._listener = record, stop, listener
         self._log = TrialLog(folder.database, problem.space.dimensions)
+        if any(number >= len(self._log.trials) for number in record.finalists):
+            raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
         self._results = Results(problem, folder, cache)
         self._scorer = Scorer(problem, self._results, workers)
         self._driver: Driver | None = None
@@ -95,7 +106,9 @@ class _Run:
             logging.getLogger("evomerge").warning(note)
         try:
             try:
-                self._problem.calibrator.complete(self._record, self._cache, self._workers, self._tick)
+                self._problem.calibrator.complete(
+                    self._record, self._cache, self._workers, self._problem.seal, self._tick
+                )
                 self._folder.save_record(self._record)
                 self._final_work = self._count_final_work(None)
                 self._driver = driver = self._new_driver()
@@ -124,19 +137,23 @@ class _Run:
         folder, leader = self._folder, driver.judge.standings.ranking[0]
         winner, recipe = leader.candidate, self._standalone(leader)
         key = hash_values(recipe.content())
-        if self._record.exported != key or not (folder.best_recipe.exists() and holds_weights(folder.best_model)):
+        weights = _hashes(folder.best_model)
+        is_altered = bool(self._record.exported) and weights != self._record.exported_weights
+        if self._record.exported != key or is_altered or not folder.best_recipe.exists():
             parents = {self._record.models[n]: self._problem.checkpoints[n] for n in named_models(winner.recipe)}
             with staged(folder.best_recipe) as new_recipe, staged(folder.best_model) as new_model:
                 publish(self._problem.engine.build(winner.recipe), recipe, parents, new_model, shown=folder.best_model)
                 recipe.save(new_recipe)
+                self._problem.seal.check()
+                sync(new_model)
                 # While the files are replaced, nothing may claim that they are those of an earlier winner.
                 self._record.exported = None
                 folder.save_record(self._record)
                 for stale in (folder.summary, folder.best_recipe):
                     stale.unlink(missing_ok=True)
-                if foreign_entries(folder.best_model):
+                if foreign_entries(folder.best_model) or (is_altered and weights):
                     folder.set_best_aside()
-            self._record.exported = key
+            self._record.exported, self._record.exported_weights = key, _hashes(folder.best_model)
             folder.save_record(self._record)
         self._summarise(driver, complete=False)
 

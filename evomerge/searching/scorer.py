@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
 
-from evomerge.errors import InputError, RunError
+from evomerge.errors import Halted, InputError, RunError
 from evomerge.evaluation.counts import Scored
 from evomerge.evaluation.evaluator import Screens, Shortcut, in_batches
 from evomerge.evaluation.pieces import pieces_of
@@ -78,6 +78,16 @@ class Scorer:
         for candidate, error in self.score(((c, [selection]) for c in distinct), shortcut, neighbour, tick):
             if error:
                 raise type(error)(f"{candidate.label} could not be scored: {error}")
+
+    def check_health(self, known: Candidate, failure: object, tick: Tick) -> None:
+        """Before a candidate is blamed for good: can one that has been scored in full still be decoded?"""
+        clip = self._batches(known, "dev", None, {}, self._results.dev.keys[:1])
+        [job] = self._workers.run(iter([Job(iter([list(clip.values())]))]), tick)
+        if job.error:
+            raise Halted(
+                f"decoding has begun to fail, also for a model that was scored before, so no trial is blamed. Once "
+                f"that is mended, the same command goes on. The error: {failure}"
+            )
 
     def _stages(
         self,

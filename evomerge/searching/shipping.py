@@ -10,6 +10,7 @@ import pickle
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ _READ_BY_NAME = ("*.json", "adapter.*.safetensors")
 """What is looked for in a model's folder, beside its companions."""
 
 _PARTING_SECONDS = 5
+_ANSWER_SECONDS = 900
+"""For a depot, which may have to hash a large file."""
 
 
 class Cargo:
@@ -79,12 +82,13 @@ class Courier:
         self._ray, self._thread = ray, ThreadPoolExecutor(1)
         self._depot = ray.remote(Depot).options(num_cpus=0, scheduling_strategy=placement).remote()
         self._opening = self._depot.open.remote(library_versions(), cargo.folders)
+        self._get = partial(ray.get, timeout=_ANSWER_SECONDS)
         self._sent: set[str] = set()
         self._delivery: Future[None] | None = None
 
     @property
     def root(self) -> Path:
-        return self._ray.get(self._opening)
+        return self._get(self._opening)
 
     def delivers(self, files: dict[str, tuple[Path, str]]) -> bool:
         """Whether the node has them all. If not, they are on their way. Raises what a delivery failed with."""
@@ -100,7 +104,7 @@ class Courier:
     def collect(self, path: Path) -> None:
         """A file that a worker on the node has written."""
         with staged(path) as new, new.open("wb") as file:
-            while chunk := self._ray.get(self._depot.read.remote(os.path.abspath(path), file.tell())):
+            while chunk := self._get(self._depot.read.remote(os.path.abspath(path), file.tell())):
                 file.write(chunk)
 
     def close(self) -> None:
@@ -109,7 +113,7 @@ class Courier:
         self._thread.shutdown()
 
     def _send(self, files: dict[str, tuple[Path, str]]) -> None:
-        get, depot = self._ray.get, self._depot
+        get, depot = self._get, self._depot
         get(self._opening)
         for name, (path, digest) in files.items():
             if not get(depot.has.remote(name, digest)):

@@ -99,7 +99,7 @@ def _create(database: Path) -> None:
 def _explained(database: Path) -> Iterator[None]:
     try:
         yield
-    except (SQLAlchemyError, StorageInternalError) as error:
+    except (SQLAlchemyError, StorageInternalError, KeyError) as error:
         cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
         raise RunError(f"{database} could not be used ({cause}). Check the disk, or restore the file.") from None
 

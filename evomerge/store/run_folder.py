@@ -50,6 +50,9 @@ class RunRecord(BaseModel):
     exported: str | None = None
     """A hash of the recipe that `best/` was built from."""
 
+    exported_weights: dict[str, str] = {}
+    """The hashes of its files of weights."""
+
     seconds: float = 0.0
     seconds_per_utterance: float | None = None
     lanes: int = 1
@@ -102,13 +105,23 @@ class RunFolder:
     def statistics_name(self, key: str) -> str:
         return f"statistics/{key[:16]}.safetensors"
 
+    def drop_unpinned_statistics(self, record: RunRecord) -> None:
+        pinned = {one.get("statistics") for one in record.calibrations.values()}
+        pinned |= {one.get("corrections") for one in record.refits.values()}
+        for file in self.path.glob("statistics/*.safetensors"):
+            if f"statistics/{file.name}" not in pinned:
+                file.unlink()
+
     def results_name(self, fingerprint: str, part: str) -> str:
         """A part is a split, or a split and a shortcut as `SPLIT.SHORTCUT`."""
         return f"{'screening' if '.' in part else 'utterances'}/{fingerprint[:16]}.{part}.jsonl"
 
     def read_results(self, fingerprint: str, part: str) -> list[dict[str, Any]]:
         path = self.path / self.results_name(fingerprint, part)
-        return [json.loads(line) for line in read_text(path).split("\n") if line] if path.exists() else []
+        try:
+            return [json.loads(line) for line in read_text(path).split("\n") if line] if path.exists() else []
+        except ValueError:
+            raise InputError(f"{path} is damaged. Delete it, and its utterances are decoded again.") from None
 
     def write_results(self, fingerprint: str, part: str, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
@@ -124,11 +137,17 @@ class RunFolder:
         for path in (self.database, self.best_recipe, self.best_model, self.summary, self.path / "utterances"):
             if path.exists():
                 raise InputError(f"{path} exists, and is not part of a run. Move it, or use another --out.")
+        return self._new_record(inputs)
+
+    def _new_record(self, inputs: Mapping[str, Any]) -> RunRecord:
         return RunRecord(inputs=dict(inputs), models={}, versions={name: version(name) for name in _LIBRARIES})
 
     def _resume(self, inputs: Mapping[str, Any]) -> RunRecord:
         record = self.record()
         if changed := [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]:
+            if not (any(self.path.glob("utterances/*.jsonl")) or self.best_model.exists() or record.finalists):
+                self.database.unlink(missing_ok=True)  # Nothing was scored, perhaps for a fault that is mended now.
+                return self._new_record(inputs)
             raise InputError(
                 f"{self.path} holds a search with other settings or files: {', '.join(changed[:6])}. "
                 "Restore them to resume it, or use another --out."
