@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from evomerge.printing import printable
+from evomerge.reporting.doubts import doubts
 from evomerge.reporting.tables import percent
 from evomerge.store.summary import SPLITS, ModelResult, Split, Summary
 
@@ -19,6 +20,7 @@ def verdict(summary: Summary) -> list[str]:
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
+    sentences += doubts(summary)
     if summary.best.test and summary.best.test.broken_guards:
         sentences.append(f"On test the winner BREAKS the guard of {', '.join(summary.best.test.broken_guards)}.")
     if summary.failures:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from evomerge.evaluation import bootstrap
 from evomerge.evaluation.paired import Difference, weighted
 from evomerge.searching.domains import Domain
 
@@ -30,6 +31,10 @@ class Objective:
     def difference(self, differences: Mapping[str, Difference]) -> Difference:
         """Of two models' means."""
         return weighted(differences, self._weights_of(differences))
+
+    def resampled(self, sets: Mapping[str, bootstrap.Resampled]) -> bootstrap.Resampled | None:
+        """Likewise."""
+        return bootstrap.weighted(sets, weights) if (weights := self._weights_of(sets)) else None
 
     def broken_guards(self, rates: Rates, base: Rates) -> dict[str, float]:
         """By how much each is exceeded. A rate exactly at the limit holds, whatever rounding makes of the sum."""

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
+import numpy as np
+from numpy.typing import NDArray
+
+from evomerge.evaluation.bootstrap import Resampled, Unit, resample, units
 from evomerge.evaluation.counts import Edits
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.results import Results
@@ -10,12 +14,28 @@ from evomerge.searching.samples import Selection
 from evomerge.searching.space import BASE
 from evomerge.searching.standings import Finalist
 from evomerge.store.run_folder import RunFolder, RunRecord
-from evomerge.store.summary import FailedTrial, Gap, Kinds, ModelResult, Split, SplitRates, SplitResult, Summary
+from evomerge.store.summary import (
+    Change,
+    Contrast,
+    FailedTrial,
+    Gap,
+    Kinds,
+    ModelResult,
+    SetSize,
+    Split,
+    SplitRates,
+    SplitResult,
+    Summary,
+)
 
 
 def _kinds(edits: Sequence[Edits]) -> Kinds:
     length = sum(one.length for one in edits)
     return Kinds(**{kind: sum(getattr(one, kind) for one in edits) / length for kind in Kinds.model_fields})
+
+
+def _change(resampled: Resampled) -> Change:
+    return Change(mean=resampled.mean, interval=list(ends) if (ends := resampled.interval) else None)
 
 
 class Summariser:
@@ -34,7 +54,7 @@ class Summariser:
             )
 
         study = self._problem.study
-        baselines = {name: self._result(candidate, True) for name, candidate in self._problem.baselines.items()}
+        baselines = {name: self._baseline(candidate) for name, candidate in self._problem.baselines.items()}
         return Summary(
             complete=complete,
             trials=trials,
@@ -47,8 +67,29 @@ class Summariser:
             finalists=[of_finalist(finalist, False) for finalist in self._ranking if finalist.trial is not None],
             failures=[FailedTrial(trial=trial, reason=reason) for trial, reason in failures.items()],
             screening=record.screening,
+            sizes={selection.split: self._sizes(selection) for selection in (self._results.dev, self._results.test)},
+            out_of_domain=[name for name, domain in study.domains.items() if not domain.dev],
             notes=notes,
         )
+
+    def _sizes(self, selection: Selection) -> dict[str, SetSize]:
+        if self._results.missing(self._winner.candidate, selection):
+            return {}
+        sizes = {}
+        for name, edits in self._results.edits(self._winner.candidate, selection, None).items():
+            unit, unit_of = self._units(selection.split, name)
+            length = sum(one.length for one in edits)
+            sizes[name] = SetSize(utterances=len(edits), length=length, resampled=unit, units=int(unit_of.max()) + 1)
+        return sizes
+
+    def _units(self, split: Split, domain: str) -> tuple[Unit, NDArray[np.intp]]:
+        return units([utterance.speaker for utterance in self._problem.data[split][domain].utterances])
+
+    def _contrast(self, other: Candidate) -> Contrast:
+        ours, theirs = (self._results.edits(one, self._results.test, None) for one in (self._winner.candidate, other))
+        sets = {name: resample(ours[name], theirs[name], self._units("test", name)[1], name) for name in ours}
+        overall = self._problem.objective.resampled(sets)
+        return Contrast(mean=overall and _change(overall), domains={name: _change(one) for name, one in sets.items()})
 
     def _best_parents(self, models: list[ModelResult]) -> dict[Split, SplitRates]:
         dev = [model.dev.domains for model in models if model.dev]
@@ -65,8 +106,15 @@ class Summariser:
         }
 
     def _result(self, candidate: Candidate, tested: bool) -> ModelResult:
+        dev = self._split_result(candidate, self._results.dev)
         test = self._split_result(candidate, self._results.test) if tested else None
-        return ModelResult(dev=self._split_result(candidate, self._results.dev), test=test)
+        drops = {d: test.domains[d] - dev.domains[d] for d in dev.domains if d in test.domains} if dev and test else {}
+        return ModelResult(dev=dev, test=test, drop=self._problem.objective.mean(drops))
+
+    def _baseline(self, candidate: Candidate) -> ModelResult:
+        result = self._result(candidate, True)
+        test = result.test and result.test.model_copy(update={"contrast": self._contrast(candidate)})
+        return result.model_copy(update={"test": test})
 
     def _split_result(self, candidate: Candidate, selection: Selection) -> SplitResult | None:
         results, objective, base = self._results, self._problem.objective, self._problem.baselines[BASE]

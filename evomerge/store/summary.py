@@ -26,6 +26,34 @@ class Gap(_Frozen):
     standard_error: float
 
 
+class Change(_Frozen):
+    """The winner's rate less another model's. Negative if the winner is better."""
+
+    mean: float
+    interval: list[float] | None
+    """At 95%. None if a set has only one utterance."""
+
+    @property
+    def sign(self) -> int:
+        """Zero if it is within noise."""
+        return (self.interval[0] > 0) - (self.interval[1] < 0) if self.interval else 0
+
+
+class Contrast(_Frozen):
+    mean: Change | None
+    domains: dict[str, Change]
+
+
+class SetSize(_Frozen):
+    utterances: int
+    length: int
+    """Of the references, in the unit of the domain's metric."""
+
+    resampled: Literal["speakers", "utterances"]
+    units: int
+    """How many of those there are."""
+
+
 class Kinds(_Frozen):
     """The parts of an error rate, which sum to it."""
 
@@ -38,6 +66,9 @@ class SplitResult(SplitRates):
     kinds: dict[str, Kinds] = {}
     mean_kinds: Kinds | None = None
     winner_gap: Gap | None = None
+    contrast: Contrast | None = None
+    """A baseline's, on test."""
+
     broken_guards: list[str]
     utterances: str
     """The file, within the run folder, that has each utterance's hypothesis and error counts."""
@@ -51,6 +82,8 @@ class ModelResult(_Frozen):
 
     dev: SplitResult | None = None
     test: SplitResult | None = None
+    drop: float | None = None
+    """Test less dev, as the mean over the domains that have both."""
 
 
 class FailedTrial(_Frozen):
@@ -82,5 +115,11 @@ class Summary(_Frozen):
     failures: list[FailedTrial]
     screening: str | None = None
     """The shortcut by which trials were last raced, or `exact`."""
+
+    sizes: dict[Split, dict[str, SetSize]] = {}
+    """Of the sets on which the winner has been scored."""
+
+    out_of_domain: list[str] = []
+    """The domains that have only a test set."""
 
     notes: list[str] = []

@@ -43,3 +43,39 @@ def test_a_winner_that_is_a_baseline_is_not_passed_off_as_a_find():
     sentences = verdict(summary(winner=(0.2, 0.3), soup=(0.2, 0.3)))
     assert sentences[1] == "It is the same model as the baseline soup: the search found NO BETTER one."
     assert sentences[2] == "On dev the winner (20.0%) beats every other baseline; the nearest is base (40.0%)."
+
+
+def with_statistics(soup, base_on_noise):
+    def contrast(mean, on_noise=(0, 0)):
+        def change(low, high):
+            return {"mean": (low + high) / 2, "interval": (low, high)}
+
+        return {"mean": change(*mean), "domains": {"[red]en": change(*mean), "noise": change(*on_noise)}}
+
+    content = summary(winner=(0.2, 0.25), soup=(0.3, 0.26)).model_dump()
+    content["best"]["drop"], content["baselines"]["base"]["drop"] = 0.05, -0.01
+    content["baselines"]["base"]["test"]["contrast"] = contrast((-0.2, -0.1), base_on_noise)
+    content["baselines"]["soup"]["test"]["contrast"] = contrast(soup)
+    size = {"utterances": 90, "length": 2999, "resampled": "speakers", "units": 21}
+    sizes = {
+        "dev": {"[red]en": size},
+        "test": {"[red]en": size, "noise": size | {"resampled": "utterances", "units": 90}},
+    }
+    return Summary(
+        **content | {"sizes": sizes, "out_of_domain": ["noise"], "metrics": {"[red]en": "cer", "noise": "wer"}}
+    )
+
+
+def test_noise_forgetting_the_drop_and_a_small_dev_set_are_said_in_words():
+    result = with_statistics(soup=(-0.03, 0.01), base_on_noise=(0.01, 0.03))
+    assert verdict(result)[3:] == [
+        "On test its difference from soup (-1.0 [-3.0, +1.0]) is WITHIN NOISE.",
+        "Out of domain, on noise, it differs from the base by +2.0 [+1.0, +3.0]: it has FORGOTTEN some.",
+        "From dev to test the winner's mean changes by +5.0 points, and the base's by -1.0.",
+        "Dev is TOO SMALL to tell merges a point apart in [red]en (2,999 characters). More would give a surer winner.",
+    ]
+    table = result_tables(result)[-1]
+    assert table.header == ["baseline", "[red]en", "noise (out of domain)", "mean"]
+    assert table.note.endswith("21 speakers of [red]en, 90 utterances of noise.")
+    assert "On test each of those leads is beyond noise." in verdict(with_statistics((-0.03, -0.001), (0, 0)))
+    assert "On test it is WORSE, beyond noise, than soup." in verdict(with_statistics((0.001, 0.03), (0, 0)))

@@ -1,0 +1,57 @@
+"""How far a search's results can be trusted, in words."""
+
+from collections.abc import Iterator
+
+from evomerge.reporting.tables import bounds, points
+from evomerge.store.summary import Contrast, Summary
+
+_FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
+"""On so many, two like models' rates of 20% still differ by chance with a standard error of about one point."""
+
+
+def doubts(summary: Summary) -> list[str]:
+    return [*_noise(summary), *_out_of_domain(summary), *_drop(summary), *_small_dev(summary)]
+
+
+def _contrasts(summary: Summary) -> dict[str, Contrast]:
+    """But for a baseline that is the winner."""
+    own = summary.best.test.utterances if summary.best.test else None
+    tested = {name: model.test for name, model in summary.baselines.items() if model.test}
+    return {name: test.contrast for name, test in tested.items() if test.contrast and test.utterances != own}
+
+
+def _noise(summary: Summary) -> Iterator[str]:
+    means = {name: contrast.mean for name, contrast in _contrasts(summary).items() if contrast.mean}
+    if worse := [name for name, change in means.items() if change.sign > 0]:
+        yield f"On test it is WORSE, beyond noise, than {', '.join(worse)}."
+    if unclear := [f"{name} ({bounds(change)})" for name, change in means.items() if not change.sign]:
+        yield f"On test its difference from {', '.join(unclear)} is WITHIN NOISE."
+    elif means and not worse:
+        yield "On test each of those leads is beyond noise."
+
+
+def _out_of_domain(summary: Summary) -> Iterator[str]:
+    if not (base := _contrasts(summary).get("base")):
+        return
+    for domain in summary.out_of_domain:
+        change = base.domains[domain]
+        reading = {1: "it has FORGOTTEN some", 0: "within noise", -1: "a gain"}[change.sign]
+        yield f"Out of domain, on {domain}, it differs from the base by {bounds(change)}: {reading}."
+
+
+def _drop(summary: Summary) -> Iterator[str]:
+    """The base was chosen on neither set, so its own change tells how much harder test is."""
+    if (own := summary.best.drop) is None:
+        return
+    base = summary.baselines.get("base")
+    beside = f", and the base's by {points(base.drop)}" if base and base.drop is not None else ""
+    yield f"From dev to test the winner's mean changes by {points(own)} points{beside}."
+
+
+def _small_dev(summary: Summary) -> Iterator[str]:
+    small = []
+    for domain, size in summary.sizes.get("dev", {}).items():
+        fewest, unit = _FEWEST[summary.metrics[domain]]
+        small += [f"{domain} ({size.length:,} {unit})"] * (size.length < fewest)
+    if small:
+        yield f"Dev is TOO SMALL to tell merges a point apart in {', '.join(small)}. More would give a surer winner."
