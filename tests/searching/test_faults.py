@@ -35,9 +35,7 @@ def faulty_study(study, tmp_path, monkeypatch):
 
 def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_study, tmp_path):
     study = faulty_study({0: "die once", 3: "raise", **dict.fromkeys(range(6, 18), "raise")})
-    with pytest.raises(
-        evomerge.RunError, match="of a generation failed, the last with ValueError: no use"
-    ):
+    with pytest.raises(evomerge.RunError, match="of a generation failed, the last with ValueError: no use"):
         evomerge.search(study, tmp_path / "run", trials=63, workers=1)
     assert (tmp_path / "run" / "best.yaml").exists()
 
