@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/evomerge demo
 
+# The two test processes and their Ray actors share the cores, so threads must not spin while they wait.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # ESPnet needs an older torch, so it has an environment of its own.
 test-espnet: .venv-espnet/installed

@@ -7,6 +7,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that the test processes end together."""
+    items.sort(key=lambda item: item.path.parent.name != "searching")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def home(tmp_path_factory):
     """Each file of tests starts with an empty cache, and none touches the user's."""

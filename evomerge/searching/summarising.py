@@ -89,7 +89,8 @@ class Summariser:
         ours, theirs = (self._results.edits(one, self._results.test, None) for one in (self._winner.candidate, other))
         sets = {name: resample(ours[name], theirs[name], self._units("test", name)[1], name) for name in ours}
         overall = self._problem.objective.resampled(sets)
-        return Contrast(mean=overall and _change(overall), domains={name: _change(one) for name, one in sets.items()})
+        domains = {name: _change(one) for name, one in sets.items()}
+        return Contrast(mean=_change(overall) if overall else None, domains=domains)
 
     def _best_parents(self, models: list[ModelResult]) -> dict[Split, SplitRates]:
         dev = [model.dev.domains for model in models if model.dev]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 SCHEMA_NAME = "study.schema.json"
 
@@ -70,7 +71,6 @@ def _inline(value: object) -> str:
         return f"[{', '.join(map(_inline, value))}]"
     yaml, text = YAML(), io.StringIO()
     yaml.default_flow_style, yaml.width = True, 2**30
-    if not str(value).isprintable():  # Only escapes keep a line break of any kind on one line.
-        yaml.default_style = '"'
-    yaml.dump([value], text)
+    # Only escapes keep a line break of any kind on one line.
+    yaml.dump([value if str(value).isprintable() else DoubleQuotedScalarString(str(value))], text)
     return text.getvalue().strip()[1:-1]
