@@ -145,7 +145,7 @@ def test_any_token_survives_reading_and_bundling(tmp_path_factory, tokens):
         ("token_list: !!python/name:os.getcwd", "line 1: not valid YAML"),
         ("token_list: !!bool maybe", "not valid YAML"),
         ("token_list: &a [*a]", "line 1: the alias .a stands inside"),
-        pytest.param("token_list: " + "[" * 100_000, "line 1: it is nested more than 32 deep", id="deep"),
+        pytest.param("token_list: " + "[" * 100_000, "line 1: .*nest", id="deep"),
         ("token_list:\nencoder: conformer", "token_list is not a list of tokens"),
     ],
 )

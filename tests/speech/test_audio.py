@@ -61,7 +61,7 @@ def test_a_name_is_found_however_its_accents_and_slashes_are_written(tmp_path):
     [
         ({"audio_filepath": "gone.wav"}, "no audio file"),
         ({"audio_filepath": "text.wav"}, "not readable audio"),
-        ({"audio_filepath": "."}, "not readable audio"),
+        ({"audio_filepath": "."}, "not a plain file"),
         ({"audio_filepath": "nan.wav"}, "no usable samples"),
         ({"audio_filepath": "a.wav", "offset": 40}, "no audio from second 40"),
         ({"audio_filepath": "a.wav", "offset": 0, "duration": 900}, "ends at second 1, and the clip at 900"),
