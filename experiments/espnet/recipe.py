@@ -69,6 +69,7 @@ MODELS: dict[str, dict[str, Any]] = {
 _RUN = {
     "token_type": "bpe",
     "bpemodel": "data/token_list/bpe.model",
+    "optim": "adam",
     "batch_type": "unsorted",
     "batch_size": 16,
     "num_workers": 0,

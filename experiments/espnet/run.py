@@ -36,7 +36,7 @@ def train_family(recipe: Path, task: str) -> None:
             for split, count in SIZES.items():
                 write_set(recipe / "data" / f"{channel}_{split}", channel, count)
     for channel in ("clean", *DOMAINS):
-        base, epochs, rate = (None, 20, 0.003) if channel == "clean" else (f"{task}_clean", 6, 0.001)
+        base, epochs, rate = (None, 12, 0.003) if channel == "clean" else (f"{task}_clean", 4, 0.001)
         if not (recipe / f"exp/{task}_{channel}/valid.loss.ave.pth").exists():
             sets = f"{channel}_train", f"{channel}_valid"
             train(recipe, task, f"{task}_{channel}", sets, base, max_epoch=epochs, optim_conf={"lr": rate})

@@ -17,9 +17,11 @@ import yaml
 from contract import EvaluatorContract, Subject
 
 import evomerge
-from evomerge import InputError
+from evomerge import InputError, Recipe
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
+from evomerge.evaluation.normalizers import plain
+from evomerge.merging.engine import MergeEngine
 from experiments.espnet.recipe import MODELS, decode, read_texts, train, train_language_model, write_tokens
 from experiments.espnet.speech import write_set
 
@@ -35,7 +37,15 @@ def recipe(tmp_path_factory):
     for name, channel in SETS.items():
         write_set(folder / "data" / name, channel, 8)
     for task in MODELS:
-        train(folder, task, task, ("train", "a"), max_epoch=6, optim_conf={"lr": 0.003})
+        train(
+            folder,
+            task,
+            task,
+            ("train", "a"),
+            max_epoch=6 if task == "s2t_ctc" else 10,
+            batch_size=8,
+            optim_conf={"lr": 0.003},
+        )
         for name in SETS:
             train(folder, task, f"{task}_{name}", (name, name), task, max_epoch=4, optim_conf={"lr": 0.002})
     train_language_model(folder, "asr", "train")
@@ -110,7 +120,8 @@ def test_a_search_with_regmean_exports_the_model_that_it_scored(recipe, task, tm
         (recipe / f"exp/{task}_a" / WEIGHTS, recipe, summary.baselines["a"]),
     ]:
         theirs = decode(task, model, within, recipe / "data/a/wav.scp", decoding)
-        assert jiwer.wer(list(said.values()), [theirs[key] for key in said]) == pytest.approx(result.dev.domains["a"])
+        rate = jiwer.wer(list(said.values()), [plain(theirs[key]) for key in said])
+        assert rate == pytest.approx(result.dev.domains["a"])
 
 
 def test_the_average_of_identical_conformers_is_that_conformer(recipe, tmp_path):
@@ -146,7 +157,7 @@ def test_only_a_change_before_the_decoder_runs_the_encoder_again(recipe, clips, 
         entry = {"merge_method": "linear", "models": [f"{recipe}/exp/asr_{'ab'[number % 2]}"]}
         content = {"base_model": f"{recipe}/exp/asr", "modules": {module: {**entry, "parameters": {"weight": 1}}}}
         out = evomerge.merge(content, tmp_path / str(number))
-        evaluator.load(ModelLoader()(str(out)))
+        evaluator.load(MergeEngine(ModelLoader()).build(Recipe.parse(content)))
         assert heard(evaluator, clips) == heard(opened(out, beam_size=1), clips)
         assert len(passes) == expected
 
