@@ -26,7 +26,7 @@ from experiments.espnet.recipe import MODELS, decode, read_texts, train, train_l
 from experiments.espnet.speech import write_set
 
 WEIGHTS = "valid.loss.ave.pth"
-SETS = {"a": "noisy", "b": "whistling"}
+SETS = {"a": "whistling", "b": "noisy"}
 
 
 @pytest.fixture(scope="module")
