@@ -125,7 +125,7 @@ def _check_spans(utterances: list[Utterance]) -> None:
     endless = defaultdict(list)
     for one in utterances:
         if one.duration is None and isinstance(one.audio, AudioFile):
-            endless[str(one.audio), one.channels].append(one)
+            endless[one.audio.listing, one.channels].append(one)
     clashing = [one for own in endless.values() if len({(o.offset, o.text) for o in own}) > 1 for one in own]
     if 2 * len(clashing) > len(utterances):
         raise InputError(

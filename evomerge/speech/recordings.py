@@ -60,6 +60,11 @@ class AudioFile(Recording):
     def __init__(self, written: str, folders: Sequence[Path]) -> None:
         self._written, self._folders, self.name = written, folders, stem_of(written)
 
+    @property
+    def listing(self) -> tuple[str, Path]:
+        """Tells files apart without asking the disk."""
+        return self._written, self._folders[0]
+
     @cached_property
     def found(self) -> Path | None:
         return find_path(self._written, self._folders)
