@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-espnet lint install
+.PHONY: demo test test-slow test-espnet lint install
 
 demo: install
 	$(BIN)/evomerge demo
 
-# The two test processes and their Ray actors share the cores, so threads must not spin while they wait.
+# Two test processes share the cores, so each one's Ray gets one.
+PYTEST := OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 # ESPnet needs an older torch, so it has an environment of its own.
 test-espnet: .venv-espnet/installed

@@ -13,7 +13,7 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Statistics
-from evomerge.errors import InputError
+from evomerge.errors import InputError, RunError
 from evomerge.evaluation.calibration import calibrate
 from evomerge.evaluation.evaluator import Evaluator, Shortcut, Transcript
 from evomerge.evaluation.pieces import transcribe
@@ -142,7 +142,7 @@ class Worker:
         candidate = Inspected(self._engine.build(recipe))
         try:
             self._evaluator.load(candidate)
-        except InputError as error:
+        except (InputError, RunError) as error:
             raise (InputError(f"{DISCARDED}: {error}") if expendable else error) from None
         finally:
             # Only changed tensors are read. Without this, the verdict would depend on what the worker held before.

@@ -38,7 +38,7 @@ class Cluster:
             self._port = probe.getsockname()[1]
         self.address = f"127.0.0.1:{self._port}"
         self.environment = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if name != "RAY_OVERRIDE_RESOURCES"},
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",

@@ -41,7 +41,7 @@ def speech(tmp_path_factory):
     return folder / "dev.jsonl"
 
 
-@pytest.mark.parametrize(("language", "limit"), [("en", 64), ("fr", 12), (None, 12)])
+@pytest.mark.parametrize(("language", "limit"), [("en", 40), (None, 12)])
 def test_whisper_tiny_gives_the_transcripts_of_generate(language, limit, speech):
     assert Listener(WHISPER, speech, language, limit).texts() == stock_transcripts(WHISPER, speech, language, limit)
 

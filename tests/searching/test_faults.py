@@ -33,6 +33,7 @@ def faulty_study(study, tmp_path, monkeypatch):
     return with_faults
 
 
+@pytest.mark.slow
 def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_study, tmp_path):
     study = faulty_study({0: "die once", 3: "raise", **dict.fromkeys(range(6, 18), "raise")})
     with pytest.raises(evomerge.RunError, match="of a generation failed, the last with ValueError: no use"):
@@ -53,6 +54,7 @@ def test_failures_are_recorded_and_the_search_goes_on_in_flat_memory(faulty_stud
     assert median((memory[later] - memory[at]) / (later - at) for at, later in pairwise(memory)) < 1.7e6
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_or_runs_out_of_memory_is_replaced_and_no_trial_fails(faulty_study, tmp_path, monkeypatch):
     def allowed(*_):
         """Only the stuck batch runs out of time, however slow the machine."""

@@ -77,10 +77,10 @@ def test_time_is_kept_for_a_refit_only_if_it_would_do(left, reserve, court):
     assert court.opened(left)[1].reserve == reserve
 
 
-def test_a_resumed_run_prices_the_refit_for_its_workers_before_they_start(court):
-    court.workers.lanes = 8
+def test_a_resumed_run_prices_the_refit_for_its_workers_before_they_start(court, monkeypatch):
+    monkeypatch.setattr(type(court.workers), "lanes", 8)
     assert court.opened(500)[1].reserve == SIZE + 8 * COST
-    court.workers.lanes = 0
+    monkeypatch.setattr(type(court.workers), "lanes", 0)
     assert court.opened(500)[1].reserve == SIZE + 8 * COST
 
 

@@ -125,7 +125,7 @@ def test_a_finished_run_prints_its_results_again_after_a_move(finished, study, t
     assert (run / "best" / "README.md").read_text() == "My own card."
     assert (run / "summary.json").read_text() == (finished[0] / "summary.json").read_text()
     first_words = [line.split()[0] for line in out.splitlines() if line]
-    assert [first_words.count(name) for name in ("base", "a", "b", "soup", "ties", "winner")] == [2] * 6
+    assert [first_words.count(name) for name in ("base", "a", "b", "soup", "ties", "winner")] == [3] * 5 + [2]
 
 
 def test_files_added_to_an_earlier_winner_are_kept(finished, study, tmp_path):
@@ -185,6 +185,7 @@ def test_a_second_search_in_the_same_folder_is_refused(finished, study):
         evomerge.search(study, finished[0])
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     run = tmp_path / "run"

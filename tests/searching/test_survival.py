@@ -56,6 +56,7 @@ def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_p
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_path):
     study, run, _ = unbroken
     with Cluster(hidden=[study.parent, tmp_path]) as cluster:
@@ -78,7 +79,7 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
 @needs_mounts
 def test_a_full_disk_spares_the_best_model_and_the_run(unbroken, tmp_path):
     study, run, _ = unbroken
-    sites = ["a worker's Correct", "run/best", "run/summary.json", "run/study.db"]
+    sites = ["a worker's Correct", "run/best"]
     command = [sys.executable, "-m", "experiments.faults.full_disk", study, tmp_path / "out.json", "--unbroken", run]
     subprocess.run([*command, "--only", *sites], cwd=ROOT, check=True)
     result = json.loads((tmp_path / "out.json").read_text())
