@@ -77,6 +77,7 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_a_full_disk_spares_the_best_model_and_the_run(unbroken, tmp_path):
     study, run, _ = unbroken
     sites = ["a worker's Correct", "run/best"]
