@@ -1,4 +1,4 @@
-"""Fine-tune Whisper on a CPU, with LoRA or in full."""
+"""Fine-tune Whisper, with LoRA or in full."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -38,24 +38,26 @@ class Training:
     short_window: int = 9
     """In seconds. It grows for a batch with a longer clip."""
 
+    device: str = "cpu"
+
 
 def train(name: str, clips: Sequence[Utterance], settings: Training) -> WhisperForConditionalGeneration | PeftModel:
     torch.manual_seed(settings.seed)
     processor = WhisperProcessor.from_pretrained(settings.base_model)
     base = WhisperForConditionalGeneration.from_pretrained(settings.base_model, dtype=torch.float32)
-    model = (get_peft_model(base, LoraConfig(**LORA)) if settings.lora else base).train()
+    model = (get_peft_model(base, LoraConfig(**LORA)) if settings.lora else base).to(settings.device).train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=settings.learning_rate)
     schedule = get_linear_schedule_with_warmup(optimizer, settings.steps // 10, settings.steps)
-    autocast = torch.autocast("cpu", dtype=torch.bfloat16, enabled=_cpu_has_bfloat16())
+    autocast = torch.autocast("cpu", dtype=torch.bfloat16, enabled=settings.device == "cpu" and _cpu_has_bfloat16())
     order = torch.cat([torch.randperm(len(clips)) for _ in range(1 + settings.steps * BATCH // len(clips))])
     for step, indices in enumerate(order.split(BATCH)[: settings.steps], start=1):
         batch = [clips[index] for index in indices]
         # Short windows skip the padding, which is most of the cost; every fourth batch keeps the 30 s used in scoring.
         features = _features(batch, processor, settings.short_window if step % 4 else FULL_WINDOW)
-        targets = _teacher_forcing(batch, processor.tokenizer)
+        inputs = {"input_features": features, **_teacher_forcing(batch, processor.tokenizer)}
         with _audio_window(base.model.encoder, features.shape[-1]), autocast:
-            loss = model(input_features=features, use_cache=False, **targets).loss
+            loss = model(use_cache=False, **{name: one.to(settings.device) for name, one in inputs.items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()

@@ -12,7 +12,7 @@ from typing import Any
 
 import soundfile
 
-from experiments.corpus.recordings import RATE, Recording, dialogue, prompts, unpack
+from experiments.corpus.recordings import RATE, Recording, dialogue, prompt_packages, prompts, unpack
 from experiments.corpus.studies import write_manifest, write_study
 
 DOMAINS = {
@@ -21,6 +21,7 @@ DOMAINS = {
     "nl": ("nl-dialogue", dialogue),
     "en": ("en-prompts", prompts),
 }
+PACKAGES = [*prompt_packages(("en", "fr", "it")), "fillets-ng-data", "fillets-ng-data-nl"]
 GUARD = "en"
 MOST_CLIPS = {"dev": 64, "test": 64, "train": 560}
 MIN_SECONDS, MAX_SECONDS = 0.5, 9
@@ -76,7 +77,7 @@ def main() -> None:
     if missing := [program for program in ("apt-get", "dpkg-deb", "ffmpeg") if not shutil.which(program)]:
         parser.error(f"install {' and '.join(missing)} first")
     with tempfile.TemporaryDirectory() as packages:
-        share = unpack(Path(packages))
+        share = unpack(Path(packages), PACKAGES)
         for language, (name, source) in DOMAINS.items():
             recordings = usable(source(share, language))
             random.Random(f"{args.seed} {name}").shuffle(recordings)

@@ -3,7 +3,7 @@
 import gzip
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +12,6 @@ import soundfile
 import soxr
 
 RATE = 16_000
-PACKAGES = [
-    *(f"asterisk-core-sounds-{language}{part}" for language in ("en", "fr", "it") for part in ("", "-g722")),
-    "fillets-ng-data",
-    "fillets-ng-data-nl",
-]
 FILES_PER_CALL = 100
 _PROMPT = re.compile(r"^([\w/-]+):[ \t]+(.+)$", re.MULTILINE)
 # The two fish have nearly all the lines, and the font of the subtitle tells them apart.
@@ -36,9 +31,13 @@ class Recording:
         return soxr.resample(samples.mean(axis=1), rate, RATE)
 
 
-def unpack(folder: Path) -> Path:
+def prompt_packages(languages: Iterable[str]) -> list[str]:
+    return [f"asterisk-core-sounds-{language}{part}" for language in languages for part in ("", "-g722")]
+
+
+def unpack(folder: Path, packages: Iterable[str]) -> Path:
     """Downloads the packages without installing them, and returns their `usr/share`."""
-    subprocess.run(["apt-get", "download", *PACKAGES], cwd=folder, check=True)
+    subprocess.run(["apt-get", "download", *packages], cwd=folder, check=True)
     for package in folder.glob("*.deb"):
         subprocess.run(["dpkg-deb", "-x", package, folder], check=True)
     return folder / "usr/share"

@@ -57,7 +57,7 @@ def compare(objective: Objective, winner: Heard, other: Heard) -> dict[str, Any]
 def against_starts(problem: Problem, out: Path, winner: Heard) -> Iterator[tuple[str, dict[str, Any]]]:
     folder = RunFolder(out / "run")
     problem.calibrator.place(folder, problem.device)
-    starts = [problem.candidate(start.label, start.point) for start in problem.space.starts]
+    starts = list(map(problem.candidate, problem.starts))
     results = Results(problem, folder, Cache())
     equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device)
     with closing(WorkerPool(equipment, None)) as workers:

@@ -1,0 +1,105 @@
+"""Error rates on dev against one parameter at a time. It resumes.
+
+python -m experiments.methods.curves STUDY RUN RESULT.json [--workers N]
+
+The study's parents must be named after their domains. Each point has the rate of each domain that was scored, and the
+paired difference of the mean from a reference point, with its 95% interval.
+"""
+
+import argparse
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from evomerge.comparing.contest import scoring_inputs
+from evomerge.comparing.methods import for_comparison
+from evomerge.merging.recipe import Recipe
+from evomerge.searching.intervals import Intervals, as_change
+from evomerge.searching.problem import Problem
+from evomerge.searching.space import BASE, Start
+from evomerge.searching.workspace import open_workspace
+from experiments.speed.records import write_result
+
+_KEPT = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0)
+_LAMBDAS = (-0.3, -0.1, 0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)
+_OWN_LAMBDAS = (-1.0, -0.5, 0.0, 0.5, 1.0, 1.5)
+_BETAS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0)
+
+
+@dataclass(frozen=True)
+class Point:
+    curve: str
+    x: float
+    recipe: Recipe
+    reference: float
+    """The x of the point that it is compared with."""
+
+    domain: str | None = None
+    """If only this one is scored."""
+
+
+def _recipe(method: str, models: Sequence[str], **parameters: float) -> Recipe:
+    named = {name.removesuffix("_"): value for name, value in parameters.items()}
+    return Recipe.parse({"merge_method": method, "base_model": BASE, "models": list(models), "parameters": named})
+
+
+def points(parents: Sequence[str]) -> Iterator[Point]:
+    """On the first three curves x is the share of entries kept, which `ties_dare` splits evenly between its steps."""
+    for kept in _KEPT:
+        yield Point("ties", kept, _recipe("ties", parents, weight=1, density=kept), 1)
+        yield Point("dare", kept, _recipe("dare", parents, weight=len(parents) ** -0.5, density=kept), 1)
+        root = math.sqrt(kept)
+        yield Point("ties_dare", kept, _recipe("ties_dare", parents, weight=1, density=root, keep=root), 1)
+        for parent in parents:
+            yield Point(f"dare of {parent}", kept, _recipe("dare", [parent], weight=1, density=kept), 1, parent)
+    for scale in _LAMBDAS:
+        yield Point("task_arithmetic", scale, _recipe("task_arithmetic", parents, weight=1, lambda_=scale), 0)
+    for scale in _OWN_LAMBDAS:
+        for parent in parents:
+            recipe = _recipe("task_arithmetic", [parent], weight=1, lambda_=scale)
+            yield Point(f"task vector of {parent}", scale, recipe, 0, parent)
+    for beta in _BETAS:
+        yield Point("boosted_tsv_m", beta, _recipe("boosted_tsv_m", parents, beta=beta), 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("result", type=Path)
+    parser.add_argument("--workers", type=int)
+    args = parser.parse_args()
+    problem = Problem(args.study, {"workers": args.workers}, revise=partial(for_comparison, methods="ties"))
+    planned = list(points(list(problem.study.models)))
+    candidates = {(p.curve, p.x): problem.candidate(Start(p.curve, {}, recipe=p.recipe)) for p in planned}
+    with open_workspace(problem, args.run, None, scoring_inputs(problem, "curves"), [p.recipe for p in planned]) as work:
+
+        def tick() -> None:
+            if work.stop.is_set():
+                raise KeyboardInterrupt
+
+        dev, base, intervals = work.results.dev, problem.baselines[BASE], Intervals(problem, work.results)
+        sets = [dev.only([point.domain]) if point.domain else dev for point in planned]
+        work.scorer.complete([base], dev, None, None, tick)
+        entries = [(candidate, [own]) for candidate, own in zip(candidates.values(), sets, strict=True)]
+        for candidate, error in work.scorer.score(entries, None, base, tick):
+            if error:
+                raise RuntimeError(f"{candidate.label}: {error}")
+        rows = []
+        for point, own in zip(planned, sets, strict=True):
+            candidate = candidates[point.curve, point.x]
+            rivals = {"reference": candidates[point.curve, point.reference]}
+            rivals |= {name: candidates[name, point.x] for name in ("ties", "dare") if point.curve == "ties_dare"}
+            rates = work.results.rates(candidate, own)
+            row = {"curve": point.curve, "x": point.x, "mean": problem.objective.value(rates), "domains": rates}
+            for name, rival in rivals.items():
+                change = problem.objective.resampled(intervals.resampled(candidate, rival, own))
+                row[f"less {name}"] = as_change(change).model_dump()
+            rows.append(row)
+    write_result(args.result, {"device": problem.device, "points": rows})
+
+
+if __name__ == "__main__":
+    main()
