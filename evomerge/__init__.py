@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from evomerge.api.checks import CheckReport, check
+    from evomerge.api.comparisons import compare
     from evomerge.api.espnet import espnet_export, espnet_rebuild, espnet_split
     from evomerge.api.merges import blend, merge
     from evomerge.api.models import add_model, find_model, list_models, remove_model, save_task_vector
     from evomerge.api.scoring import evaluate
-    from evomerge.api.searches import demo, export, search
+    from evomerge.api.searches import demo, export, report, search
     from evomerge.api.starting import init, schema
     from evomerge.api.strategies import Method, load_methods, methods, unload_method
     from evomerge.errors import InputError, RunError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from evomerge.merging.recipe import Recipe
     from evomerge.searching.interrupts import SearchInterrupted
     from evomerge.searching.progress import Progress
+    from evomerge.store.comparison import Comparison
     from evomerge.store.model_registry import RegisteredModel
     from evomerge.store.summary import Summary
     from evomerge.strategies.parameters import Parameter, SearchRange
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BlendReport",
     "CheckReport",
+    "Comparison",
     "Evaluation",
     "InputError",
     "MergeStrategy",
@@ -44,6 +47,7 @@ __all__ = [
     "add_model",
     "blend",
     "check",
+    "compare",
     "demo",
     "espnet_export",
     "espnet_rebuild",
@@ -57,6 +61,7 @@ __all__ = [
     "merge",
     "methods",
     "remove_model",
+    "report",
     "save_task_vector",
     "schema",
     "search",
@@ -65,11 +70,12 @@ __all__ = [
 
 _HOMES = {
     "api.checks": ("CheckReport", "check"),
+    "api.comparisons": ("Comparison", "compare"),
     "api.espnet": ("espnet_export", "espnet_rebuild", "espnet_split"),
     "api.merges": ("BlendReport", "Recipe", "blend", "merge"),
     "api.models": ("RegisteredModel", "add_model", "find_model", "list_models", "remove_model", "save_task_vector"),
     "api.scoring": ("Evaluation", "evaluate"),
-    "api.searches": ("Progress", "Summary", "demo", "export", "search"),
+    "api.searches": ("Progress", "Summary", "demo", "export", "report", "search"),
     "api.starting": ("init", "schema"),
     "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
     "errors": ("InputError", "RunError"),

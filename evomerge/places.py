@@ -7,3 +7,7 @@ DEMO_FOLDER = Path("evomerge-demo")
 
 def default_run_folder(study: str | Path) -> Path:
     return Path("runs") / Path(study).stem
+
+
+def default_comparison_folder(study: str | Path) -> Path:
+    return default_run_folder(study).with_name(f"{Path(study).stem}-compare")

@@ -3,30 +3,54 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from evomerge.merging.rules import Rule
 from evomerge.searching.space import Continuous, Dimension, Point
+from evomerge.strategies.parameters import Parameter, SearchRange
 
-from .per_module import PerModuleSpace, coordinate, rounded
+from .limits import coordinate
+from .per_module import PerModuleSpace, rounded
 
-_REACH = 0.6
-"""The most that a curve departs from its mean, as a share of it."""
+_REACH = SearchRange(-0.6, 0, 0.6)
+_SLOPE = Parameter("slope", "how far a weight is above its mean at the last layer", limits=(-1, 1), search=_REACH)
+_BEND = Parameter("bend", "how far lambda is above its mean in the middle", limits=(-1, 1), search=_REACH)
+_CURVES = {"weight": (_SLOPE, (-1.0, 1.0)), "lambda": (_BEND, (-0.5, 1.0, -0.5))}
+"""By the parameter that each shapes, as a share of its mean."""
 
 
 class LayerCurvesSpace(PerModuleSpace):
     """Each model's weight has a slope through the layers, and each module's lambda a bend in the middle."""
 
     def _dimensions_of(self, module: str, stage: str) -> Iterator[Dimension]:
-        yield from super()._dimensions_of(module, stage)
-        for parent in self._parents:
-            yield Continuous(coordinate(module, "slope", parent), coordinate(module, "slope"), stage)
-        yield Continuous(coordinate(module, "bend"), None, stage)
+        yield from (plain := list(super()._dimensions_of(module, stage)))
+        for name, (shape, _) in _CURVES.items():
+            for owner in self._parents if shape is _SLOPE else [None]:
+                is_free = any(d.name == coordinate(module, name, owner) for d in plain)
+                if (reach := self._limits.range(module, shape, owner)).low < reach.high and is_free:
+                    group = coordinate(module, shape.name) if owner else None
+                    yield Continuous(coordinate(module, shape.name, owner), group, stage, shape.name, owner)
 
-    def _module(self, module: str, point: Point) -> dict[str, Any]:
-        def curve(parameters: dict[str, Any], name: str, shape: str, profile: tuple[float, ...]) -> None:
-            if name in parameters and (amount := (2 * float(point.get(shape, 0.5)) - 1) * _REACH):
-                parameters[name] = [rounded(parameters[name] * (1 + amount * knot)) for knot in profile]
+    def _value(self, module: str, parameter: Parameter, owner: str | None, point: Point) -> Any:
+        mean = super()._value(module, parameter, owner, point)
+        if not (mean and parameter.name in _CURVES and (parameter.name == "weight") == (owner in self._parents)):
+            return mean
+        shape, profile = _CURVES[parameter.name]
+        at = float(point.get(coordinate(module, shape.name, owner), 0.5))
+        if not (amount := self._limits.range(module, shape, owner).at(at, 1)):
+            return mean
+        knots = [mean * (1 + amount * knot) for knot in profile]
+        if (
+            bounds := self._limits.range(module, parameter, owner)
+        ) is not parameter.search and bounds.low < bounds.high:
+            knots = [min(bounds.high, max(bounds.low, knot)) for knot in knots]
+        return list(map(rounded, knots))
 
-        entry = super()._module(module, point)
-        for model in entry["models"]:
-            curve(model["parameters"], "weight", coordinate(module, "slope", model["model"]), (-1, 1))
-        curve(entry["parameters"], "lambda", coordinate(module, "bend"), (-0.5, 1, -0.5))
-        return entry
+    def _coordinates(self, module: str, parameter: Parameter, owner: str | None, rule: Rule) -> dict[str, float]:
+        found = super()._coordinates(module, parameter, owner, rule)
+        if parameter.name in _CURVES:
+            shape, profile = _CURVES[parameter.name]
+            values = np.array([rule.at(position) for position in np.linspace(0, 1, len(profile))])
+            amount = values @ profile / np.square(profile).sum() / values.mean() if values.mean() else 0.0
+            found[coordinate(module, shape.name, owner)] = self._limits.range(module, shape, owner).find(amount, 1)
+        return found

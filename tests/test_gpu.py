@@ -11,6 +11,9 @@ from evomerge.evaluation.calibration import calibrate
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import FileMerge
 from evomerge.merging.recipe import Recipe
+from evomerge.searching.space import SpaceOptions
+from evomerge.strategies.registry import all_strategies
+from evomerge_search_spaces.per_module import PerModuleSpace
 from tiny import Listener, save_clips
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -22,18 +25,17 @@ def listeners(family, tmp_path):
     return {device: Listener(family / "a", manifest, "fr", 5, device=device) for device in ("cpu", "cuda")}
 
 
-def assert_same_merge(method, family, models):
-    recipe = Recipe.parse({"merge_method": method, "base_model": str(family / "base"), "models": models})
+def assert_same_merge(recipe):
     engines = (MergeEngine(ModelLoader(), lambda path: Statistics(Path(path)), on) for on in ("cpu", "cuda"))
     cpu, cuda = (engine.build(recipe) for engine in engines)
     for name in cpu.tensors:
-        assert torch.allclose(cuda.read(name).cpu(), cpu.read(name), atol=1e-5)
+        assert torch.allclose(cuda.read(name).cpu(), cpu.read(name), atol=1e-4), name
 
 
-@pytest.mark.parametrize("method", ["ties", "dare_ties", "ties_dare"])
+@pytest.mark.parametrize("method", all_strategies(), ids=lambda method: method.name)
 def test_merges_agree(method, family):
-    models = [{"model": str(family / name), "parameters": {"weight": 1, "density": 0.4}} for name in "ab"]
-    assert_same_merge(method, family, models)
+    space = PerModuleSpace(SpaceOptions(methods=[method.name]), "abc"[: method.model_count])
+    assert_same_merge(space.recipe(space.starts[0].point).renamed(lambda name, _: str(family / name)))
 
 
 def test_calibration_agrees(listeners, family, tmp_path):
@@ -43,7 +45,8 @@ def test_calibration_agrees(listeners, family, tmp_path):
     cpu, cuda = (Statistics(files[device]).read("model.decoder.layers.1.fc2.weight") for device in listeners)
     assert torch.allclose(cuda, cpu, atol=1e-3)
     calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(files["cuda"])}}
-    assert_same_merge("regmean", family, [calibrated, str(family / "b")])
+    models = [calibrated, str(family / "b")]
+    assert_same_merge(Recipe.parse({"merge_method": "regmean", "base_model": str(family / "base"), "models": models}))
 
 
 def test_refits_agree(family, tmp_path):

@@ -1,4 +1,4 @@
-"""Running a search, and exporting its trials."""
+"""Running a search, reporting on it, and exporting its trials."""
 
 import shutil
 import time
@@ -8,11 +8,14 @@ from pathlib import Path
 from evomerge.errors import InputError
 from evomerge.files import staged
 from evomerge.places import DEMO_FOLDER, default_run_folder
+from evomerge.reporting.page import write_report
 from evomerge.searching.exporting import export_trials
+from evomerge.searching.interrupts import SearchInterrupted
 from evomerge.searching.problem import Problem
 from evomerge.searching.progress import Progress
 from evomerge.searching.ray_start import cluster_address
 from evomerge.searching.run import run_search
+from evomerge.searching.workspace import full_disk_explained
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
 
@@ -38,7 +41,21 @@ def search(
     """
     started, address = time.monotonic(), cluster_address(ray_address)
     problem = Problem(Path(study), {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}, device)
-    return run_search(problem, Path(out or default_run_folder(study)), started, on_progress, address)
+    folder = Path(out or default_run_folder(study))
+    try:
+        summary = run_search(problem, folder, started, on_progress, address)
+    except SearchInterrupted as interruption:
+        if interruption.summary:
+            report(folder)
+        raise
+    report(folder)
+    return summary
+
+
+def report(run: str | Path) -> Path:
+    """Write `report.html` and `tables/` in a run folder, and return the page's path. The search may be running."""
+    with full_disk_explained(Path(run)):
+        return write_report(RunFolder(Path(run)))
 
 
 def demo(out: str | Path = DEMO_FOLDER, *, on_progress: Callable[[Progress], None] | None = None) -> Summary:
@@ -60,17 +77,18 @@ def export(
     *,
     trial: int | None = None,
     top: int | None = None,
+    pareto: bool = False,
     overwrite: bool = False,
     statistics: bool = False,
     device: str = "auto",
 ) -> list[Path]:
-    """Write `out/trial-N/` and `out/trial-N.yaml` for one trial, or for the `top` finalists (by default the best).
+    """Write `out/trial-N/` and `out/trial-N.yaml` for one trial, the `top` finalists or the `pareto` front.
 
-    Returns the model folders, best first. There are fewer than `top` if fewer finalists hold the guards. With
-    `statistics`, the calibration statistics are copied too, so that the recipes need neither the run nor its audio.
+    By default it is the winner. Returns the model folders, best first: fewer than `top` if fewer finalists hold the
+    guards. With `statistics`, those of calibration are copied too, so the recipes need neither the run nor its audio.
     """
-    if trial is not None and top is not None:
-        raise InputError("give either --trial or --top, not both.")
+    if (trial is not None) + (top is not None) + pareto > 1:
+        raise InputError("give only one of --trial, --top and --pareto.")
     if top is not None and top < 1:
         raise InputError(f"--top must be 1 or more, not {top}.")
-    return export_trials(RunFolder(Path(run)), Path(out), trial, top, overwrite, statistics, device)
+    return export_trials(RunFolder(Path(run)), Path(out), trial, top, pareto, overwrite, statistics, device)

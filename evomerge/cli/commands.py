@@ -12,9 +12,9 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli import checks, espnet, merges, models, scoring, starting
+from evomerge.cli import checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import describe, print_table, status_line
-from evomerge.cli.options import Device, Overwrite, Plugins
+from evomerge.cli.options import Device, Overwrite, Plugins, RayAddress, StudyDevice, Workers
 from evomerge.errors import InputError, RunError, suggest
 from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.reporting.tables import TextTable, result_tables
@@ -31,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for group in (starting, scoring, merges, checks, espnet, models):
+for group in (comparing, starting, scoring, merges, checks, espnet, models):
     app.add_typer(group.app)
 
 
@@ -48,10 +48,10 @@ def search(
     out: Annotated[Path | None, Option(help="The run folder. [default: runs/STUDY_NAME]")] = None,
     trials: Annotated[int | None, Option(min=1, help="Stop after this many trials in all.")] = None,
     minutes: Annotated[float | None, Option(help="Fix the winner after this many minutes in all.")] = None,
-    workers: Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")] = None,
+    workers: Workers = None,
     seed: Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")] = None,
-    ray_address: Annotated[str | None, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")] = None,
+    device: StudyDevice = None,
+    ray_address: RayAddress = None,
     plugins: Plugins = None,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
@@ -61,18 +61,27 @@ def search(
 
 
 @app.command()
+def report(run: Annotated[Path, Argument(help="A run folder.")], plugins: Plugins = None) -> None:
+    """Write a run's report.html and tables, also while it is going on."""
+    typer.echo(evomerge.report(run))
+
+
+@app.command()
 def export(
     run: Annotated[Path, Argument(help="A run folder.")],
     out: Annotated[Path, Argument(help="Folder for trial-N/ and trial-N.yaml.")],
     trial: Annotated[int | None, Option(help="Any one trial.")] = None,
     top: Annotated[int | None, Option(help="The best fully scored trials that hold the guards. [default: 1]")] = None,
+    pareto: Annotated[bool, Option("--pareto", help="Every trial of the Pareto front.")] = False,
     overwrite: Overwrite = False,
     statistics: Annotated[bool, Option("--statistics", help="Copy the calibration statistics too.")] = False,
     device: Device = "auto",
     plugins: Plugins = None,
 ) -> None:
     """Write the recipes and models of a run's trials."""
-    models = evomerge.export(run, out, trial=trial, top=top, overwrite=overwrite, statistics=statistics, device=device)
+    models = evomerge.export(
+        run, out, trial=trial, top=top, pareto=pareto, overwrite=overwrite, statistics=statistics, device=device
+    )
     typer.echo("\n".join(map(str, models)))
     if top and len(models) < top:
         typer.echo(f"Only {len(models)} fully scored trials hold the guards. --trial exports any other.", err=True)
@@ -119,9 +128,11 @@ def _search(call: Callable[..., Summary], folder: Path) -> None:
 
 
 def _print_results(summary: Summary, folder: Path) -> None:
-    for table in result_tables(summary):
-        print_table(table)
-    typer.echo("\n".join([*verdict(summary), f"Model: {folder / 'best'}", f"Recipe: {folder / 'best.yaml'}"]))
+    for name, table in result_tables(summary).items():
+        if name != "pareto" or len(table.rows) > 1:
+            print_table(table)
+    files = {"Model": "best", "Recipe": "best.yaml", "Report": "report.html"}
+    typer.echo("\n".join([*verdict(summary), *(f"{name}: {folder / file}" for name, file in files.items())]))
 
 
 def main() -> None:

@@ -16,6 +16,9 @@ def _load(files: list[Path] | None) -> list[Path] | None:
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
+StudyDevice = Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")]
+Workers = Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")]
+RayAddress = Annotated[str | None, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")]
 Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", callback=_load, help="Run this Python file, and add its merge methods. May be repeated."),

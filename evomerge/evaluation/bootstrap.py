@@ -4,15 +4,13 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 from evomerge.evaluation.counts import Edits
-
-Unit = Literal["speakers", "utterances"]
+from evomerge.store.summary import Unit
 
 LEAST_SPEAKERS = 20
 _DRAWS, _TAIL = 2000, 0.025

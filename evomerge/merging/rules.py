@@ -37,6 +37,11 @@ def value_for(rules: Sequence[Rule], name: str, position: float) -> Value | None
     return next((rule.at(position) for rule in rules if rule.filter in name), None)
 
 
+def general(rules: Sequence[Rule]) -> Rule:
+    """The one that applies where no filter does."""
+    return next((rule for rule in rules if not rule.filter), rules[0])
+
+
 def parse_rules(written: object, parameter: Parameter, keys: Keys) -> list[Rule]:
     items = written if isinstance(written, list) else [written]
     is_share = parameter.name in _SHARES

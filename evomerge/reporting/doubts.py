@@ -10,7 +10,8 @@ _FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
 
 
 def doubts(summary: Summary) -> list[str]:
-    return [*_noise(summary), *_out_of_domain(summary), *_drop(summary), *_small_dev(summary)]
+    contrasts = _contrasts(summary)
+    return [*_noise(contrasts), *_out_of_domain(summary, contrasts.get("base")), *_drop(summary), *_small_dev(summary)]
 
 
 def _contrasts(summary: Summary) -> dict[str, Contrast]:
@@ -20,8 +21,8 @@ def _contrasts(summary: Summary) -> dict[str, Contrast]:
     return {name: test.contrast for name, test in tested.items() if test.contrast and test.utterances != own}
 
 
-def _noise(summary: Summary) -> Iterator[str]:
-    means = {name: contrast.mean for name, contrast in _contrasts(summary).items() if contrast.mean}
+def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
+    means = {name: contrast.mean for name, contrast in contrasts.items() if contrast.mean}
     if worse := [name for name, change in means.items() if change.sign > 0]:
         yield f"On test it is WORSE, beyond noise, than {', '.join(worse)}."
     if unclear := [f"{name} ({bounds(change)})" for name, change in means.items() if not change.sign]:
@@ -30,8 +31,8 @@ def _noise(summary: Summary) -> Iterator[str]:
         yield "On test each of those leads is beyond noise."
 
 
-def _out_of_domain(summary: Summary) -> Iterator[str]:
-    if not (base := _contrasts(summary).get("base")):
+def _out_of_domain(summary: Summary, base: Contrast | None) -> Iterator[str]:
+    if not base:
         return
     for domain in summary.out_of_domain:
         change = base.domains[domain]

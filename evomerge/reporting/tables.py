@@ -1,9 +1,22 @@
 """A search's results as tables of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Self
 
-from evomerge.store.summary import SPLITS, Change, Split, SplitResult, Summary
+from evomerge.store.summary import SPLITS, Change, ModelResult, SetSize, Split, SplitRates, SplitResult, Summary
+
+
+class Figure(str):
+    """A cell of numbers, and of no user's text."""
+
+    parts: Mapping[str, str]
+    """For a spreadsheet, by what each adds to the column's name."""
+
+    def __new__(cls, text: str, parts: Mapping[str, str] | None = None) -> Self:
+        figure = super().__new__(cls, text)
+        figure.parts = parts or {"": text}
+        return figure
 
 
 @dataclass(frozen=True)
@@ -13,65 +26,110 @@ class TextTable:
     rows: list[list[str]]
     note: str | None = None
 
+    @property
+    def notes(self) -> list[str]:
+        return self.note.split("\n") if self.note else []
 
-def percent(rate: float | None) -> str:
-    return "-" if rate is None else f"{100 * rate:.1f}"
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column."""
+        return [
+            any(isinstance(c, Figure) for row in self.rows for c in row[n : n + 1]) for n in range(len(self.header))
+        ]
 
 
-def points(change: float) -> str:
-    return f"{100 * change:+.1f}"
+def percent(rate: float | None) -> Figure:
+    return Figure("-" if rate is None else f"{100 * rate:.1f}")
 
 
-def bounds(change: Change | None) -> str:
+def points(change: float) -> Figure:
+    return Figure(f"{100 * change:+.1f}")
+
+
+def bounds(change: Change | None) -> Figure:
     if change is None:
-        return "-"
-    return f"{points(change.mean)} [{', '.join(map(points, change.interval)) if change.interval else 'unknown'}]"
+        return Figure("-")
+    ends = dict(zip(("low", "high"), map(points, change.interval or ()), strict=False))
+    return Figure(f"{points(change.mean)} [{', '.join(ends.values()) or 'unknown'}]", {"": points(change.mean), **ends})
 
 
-def result_tables(summary: Summary) -> list[TextTable]:
-    """One for each split on which the winner has been scored, and its differences from the baselines on test."""
-    return [*(_table(summary, split) for split in SPLITS if getattr(summary.best, split)), *_contrasts(summary)]
+def metric_names(metrics: Iterable[str]) -> str:
+    return " and ".join(sorted({metric.upper() for metric in metrics}, reverse=True))
 
 
-def _contrasts(summary: Summary) -> Iterator[TextTable]:
+def resampling(sizes: Mapping[str, SetSize]) -> str:
+    drawn = ", ".join(f"{size.units:,} {size.resampled} of {domain}" for domain, size in sizes.items())
+    return f"The paired bootstrap resamples {drawn}."
+
+
+def trial_name(finalist: ModelResult) -> str:
+    return f"{finalist.trial}{' (refitted)' * finalist.refitted}"
+
+
+def result_tables(summary: Summary) -> dict[str, TextTable]:
+    """By the name of their files. A split has one once the winner has been scored on it."""
+    tables: dict[str, TextTable | None] = {split: _rates(summary, split) for split in SPLITS}
+    tables |= {"differences": _contrasts(summary), "pareto": _front(summary)}
+    return {name: table for name, table in tables.items() if table}
+
+
+def _contrasts(summary: Summary) -> TextTable | None:
     contrasts = {name: m.test.contrast for name, m in summary.baselines.items() if m.test and m.test.contrast}
     if not contrasts:
-        return
-    sizes = summary.sizes["test"]
-    drawn = ", ".join(f"{size.units:,} {size.resampled} of {domain}" for domain, size in sizes.items())
-    yield TextTable(
+        return None
+    parts = [*(sizes := summary.sizes["test"]), *next(iter(contrasts.values())).groups]
+    return TextTable(
         title="The winner less each baseline on test, in points, with 95% intervals",
-        header=["baseline", *(_heading(summary, domain, False) for domain in sizes), "mean"],
-        rows=[[name, *(bounds(c.domains[d]) for d in sizes), bounds(c.mean)] for name, c in contrasts.items()],
-        note=f"Below zero the winner is better. The paired bootstrap resamples {drawn}.",
+        header=["baseline", *(_heading(summary, part, False) for part in parts), "mean"],
+        rows=[
+            [name, *(bounds((c.domains | c.groups)[p]) for p in parts), bounds(c.mean)] for name, c in contrasts.items()
+        ],
+        note=f"Below zero the winner is better. {resampling(sizes)}",
     )
 
 
-def _heading(summary: Summary, domain: str, with_metric: bool) -> str:
-    remarks = [summary.metrics[domain].upper()] * with_metric + ["out of domain"] * (domain in summary.out_of_domain)
-    return f"{domain} ({', '.join(remarks)})" if remarks else domain
+def _front(summary: Summary) -> TextTable | None:
+    if not summary.pareto:
+        return None
+    return TextTable(
+        title="The Pareto front on dev, %",
+        header=["trial", *summary.objectives, "mean"],
+        rows=[
+            [trial_name(one), *(percent(one.dev.parts[aim]) for aim in summary.objectives), percent(one.dev.mean)]
+            for one in summary.front
+            if one.dev
+        ],
+        note="The fully scored trials that hold the guards, and that no other matches or beats in every objective.",
+    )
 
 
-def _mean(result: SplitResult) -> list[str]:
-    """With the substitutions, deletions and insertions that make it up."""
-    return [percent(result.mean), *(percent(rate) for _, rate in result.mean_kinds or ())]
+def _heading(summary: Summary, part: str, with_metric: bool) -> str:
+    if part in summary.groups:
+        return f"{part} (group)"
+    remarks = [summary.metrics[part].upper()] * with_metric + ["out of domain"] * (part in summary.out_of_domain)
+    return f"{part} ({', '.join(remarks)})" if remarks else part
 
 
-def _table(summary: Summary, split: Split) -> TextTable:
+def _row(result: SplitRates, parts: Iterable[str]) -> list[str]:
+    """It ends with the substitutions, deletions and insertions that make up the mean."""
+    broken, kinds = (result.broken_guards, result.mean_kinds) if isinstance(result, SplitResult) else ([], None)
+    rates = {part: percent(result.parts.get(part)) for part in parts}
+    marked = [Figure(f"{rate}*", {"": rate, "guard": "broken"}) if p in broken else rate for p, rate in rates.items()]
+    return [*marked, percent(result.mean), *(percent(rate) for _, rate in kinds or ())]
+
+
+def _rates(summary: Summary, split: Split) -> TextTable | None:
+    if not (winner := getattr(summary.best, split)):
+        return None
     models = {**summary.baselines, "winner": summary.best}
     results: dict[str, SplitResult] = {name: result for name, m in models.items() if (result := getattr(m, split))}
-    domains = list(results["winner"].domains)
-    rows = [
-        [name, *(percent(r.domains[d]) + "*" * (d in r.broken_guards) for d in domains), *_mean(r)]
-        for name, r in results.items()
-    ]
+    rows = [[name, *_row(result, winner.parts)] for name, result in results.items()]
     if kept := summary.best_parents.get(split):
-        rows.append(["best parent per domain", *(percent(kept.domains.get(d)) for d in domains), percent(kept.mean)])
-    metrics = {summary.metrics[domain].upper() for domain in domains}
-    header = [_heading(summary, domain, len(metrics) > 1) for domain in domains]
+        rows.append(["best parent per domain", *_row(kept, winner.parts), *[Figure("")] * 3])
+    metrics = {summary.metrics[domain] for domain in winner.domains}
     return TextTable(
-        title=f"{split.capitalize()} {' and '.join(sorted(metrics, reverse=True))}, %",
-        header=["model", *header, "mean", "sub", "del", "ins"],
+        title=f"{split.capitalize()} {metric_names(metrics)}, %",
+        header=["model", *(_heading(summary, p, len(metrics) > 1) for p in winner.parts), "mean", "sub", "del", "ins"],
         rows=rows,
-        note="* breaks the domain's guard" if any(result.broken_guards for result in results.values()) else None,
+        note="* breaks the guard" if any(result.broken_guards for result in results.values()) else None,
     )

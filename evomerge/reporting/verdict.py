@@ -4,19 +4,22 @@ from collections.abc import Iterator
 
 from evomerge.printing import printable
 from evomerge.reporting.doubts import doubts
-from evomerge.reporting.tables import percent
-from evomerge.store.summary import SPLITS, ModelResult, Split, Summary
+from evomerge.reporting.tables import percent, trial_name
+from evomerge.store.summary import SPLITS, Split, Summary
 
 
-def verdict(summary: Summary) -> list[str]:
-    if not summary.finalists:
+def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
+    if is_interim:
+        leader = "the base" if summary.best.trial is None else f"trial {trial_name(summary.best)}"
+        sentences = [f"The winner so far is {leader}, with {summary.trials} trials scored."]
+    elif not summary.finalists:
         sentences = ["No merge has been scored on all of dev yet: best/ is the base."]
     elif summary.best.trial is None:
         sentences = [
             "No merge was clearly better than the base model on dev while holding the guards: best/ is the base."
         ]
     else:
-        sentences = [f"The winner is trial {_name(summary.best)}, of {summary.trials} scored."]
+        sentences = [f"The winner is trial {trial_name(summary.best)}, of {summary.trials} scored."]
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
@@ -31,12 +34,10 @@ def verdict(summary: Summary) -> list[str]:
     return [printable(sentence) for sentence in sentences + summary.notes]
 
 
-def _name(finalist: ModelResult) -> str:
-    return f"{finalist.trial}{' (refitted)' * finalist.refitted}"
-
-
 def _passed_over(summary: Summary) -> Iterator[str]:
-    others = [(_name(f), f.dev.mean, f.dev.winner_gap) for f in summary.finalists if f.dev and not f.dev.broken_guards]
+    others = [
+        (trial_name(f), f.dev.mean, f.dev.winner_gap) for f in summary.finalists if f.dev and not f.dev.broken_guards
+    ]
     for trial, mean, gap in others:
         if gap and gap.mean > 1e-12:
             yield f"Trial {trial} is lower on dev ({percent(mean)}%), but by too little to tell from chance."

@@ -43,7 +43,7 @@ def assign_calibration(study: Study) -> dict[str, Calibration]:
             assigned[name] = given.model_copy(update={"language": given.language or (domain and domain.language)})
         elif domain and domain.dev:
             assigned[name] = dev_of([name])
-    guarded = [name for name, d in study.domains.items() if d.max_regression is not None and name not in study.models]
+    guarded = [name for name in study.objective.guarded if name not in study.models]
     if assigned and guarded:
         assigned[BASE] = dev_of(guarded)
     return assigned

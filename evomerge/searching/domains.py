@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, model_validator
 
 from evomerge.documents import Mistake, Section, blame
 from evomerge.errors import InputError
@@ -22,6 +22,25 @@ from evomerge.store.summary import SPLITS, Split
 _TEST_SHARE = 0.5
 
 Data = Mapping[Split, Mapping[str, SpeechSet]]
+
+
+def _check_fraction(limit: float) -> float:
+    if limit >= 1:
+        raise Mistake("rates are fractions here. Write 0.01 for one point.")
+    return limit
+
+
+def _split_names(written: object) -> object:
+    return [name.strip() for name in written.split(",") if name.strip()] if isinstance(written, str) else written
+
+
+_Regression = Annotated[NonNegativeFloat, AfterValidator(_check_fraction)]
+Names = Annotated[
+    list[str],
+    Field(min_length=1),
+    BeforeValidator(_split_names, json_schema_input_type=str | list[str]),
+    AfterValidator(lambda names: list(dict.fromkeys(names))),
+]
 
 
 class Domain(Section):
@@ -51,7 +70,7 @@ class Domain(Section):
     normalizer: NormalizerName | None = None
     """In place of the evaluator's."""
 
-    max_regression: NonNegativeFloat | None = None
+    max_regression: _Regression | None = None
     """A guard: on dev the winner may be at most this much worse than the base. 0.01 is one point."""
 
     @model_validator(mode="after")
@@ -62,14 +81,22 @@ class Domain(Section):
             raise Mistake("this is split into dev and test. Remove it, or else `dev`, `test` and `part`.", "data")
         if self.test_share and not self.data:
             raise Mistake("it splits a domain's only set. Name that as `data`, or remove this key.", "test_share")
-        if self.max_regression is not None and self.max_regression >= 1:
-            raise Mistake("rates are fractions here. Write 0.01 for one point.", "max_regression")
         if self.max_regression is not None and not (self.dev or self.data):
             raise Mistake("a guard is held on the dev set. Add one.", "max_regression")
         if not self.data:
             return self
         share = {"test_share": self.test_share or _TEST_SHARE}
         return self.model_copy(update={part: self.data.model_copy(update={**share, "part": part}) for part in SPLITS})
+
+
+class Group(Section):
+    never_blank: ClassVar[tuple[str, ...]] = ("max_regression",)
+
+    domains: Names
+    """Its rate is their weighted mean, in which a weight of 0 counts as 1."""
+
+    max_regression: _Regression | None = None
+    """A guard on that mean, which is far less noisy than one on each domain."""
 
 
 @dataclass(frozen=True)

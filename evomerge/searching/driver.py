@@ -15,6 +15,7 @@ from evomerge.errors import RunError
 from evomerge.evaluation.evaluator import Shortcut
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.judging import Judge
+from evomerge.searching.pareto import dominates
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.proposals import propose
 from evomerge.searching.racing import is_faithful
@@ -71,8 +72,8 @@ class Driver:
         return max(0, limit - done) * (self._budget.elapsed - self._pace_from[1]) / (done - self._pace_from[0])
 
     def run(self) -> None:
-        options, judge, starts = self._problem.options, self.judge, len(self._problem.space.starts)
-        rounds = propose(self._problem.space, options.sampler, options.seed)
+        options, judge, starts = self._problem.options, self.judge, len(self._problem.starts)
+        rounds = propose(self._problem.space, self._problem.starts, options.sampler, options.seed)
         judge.open(next(rounds)[0])
         self._shortcuts = list(self._scorer.shortcuts(self._samples.check))
         with suppress(OutOfTime):
@@ -85,14 +86,17 @@ class Driver:
                 if len(trials) < len(points):
                     break
                 self._check_failures(trials)
-                if best := self._most_promising(trials, 0 if first <= starts else _PROMISING):
+                lead = 0 if first <= starts else _PROMISING
+                if best := self._most_promising(trials, lead):
                     self._promote(best, on_schedule=True)
+                self._widen_front(trials, lead, on_schedule=True)
             # A lead on the pool grows, in standard errors, with the root of the utterances that dev has beyond it.
             lead = _PROMISING * math.sqrt(len(self._samples.pool.keys) / len(self._results.dev.keys))
             if best := self._most_promising(
                 (t for t in self._log.trials if (t.value or 0) < judge.incumbent.mean), lead
             ):
                 self._promote(best, on_schedule=False)
+            self._widen_front(self._log.trials, lead, on_schedule=False)
         judge.refit()
 
     def _race(self, round_number: int, first: int, points: Sequence[Start]) -> None:
@@ -104,7 +108,7 @@ class Driver:
         if not due:
             return
         later = _PROBE_SLACK if points[0].is_probe else _SCREENING_SLACK
-        slack = _START_SLACK if first < len(self._problem.space.starts) else later
+        slack = _START_SLACK if first < len(self._problem.starts) else later
         race = self.judge.race(self._samples.for_screening(round_number), shortcut, slack)
         self.judge.activity = "racing"
         self._scorer.complete([race.incumbent], self._samples.pool, shortcut, race.incumbent, self._tick_in_time)
@@ -115,7 +119,7 @@ class Driver:
             for number in due:
                 if not self._has_time():
                     return
-                candidate = self._problem.candidate(points[number - first].label, points[number - first].point)
+                candidate = self._problem.candidate(points[number - first])
                 numbers[id(candidate)] = number
                 yield candidate, race.selections(candidate)
 
@@ -124,7 +128,8 @@ class Driver:
         for candidate, error in raced:
             number = numbers.pop(id(candidate))
             outcome, failure = (None, str(error)) if error else (race.outcome(candidate), None)
-            ended[number] = Trial(number, points[number - first].point, candidate, outcome, failure)
+            point = points[number - first].point
+            ended[number] = Trial(number, point, candidate, outcome, failure, round_number, budget.elapsed)
             while len(log.trials) in ended and not _may_be_blameless(ended[len(log.trials)]):
                 log.append(ended.pop(len(log.trials)))
             budget.book()
@@ -136,6 +141,18 @@ class Driver:
     def _promote(self, trial: Trial, on_schedule: bool) -> None:
         if self.judge.confirms(trial, next(iter(self._shortcuts), None), self._tick_in_time):
             self.judge.promote(trial, on_schedule, self._tick_in_time)
+
+    def _widen_front(self, trials: Sequence[Trial], lead: float, on_schedule: bool) -> None:
+        """With several objectives, as many more finalists, from those that are clearest of being dominated."""
+        judge, room = self.judge, len(self._problem.objective.aims)
+        clear = [
+            (t.outcome, t) for t in trials if t.outcome and t.outcome.finished and (t.outcome.clearance or 0) > lead
+        ]
+        for outcome, trial in sorted(clear, key=lambda pair: -(pair[0].clearance or 0)):
+            is_fresh = trial.candidate.fingerprint not in judge.promoted
+            if room and is_fresh and not any(dominates(rival, outcome.values) for rival in judge.rivals):
+                self._promote(trial, on_schedule)
+                room -= 1
 
     def _faithful_shortcut(self) -> Shortcut | None:
         """The fastest that has held for every finalist so far."""

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.writer import check_destination
 from evomerge.errors import InputError
 from evomerge.evaluation.calibration import Calibration
-from evomerge.files import read_json, staged
+from evomerge.files import staged
 from evomerge.merging.from_files import FileMerge
 from evomerge.merging.provenance import named_models
 from evomerge.merging.publishing import publish
@@ -37,14 +35,21 @@ def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None) -> Recip
 
 
 def export_trials(
-    folder: RunFolder, out: Path, trial: int | None, top: int | None, overwrite: bool, statistics: bool, device: str
+    folder: RunFolder,
+    out: Path,
+    trial: int | None,
+    top: int | None,
+    pareto: bool,
+    overwrite: bool,
+    statistics: bool,
+    device: str,
 ) -> list[Path]:
-    record = folder.record()
+    record = folder.search_record()
     # The bits that were scored come only from the kind of device that the run used.
     device = choose_device("cpu" if (device.lower(), record.inputs["device"]) == ("auto", "cpu") else device)
     trials = TrialLog(folder.database).trials
-    summary = _read_summary(folder)
-    chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top)
+    summary = folder.read_summary()
+    chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top, pareto)
     load = ModelLoader(record.models[BASE])
 
     planned = []
@@ -83,15 +88,8 @@ def _copied(section: _Pinned, key: str, out: Path) -> _Pinned:
     return section.model_copy(update={key: name})
 
 
-def _read_summary(folder: RunFolder) -> Summary | None:
-    try:
-        return Summary.model_validate(read_json(folder.summary)) if folder.summary.exists() else None
-    except ValidationError:
-        raise InputError(f"{folder.summary} is damaged. Run the search command again to rewrite it.") from None
-
-
-def _leaders(folder: RunFolder, summary: Summary | None, top: int | None) -> Sequence[tuple[int, bool]]:
-    """The `top` finalists that hold the guards, or else the winner: the trial, and whether it is refitted."""
+def _leaders(folder: RunFolder, summary: Summary | None, top: int | None, pareto: bool) -> Sequence[tuple[int, bool]]:
+    """The front, the `top` finalists that hold the guards, or the winner: the trial, and whether it is refitted."""
     if not summary:
         raise InputError(f"{folder.path} has no results yet. Let the search end, or choose a trial with --trial.")
     if not summary.finalists:
@@ -101,6 +99,10 @@ def _leaders(folder: RunFolder, summary: Summary | None, top: int | None) -> Seq
     ]
     if not held:
         raise InputError(f"{folder.path}: no fully scored trial holds the guards. Choose a trial with --trial.")
+    if pareto and not summary.pareto:
+        raise InputError(f"{folder.summary} has no Pareto front. Run the search command again to add it.")
+    if pareto:
+        return [(f.trial, f.refitted) for f in summary.front if f.trial is not None]
     if top is None and summary.best.trial is None:
         raise InputError(
             f"{folder.path}: no trial was better than the base. To export some anyway, use --top or --trial."

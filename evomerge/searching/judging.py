@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from evomerge.errors import Halted, InputError, RunError, is_disk_full
 from evomerge.evaluation.evaluator import Shortcut
 from evomerge.searching.budget import Budget, OutOfTime
+from evomerge.searching.pareto import Values
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.racing import Outcome, Race
 from evomerge.searching.refitter import Refitter
@@ -42,7 +43,7 @@ class Judge:
         self._base = problem.baselines[BASE]
         lengths = {name: data.lengths for name, data in problem.data["dev"].items()}
         self.samples = Samples(lengths, problem.options.sample, problem.options.seed)
-        self.standings = Standings(results, problem.objective, self._base, len(problem.space.starts))
+        self.standings = Standings(results, problem.objective, self._base, len(problem.starts))
         self.activity = "starting"
         self._notes: list[str] = []
         self.failures = record.failed_finalists
@@ -57,6 +58,11 @@ class Judge:
     @property
     def incumbent(self) -> Finalist:
         return best_first(self._scheduled)[0]
+
+    @property
+    def rivals(self) -> list[Values]:
+        """What a trial must not be dominated by. Empty for a single objective."""
+        return [f.values for f in self._scheduled if f.holds_guards and self._problem.objective.is_multiple]
 
     @property
     def notes(self) -> list[str]:
@@ -75,25 +81,27 @@ class Judge:
         return next((finalist.mean for finalist in self.standings.ranking if finalist.trial is None), None)
 
     def race(self, samples: Sequence[Selection], shortcut: Shortcut | None, slack: float) -> Race:
-        results = self._results
+        results, objective = self._results, self._problem.objective
         base = results.rates(self._base, results.guarded)
-        return Race(results, self._problem.objective, base, self.incumbent.candidate, samples, shortcut, slack)
+        return Race(results, objective, base, self.incumbent.candidate, samples, shortcut, slack, self.rivals)
 
     def open(self, start: Start) -> None:
         """Whatever the time limit, the first trial is scored in full, and the base until it is clearly behind."""
         results, scorer, objective = self._results, self._scorer, self._problem.objective
-        self.latest = candidate = self._problem.candidate(start.label, start.point)
+        self.latest = candidate = self._problem.candidate(start)
         self.activity = f"scoring trial 0 ({start.label}) on all of dev"
         scorer.complete([candidate], results.dev, None, None, self._tick)
         scorer.complete([self._base], results.guarded, None, candidate, self._tick)
         if not self._log.trials:
             rates = results.rates(candidate, results.dev)
             excess = sum(objective.broken_guards(rates, results.rates(self._base, results.guarded)).values())
-            outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, lead=0.0, finished=True)
-            self._log.append(Trial(0, start.point, candidate, outcome))
+            values = [value + excess for value in objective.values(rates) if objective.is_multiple]
+            outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, 0.0, True, values)
+            self._log.append(Trial(0, start.point, candidate, outcome, seconds=self._budget.elapsed))
         self._scheduled.append(first := self._admit(0, candidate))
         self.activity = "scoring the base"
-        race = self.race(self.samples.for_base, None, _BASE_SLACK if first.holds_guards else math.inf)
+        may_lose = first.holds_guards and not objective.is_multiple
+        race = self.race(self.samples.for_base, None, _BASE_SLACK if may_lose else math.inf)
         for sample in race.selections(self._base):
             scorer.complete([self._base], sample, None, candidate, self._tick)
         if race.outcome(self._base).finished:
@@ -117,7 +125,7 @@ class Judge:
                 self._fail(trial, f"on more of dev, {error}")
                 break
         else:
-            if race.outcome(candidate).lead > (0.0 if trial.number < len(self._problem.space.starts) else EVIDENCE):
+            if race.outcome(candidate).standing > (0.0 if trial.number < len(self._problem.starts) else EVIDENCE):
                 return True
         self.promoted.add(candidate.fingerprint)
         return False

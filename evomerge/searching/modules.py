@@ -52,8 +52,8 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
                 raise InputError(f"it has other adapter layers than {reference.label}. Remove one of the two.")
     if borrows_head(base, reference):
         notes.append("The base's figures are those of its encoder under the reference model's head, and mean little.")
-        for name in (name for name, domain in study.domains.items() if domain.max_regression is not None):
-            with blame(file, "domains", name, "max_regression"):
+        for name in study.objective.guards:
+            with blame(file, "domains" if name in study.domains else "groups", name, "max_regression"):
                 raise InputError("a guard compares with the base, which lacks these models' CTC head. Remove it.")
 
     strangers = [name for name, parent in parents.items() if not _align(parent, reference)]
@@ -82,6 +82,15 @@ def default_modules(reference: Checkpoint, heads: Heads) -> list[str]:
     rest = any(not place.modules and _is_learnt(reference, name) for name, place in places.items())
     is_known = reference.config or reference.stored_as.tokens
     return [*modules, WHOLE_MODEL] if not modules or (rest and not is_known) else modules
+
+
+def module_depths(reference: Checkpoint) -> dict[str, int]:
+    """The layers of each module's deepest stack."""
+    layout, depths = layout_of(reference.names), dict[str, int]()
+    for place in layout.places.values():
+        for module in (*place.modules, WHOLE_MODEL):
+            depths[module] = max(depths.get(module, 1), layout.depths.get(place.stack or "", 1))
+    return depths
 
 
 def borrows_head(model: Checkpoint, reference: Checkpoint) -> bool:

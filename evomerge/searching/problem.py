@@ -1,6 +1,6 @@
 """A study with its models and data opened and checked. Whatever is wrong with a user's input surfaces here."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,15 +23,25 @@ from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration
 from evomerge.searching.domains import open_data
+from evomerge.searching.earlier import read_recipe, starts_from
 from evomerge.searching.modules import borrows_head, default_modules, has_own_head, own_reference, plan_heads
-from evomerge.searching.objective import Objective
-from evomerge.searching.space import ALL_METHODS, BASE, REFERENCE, Point, SearchSpace
+from evomerge.searching.space import (
+    ALL_METHODS,
+    BASE,
+    REFERENCE,
+    Categorical,
+    SearchSpace,
+    SpaceOptions,
+    Start,
+    movable,
+)
 from evomerge.searching.study import Plugins, SearchOptions, Study
 from evomerge.searching.tampering import Seal
 from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import all_strategies, find_strategy, load_file
 from evomerge.tensors.device import choose_device
 
+_NO_LIMITS = {"fix": None, "bounds": None}
 _NO_AUDIO = (
     "No model has calibration audio, so regmean, often the best method, is left out. To use it, name each model after "
     "its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
@@ -60,15 +70,20 @@ def _load_plugins(study: object, file: Path) -> None:
 
 class Problem:
     def __init__(
-        self, file: Path, overrides: Mapping[str, object], device: str | None = None, thorough: bool = False
+        self,
+        file: Path,
+        overrides: Mapping[str, object],
+        device: str | None = None,
+        thorough: bool = False,
+        revise: Callable[[Study], Study] = lambda study: study,
     ) -> None:
         """`overrides` replace entries of the study's `search` section. The cheapest checks come first."""
-        self._file = file
+        self.file = file
         _load_plugins(content := lower_keys(read_yaml(file)), file)
-        self.study = study = Study.parse(content, file)
+        self.study = study = revise(Study.parse(content, file))
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
-        self.objective = Objective(study.domains)
+        self.objective = study.objective
         self._normalizers = self._open_normalizers()
         with blame(None) if device else blame(file, "device"):
             self.device = choose_device(device or study.device)
@@ -79,9 +94,9 @@ class Problem:
         with blame(file, "evaluator"):
             self.evaluator = open_evaluator(reference, study.evaluator.seen_from(file.parent), self.device)
         calibrations = assign_calibration(study) if isinstance(self.evaluator, Calibrates) else {}
-        with blame(file, "space"):
-            space = load_plugin(SEARCH_SPACES, study.space.kind)
-            space(study.space, list(study.models), list(calibrations))  # Its options are checked before any download.
+        self.calibrated = list(calibrations)
+        # Its options are checked before any download. Only the default modules need the weights' names.
+        self.open_space(study.space if study.space.modules else study.space.model_copy(update=_NO_LIMITS))
         self.data = open_data(study.domains, file, self.evaluator, self._normalizers, thorough)
         self.metrics: dict[str, Metric] = {
             name: domain.metric or usual_metric((self.data["test"] | self.data["dev"])[name].utterances)
@@ -93,23 +108,32 @@ class Problem:
         with blame(file, "models"):
             # The soup is planned first, so that all configurations are compared before any weights are fetched.
             self.engine.build(self._merged("linear", list(study.models), None))
+        self.modules = study.space.modules or default_modules(reference, self._heads)
+        self.space = self.open_space(study.space.model_copy(update={"modules": self.modules}))
         with blame(file, "space"):
-            modules = {"modules": study.space.modules or default_modules(reference, self._heads)}
-            self.space: SearchSpace = space(study.space.model_copy(update=modules), [*study.models], [*calibrations])
+            if not movable(self.space.dimensions):
+                raise InputError("nothing is left to search. Fix less, or build the recipe with `evomerge merge`.")
             first = self._finished(self.space.recipe(self.space.starts[0].point), None)
             self.engine.build(first.recalibrated(lambda *_: None))
+        self.notes = list(self._heads.notes)
+        self._own_recipes = self._read_own_recipes()
+        self.starts = list(self.space.starts)
+        for label, recipe in self._own_recipes.items():
+            self.starts += starts_from(label, recipe, self.space, as_it_is=not (study.space.fix or study.space.bounds))
         self.baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "baselines"):
             for recipe in self.baseline_recipes.values():
                 self.engine.build(recipe.recalibrated(lambda *_: None))
 
-        needed = self.space.calibrates or "regmean" in self.baseline_recipes
+        blocks = [block for start in self.starts if start.recipe for block in start.recipe.blocks().values()]
+        self._calibrates = self.space.calibrates or any(block.strategy.calibrated for block in blocks)
+        needed = self._calibrates or "regmean" in self.baseline_recipes
         refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, Traces)
         self.calibrator = Calibrator(
             calibrations if needed else {}, file, self.checkpoints, self.evaluator, self.data, statistics, refits
         )
         uncalibrated = [name for name in study.models if name not in calibrations]
-        self.notes = [*self._heads.notes, *([identity_note(uncalibrated)] if needed and uncalibrated else [])]
+        self.notes += [identity_note(uncalibrated)] if needed and uncalibrated else []
         if not (needed or study.space.methods) and isinstance(self.evaluator, Calibrates):
             self.notes.append(_NO_AUDIO)
 
@@ -123,13 +147,22 @@ class Problem:
         """The base comes first. Calibration must be complete."""
         return {name: self._candidate(name, recipe) for name, recipe in self.baseline_recipes.items()}
 
-    def candidate(self, label: str, point: Point) -> Candidate:
+    def open_space(self, options: SpaceOptions) -> SearchSpace:
+        with blame(self.file, "space"):
+            kind = load_plugin(SEARCH_SPACES, options.kind)
+            if (options.fix or options.bounds) and not getattr(kind, "takes_limits", False):
+                raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`. Remove them.")
+            return kind(options, list(self.study.models), self.calibrated)
+
+    def candidate(self, start: Start) -> Candidate:
         """One that cannot be built fails in a worker, where the reason is recorded."""
-        recipe = self._finished(self.space.recipe(point), self.study.out_dtype)
+        recipe = self._finished(start.recipe or self.space.recipe(start.point), self.study.out_dtype)
+        if start.recipe:
+            recipe = recipe.model_copy(update={"seed": start.recipe.seed})
         try:
-            return self._candidate(label, recipe)
+            return self._candidate(start.label, recipe)
         except InputError:
-            return Candidate(label, recipe, hash_values(recipe.content()))
+            return Candidate(start.label, recipe, hash_values(recipe.content()))
 
     def inputs(self) -> dict[str, Any]:
         """What a run cannot be resumed without, by its place in the study."""
@@ -144,6 +177,9 @@ class Problem:
             **{f"search.{key}": getattr(self.options, key) for key in ("seed", "sample", "screening", "sampler")},
             **{f"evaluator.{key}": value for key, value in study.evaluator.model_dump(exclude={"timeout"}).items()},
             **{f"space.{key}": value for key, value in study.space.model_dump().items()},
+            **{f"groups.{name}": group.model_dump() for name, group in study.groups.items()},
+            "search.objectives": self.options.objectives,
+            "search.start_from": [hash_values(recipe.content()) for recipe in self._own_recipes.values()] or None,
             decoder: self.evaluator.fingerprint,
         }
         for name, keys in self._model_keys().items():
@@ -154,7 +190,7 @@ class Problem:
                 inputs[f"the code of the method {strategy.name}"] = strategy.version
         if not self.options.refit:
             inputs["search.refit"] = False
-        if self.space.calibrates:
+        if self._calibrates:
             inputs |= {f"calibration of {name}": digest for name, digest in self.calibrator.inputs().items()}
         for name, domain in study.domains.items():
             digests = {split: sets[name].digest for split, sets in self.data.items() if name in sets}
@@ -172,27 +208,42 @@ class Problem:
         written = {BASE: self.study.base_model, REFERENCE: self.study.reference or "", **parents}
         references: dict[str, str] = {}
         for name, keys in self._model_keys().items():
-            with blame(self._file, *keys):
-                reference = locate(written[name], [self._file.parent])
+            with blame(self.file, *keys):
+                reference = locate(written[name], [self.file.parent])
                 twin = next((other for other, known in references.items() if known == reference), None)
                 if twin not in (None, REFERENCE) and name != REFERENCE:
                     raise InputError(f"this is the same model as '{twin}'. Remove it, or correct the path.")
                 references[name] = reference
         self._load, checkpoints = ModelLoader(references[BASE]), {}
         for name, keys in self._model_keys().items():
-            with blame(self._file, *keys):
+            with blame(self.file, *keys):
                 checkpoints[name] = self._load(references[name])
         return references, checkpoints
 
     def _open_normalizers(self) -> dict[str, Normalizer]:
         """By domain."""
-        with blame(self._file, "evaluator", "normalizer"):
-            usual = open_normalizer(self.study.evaluator.normalizer, self._file.parent)
+        with blame(self.file, "evaluator", "normalizer"):
+            usual = open_normalizer(self.study.evaluator.normalizer, self.file.parent)
         chosen = {}
         for name, domain in self.study.domains.items():
-            with blame(self._file, "domains", name, "normalizer"):
-                chosen[name] = open_normalizer(domain.normalizer, self._file.parent) if domain.normalizer else usual
+            with blame(self.file, "domains", name, "normalizer"):
+                chosen[name] = open_normalizer(domain.normalizer, self.file.parent) if domain.normalizer else usual
         return chosen
+
+    def _read_own_recipes(self) -> dict[str, Recipe]:
+        """By the names that the study gives for them."""
+        recipes = {}
+        choices = {choice for d in self.space.dimensions if isinstance(d, Categorical) for choice in d.choices}
+        for index, written in enumerate(self.options.start_from):
+            with blame(self.file, "search", "start_from", index):
+                recipe = read_recipe(written, self.file.parent, self.checkpoints, self._load, self.calibrated)
+                recipes[written] = recipe
+                self.engine.build(self._finished(recipe, None).recalibrated(lambda *_: None))
+            if others := sorted({block.strategy.name for block in recipe.blocks().values()} - choices):
+                self.notes.append(
+                    f"To let the search build on {written}, add {', '.join(others)} to `space.methods`."
+                )
+        return recipes
 
     def _choose_baselines(self, calibrated: Collection[str]) -> dict[str, Recipe]:
         study, parents, dtype = self.study, list(self.study.models), self.study.out_dtype
@@ -211,10 +262,10 @@ class Problem:
             if name in own:
                 chosen[name] = own[name]
                 continue
-            with blame(self._file, "baselines"):
-                if not (written or "/" in name or name in read_names() or find_path(name, [self._file.parent])):
+            with blame(self.file, "baselines"):
+                if not (written or "/" in name or name in read_names() or find_path(name, [self.file.parent])):
                     raise InputError(f"unknown baseline '{name}'. {suggest(name, own)} Write others as `NAME: MODEL`.")
-                self.checkpoints[name] = self._load(locate(written or name, [self._file.parent]))
+                self.checkpoints[name] = self._load(locate(written or name, [self.file.parent]))
                 if not has_own_head(self.checkpoints[name], self.reference):
                     self.engine.build(self._merged("linear", [name], None))
             chosen[name] = self._as_it_is(name)
@@ -244,7 +295,7 @@ class Problem:
 
     def _finished(self, recipe: Recipe, out_dtype: str | None) -> Recipe:
         reference = self._heads.reference
-        added = {"reference": None if reference == BASE else reference, "out_dtype": out_dtype}
+        added = {"reference": None if reference == BASE == recipe.base_model else reference, "out_dtype": out_dtype}
         added |= {"tokenizer_source": reference} if self._heads.realigned else {}
         return recipe.model_copy(update={**added, "seed": self.options.seed})
 

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evomerge.evaluation.counts import Edits
 from evomerge.evaluation.evaluator import Shortcut
+from evomerge.evaluation.paired import Difference
 from evomerge.searching.objective import Objective, Rates
+from evomerge.searching.pareto import Values, clearance
 from evomerge.searching.problem import Candidate
 from evomerge.searching.results import Results
 from evomerge.searching.samples import Selection
@@ -35,6 +37,17 @@ class Outcome:
     finished: bool
     """Whether it ran on the largest sample."""
 
+    values: list[float] = field(default_factory=list)
+    """As `value`, for each of several objectives."""
+
+    clearance: float | None = None
+    """With those: as `lead`, how far it is from being dominated by a finalist."""
+
+    @property
+    def standing(self) -> float:
+        """A candidate is of use if it has the lowest mean, or if nothing dominates it."""
+        return self.lead if self.clearance is None else max(self.lead, self.clearance)
+
 
 @dataclass(frozen=True)
 class Race:
@@ -47,11 +60,14 @@ class Race:
     slack: float
     """How many standard errors a candidate may be behind, and still go on."""
 
+    rivals: Sequence[Values] = ()
+    """The finalists' values, if there are several objectives."""
+
     def selections(self, candidate: Candidate) -> Iterator[Selection]:
         """Each must be scored before the next is drawn."""
         for sample in self.samples:
             yield sample
-            if self._compare(candidate, sample).lead < -self.slack:
+            if self._compare(candidate, sample).standing < -self.slack:
                 return
 
     def outcome(self, candidate: Candidate) -> Outcome:
@@ -64,20 +80,26 @@ class Race:
         gaps = results.differences(candidate, self.incumbent, sample, self.shortcut)
         # On a small sample one word can break a guard that all of dev would hold, so it gets the benefit of the doubt.
         unseen = {name: 1 - len(sample.indices[name]) / len(results.dev.indices[name]) for name in gaps}
-        hopeful = {
-            name: known[name] + gap.mean - gap.standard_error * math.sqrt(unseen[name]) for name, gap in gaps.items()
-        }
-        excess = sum(objective.broken_guards(hopeful, self.base).values())
+        doubts = {name: Difference(0, gap.standard_error * math.sqrt(unseen[name])) for name, gap in gaps.items()}
+        leeway = {guard: objective.difference(doubts, guard).standard_error for guard in objective.guards}
+        rates = {name: known[name] + gap.mean for name, gap in gaps.items()}
+        excess = sum(objective.broken_guards(rates, self.base, leeway).values())
         overall = objective.difference(gaps)
         behind = overall.mean + excess
         spread = math.hypot(overall.standard_error, excess)
         lead = -behind / spread if spread else 0.0
-        return Outcome(
+        outcome = Outcome(
             utterances=len(sample.keys),
             value=objective.value(known) + behind,
             lead=min(lead, 0.0) if excess else lead,
             finished=sample is self.samples[-1],
         )
+        if not self.rivals:
+            return outcome
+        values = [value + excess for value in objective.values(rates)]
+        spreads = [math.hypot(objective.difference(gaps, aim).standard_error, excess) for aim in objective.aims]
+        clear = clearance(values, spreads, self.rivals)
+        return replace(outcome, values=values, clearance=min(clear, 0.0) if excess else clear)
 
 
 def is_faithful(

@@ -31,7 +31,7 @@ class Results:
             Selection(split, {name: list(range(len(data))) for name, data in problem.data[split].items()})
             for split in problem.data
         )
-        self.guarded = self.dev.only(list(problem.objective.guards))
+        self.guarded = self.dev.only(problem.objective.guarded)
         self._held = lru_cache(maxsize=64)(self._read)
 
     def of(self, candidate: Candidate, split: Split, shortcut: Shortcut | None = None) -> Mapping[Key, Scored]:

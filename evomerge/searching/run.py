@@ -1,15 +1,13 @@
 """One search from end to end: calibrate, find the winner, export it, then score it and the baselines."""
 
 import logging
-import threading
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from evomerge.checkpoints.card_file import CARD_NAME, write_card
 from evomerge.checkpoints.writer import foreign_entries, weight_files
-from evomerge.errors import InputError, RunError, is_disk_full
-from evomerge.files import hash_file, hash_values, staged, sync, write_json
+from evomerge.errors import InputError
+from evomerge.files import find_path, hash_file, hash_values, staged, sync, write_json
 from evomerge.merging.model_card import model_card
 from evomerge.merging.provenance import named_models
 from evomerge.merging.publishing import publish
@@ -18,20 +16,17 @@ from evomerge.searching.budget import Budget
 from evomerge.searching.card_scores import card_scores
 from evomerge.searching.driver import Driver
 from evomerge.searching.exporting import standalone
-from evomerge.searching.interrupts import SearchInterrupted, deferred_interrupt
+from evomerge.searching.interrupts import SearchInterrupted
 from evomerge.searching.judging import Judge
-from evomerge.searching.pool import WorkerPool
+from evomerge.searching.modules import module_depths
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.progress import Progress
 from evomerge.searching.refitter import Refitter
-from evomerge.searching.results import Results
-from evomerge.searching.scorer import Scorer
 from evomerge.searching.standings import Finalist
 from evomerge.searching.summarising import Summariser
 from evomerge.searching.trials import TrialLog
-from evomerge.searching.worker import Equipment
-from evomerge.store.cache import Cache
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.searching.workspace import Workspace, open_workspace
+from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
 
 Listener = Callable[[Progress], None]
@@ -45,32 +40,19 @@ def run_search(
     problem: Problem, out: Path, started: float, listener: Listener | None, address: str | None = None
 ) -> Summary:
     """`address` is that of a Ray cluster."""
-    folder, cache, seal = RunFolder(out), Cache(), problem.seal
+    best = RunFolder(out).best_model.resolve()
     for model in problem.checkpoints.values():
-        if any(file.resolve().is_relative_to(folder.best_model.resolve()) for file in model.files):
+        if any(file.resolve().is_relative_to(best) for file in model.files):
             raise InputError(f"{model.label} is an input, and this search would replace it. Use another --out.")
-    problem.calibrator.place(folder, problem.device)
-    kept = [problem.space.recipe(problem.space.starts[0].point), *problem.baseline_recipes.values()]
-    equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device, kept)
-    try:
-        with (
-            folder.claimed(problem.inputs(), problem.references) as record,
-            deferred_interrupt() as stop,
-            closing(WorkerPool(equipment, problem.options.workers, address, problem.options.timeout)) as workers,
+    for written in problem.options.start_from:
+        if (path := find_path(written, [problem.file.parent])) and path.resolve() in (
+            best.parent,
+            best.with_suffix(".yaml"),
         ):
-            try:
-                return _Run(problem, folder, cache, record, workers, started, stop, listener).complete()
-            finally:
-                if seal.broken:
-                    workers.close()
-                    folder.drop_unpinned_statistics(record)
-    except (InputError, RunError, OSError) as error:
-        if not is_disk_full(error):
-            raise
-        raise RunError(
-            f"a disk is full, that of {out}, of the temporary files or of a node's cache. Free some space; the same "
-            f"command then goes on, with no trial lost. The cause: {error}"
-        ) from None
+            raise InputError(f"the search starts from {written}, and would replace it. Use another --out.")
+    kept = [problem.space.recipe(problem.starts[0].point), *(start.recipe for start in problem.starts if start.recipe)]
+    with open_workspace(problem, out, address, problem.inputs(), kept) as workspace:
+        return _Run(workspace, started, listener).complete()
 
 
 def _hashes(model: Path) -> dict[str, str]:
@@ -78,25 +60,17 @@ def _hashes(model: Path) -> dict[str, str]:
 
 
 class _Run:
-    def __init__(
-        self,
-        problem: Problem,
-        folder: RunFolder,
-        cache: Cache,
-        record: RunRecord,
-        workers: WorkerPool,
-        started: float,
-        stop: threading.Event,
-        listener: Listener | None,
-    ) -> None:
-        self._problem, self._folder, self._cache, self._workers = problem, folder, cache, workers
-        self._budget = Budget(problem, folder, record, cache, workers, started)
-        self._record, self._stop, self._listener = record, stop, listener
+    def __init__(self, workspace: Workspace, started: float, listener: Listener | None) -> None:
+        problem, folder, record = workspace.problem, workspace.folder, workspace.record
+        self._workspace, self._problem, self._folder, self._workers = workspace, problem, folder, workspace.workers
+        self._budget = Budget(problem, folder, record, workspace.cache, workspace.workers, started)
+        self._record, self._listener = record, listener
+        record.study, record.depths = str(problem.file), module_depths(problem.reference)
         self._log = TrialLog(folder.database, problem.space.dimensions)
         if any(number >= len(self._log.trials) for number in record.finalists):
             raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
-        self._results = Results(problem, folder, cache)
-        self._scorer = Scorer(problem, self._results, workers)
+        self._results, self._scorer = workspace.results, workspace.scorer
+        self._summarised: Sequence[Finalist] = ()
         self._driver: Driver | None = None
         self._final_activity: str | None = None
         self._final_work = self._counted_at = 0
@@ -106,10 +80,7 @@ class _Run:
             logging.getLogger("evomerge").warning(note)
         try:
             try:
-                self._problem.calibrator.complete(
-                    self._record, self._cache, self._workers, self._problem.seal, self._tick
-                )
-                self._folder.save_record(self._record)
+                self._workspace.calibrate(self._tick)
                 self._final_work = self._count_final_work(None)
                 self._driver = driver = self._new_driver()
                 driver.run()
@@ -127,7 +98,7 @@ class _Run:
 
     def _new_driver(self) -> Driver:
         problem, results, scorer = self._problem, self._results, self._scorer
-        refitter = Refitter(problem, self._folder, self._record, self._cache, self._workers)
+        refitter = Refitter(problem, self._folder, self._record, self._workspace.cache, self._workers)
         judge = Judge(problem, results, scorer, refitter, self._log, self._budget, self._record, self._tick)
         return Driver(problem, results, scorer, judge, self._log, self._budget, self._record, self._tick)
 
@@ -182,7 +153,7 @@ class _Run:
         """In utterances. Before the winner is known, it is a rough count that reads nothing of the test sets."""
         results, models = self._results, {c.fingerprint: c for c in self._problem.baselines.values()}
         if winner is None:
-            unscored = models.keys() - {self._problem.candidate("", self._problem.space.starts[0].point).fingerprint}
+            unscored = models.keys() - {self._problem.candidate(self._problem.starts[0]).fingerprint}
             return len(unscored) * len(results.dev.keys) + (len(models) + 1) * len(results.test.keys)
         work = 0
         for candidate in (models | {winner.fingerprint: winner}).values():
@@ -191,13 +162,17 @@ class _Run:
                 work += len(results.missing(candidate, selection))
         return work
 
-    def _summarise(self, driver: Driver, complete: bool) -> Summary:
+    def _summary(self, driver: Driver, complete: bool) -> Summary:
+        self._summarised = driver.judge.standings.ranking
         scored = sum(trial.outcome is not None for trial in self._log.trials)
         summariser = Summariser(self._problem, self._results, self._folder, driver.judge.standings.ranking)
-        summary = summariser.summary(
-            self._record, scored, driver.failures, self._problem.notes + driver.judge.notes, complete
-        )
+        notes = self._problem.notes + driver.judge.notes
+        return summariser.summary(self._record, scored, driver.failures, notes, complete)
+
+    def _summarise(self, driver: Driver, complete: bool) -> Summary:
+        summary = self._summary(driver, complete)
         write_json(self._folder.summary, summary.model_dump())
+        self._folder.interim.unlink(missing_ok=True)
         self._update_card(driver.judge.standings.ranking[0], summary)
         return summary
 
@@ -215,8 +190,11 @@ class _Run:
         return standalone(leader.candidate.recipe, self._record, leader.trial if leader.refitted else None)
 
     def _tick(self) -> None:
-        if self._stop.is_set():
+        if self._workspace.stop.is_set():
             raise _Stop
+        ranking = self._driver.judge.standings.ranking if self._driver and not self._final_activity else []
+        if self._driver and ranking and ranking != self._summarised:
+            write_json(self._folder.interim, self._summary(self._driver, complete=False).model_dump())
         self._report()
 
     def _report(self) -> None:

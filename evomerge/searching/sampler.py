@@ -19,6 +19,12 @@ _HEAD_START = 0.25
 """The probability set aside for the starting point's own choices."""
 
 
+def covariance(dimensions: Sequence[Continuous]) -> np.ndarray:
+    groups = [d.group for d in dimensions]
+    tied = np.array([[a is not None and a == b for a in groups] for b in groups], dtype=bool)
+    return np.where(np.eye(len(groups), dtype=bool), 1.0, tied * _GROUP_CORRELATION)
+
+
 class Sampler:
     def __init__(
         self, dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float | None = None
@@ -36,7 +42,7 @@ class Sampler:
             population_size=POPULATION,
             mean=np.array([float(start[d.name]) for d in self._continuous]),
             sigma=_STEP,
-            cov=self._covariance(),
+            cov=covariance(self._continuous),
             cat_param=self._probabilities(),
             seed=seed,
         )
@@ -67,11 +73,6 @@ class Sampler:
             **{d.name: float(solution.x[index]) for index, d in enumerate(self._continuous)},
             **{d.name: d.choices[int(solution.c[index].argmax())] for index, d in enumerate(self._categorical)},
         }
-
-    def _covariance(self) -> np.ndarray:
-        groups = [d.group for d in self._continuous]
-        tied = np.array([[a is not None and a == b for a in groups] for b in groups], dtype=bool)
-        return np.where(np.eye(len(groups), dtype=bool), 1.0, tied * _GROUP_CORRELATION)
 
     def _probabilities(self) -> np.ndarray:
         table = np.zeros((len(self._categorical), max((len(d.choices) for d in self._categorical), default=0)))

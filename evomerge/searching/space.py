@@ -1,13 +1,14 @@
 """The plug-in point at which a point becomes a recipe."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Protocol
+from typing import Annotated, Protocol, runtime_checkable
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from evomerge.checkpoints.layout import MODULE_NAMES
-from evomerge.documents import ANY_CASE, Section
+from evomerge.documents import ANY_CASE, Mistake, Section
 from evomerge.merging.recipe import Recipe, check_module_name
 from evomerge.merging.recipe_schema import method_meanings
 from evomerge.plugins import SEARCH_SPACES, plugin_names
@@ -31,6 +32,17 @@ _Names = Annotated[
 ]
 
 
+def _number_or_name(written: object) -> object:
+    if isinstance(written, bool) or not isinstance(written, int | float | str):
+        raise Mistake(f"expected a number or a method's name, not {written!r}.")
+    if isinstance(written, float) and not math.isfinite(written):
+        raise Mistake(f"expected a finite number, not {written}.")
+    return written
+
+
+_Setting = Annotated[float | str, Field(union_mode="left_to_right"), BeforeValidator(_number_or_name)]
+
+
 class SpaceOptions(Section):
     kind: Annotated[str, Described(lambda: {"enum": plugin_names(SEARCH_SPACES)})] = "layer_curves"
     """`per_module` searches each module's method and parameters. `layer_curves` also varies them through the layers."""
@@ -42,6 +54,12 @@ class SpaceOptions(Section):
         Annotated[_Names, Described(lambda: listing({**method_meanings(), "all": "every method that fits"}))] | None
     ) = None
     """Those to choose from. Each further method leaves fewer trials for the rest."""
+
+    fix: dict[str, _Setting] | None = None
+    """Values that the search keeps, as `encoder/method: ties`, `density: 0.2` or `decoder/weight/MODEL: 1`."""
+
+    bounds: dict[str, Annotated[list[_Setting], Field(min_length=1)]] | None = None
+    """With the same keys: [LOW, HIGH], or for `method` those to choose from."""
 
     @field_validator("modules")
     @classmethod
@@ -70,6 +88,10 @@ class Continuous:
     stage: str = ""
     """A generation moves the dimensions of one stage only, so that its candidates have the rest in common."""
 
+    parameter: str | None = None
+    model: str | None = None
+    """What it sets in a recipe, and for which model."""
+
 
 @dataclass(frozen=True)
 class Categorical:
@@ -86,6 +108,8 @@ class Start:
     label: str
     point: Point
     is_probe: bool = False
+    recipe: Recipe | None = None
+    """A user's own, which is scored in place of the point's. The sampler goes on from the point."""
 
 
 class SearchSpace(Protocol):
@@ -97,9 +121,24 @@ class SearchSpace(Protocol):
     """Whether any of its recipes uses calibration statistics."""
 
     def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str]) -> None:
-        """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit."""
+        """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit.
+
+        `fix` and `bounds` are refused for a class without `takes_limits = True`.
+        """
 
     def probes(self, point: Point) -> Sequence[Start]:
         """Changes that are too large for the sampler's steps. Those that gain are then tried together."""
 
     def recipe(self, point: Point) -> Recipe: ...
+
+
+@runtime_checkable
+class Follows(Protocol):
+    """A space in which a search can build on a user's recipe."""
+
+    def near(self, label: str, recipe: Recipe) -> Sequence[Start]:
+        """The nearest point, then any others that are worth a trial. The recipe has the study's names for models."""
+
+
+def movable(dimensions: Sequence[Dimension]) -> list[Dimension]:
+    return [d for d in dimensions if isinstance(d, Continuous) or len(d.choices) > 1]

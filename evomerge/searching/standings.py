@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evomerge.searching.objective import Objective
+from evomerge.searching.pareto import Values, fronts
 from evomerge.searching.problem import Candidate
 from evomerge.searching.results import Results
 
@@ -20,11 +21,19 @@ class Finalist:
     candidate: Candidate
     mean: float
     holds_guards: bool
+    values: Values
+    """One for each of the objective's aims."""
 
 
 def best_first(finalists: Iterable[Finalist]) -> list[Finalist]:
     """Those that hold the guards, by their mean. On a draw the base leads, then the earlier and plainer trial."""
     return sorted(finalists, key=lambda f: (not f.holds_guards, f.mean, f.trial is not None, f.trial, f.refitted))
+
+
+def pareto_front(finalists: Iterable[Finalist]) -> list[Finalist]:
+    """Of the trials that hold the guards, by their mean."""
+    held = [f for f in best_first(finalists) if f.trial is not None and f.holds_guards]
+    return [held[index] for index in next(fronts([f.values for f in held]), [])]
 
 
 class Standings:
@@ -46,7 +55,7 @@ class Standings:
         results, objective = self._results, self._objective
         rates = results.rates(candidate, results.dev)
         broken = objective.broken_guards(rates, results.rates(self._base, results.guarded))
-        finalist = Finalist(trial, refitted, candidate, objective.value(rates), not broken)
+        finalist = Finalist(trial, refitted, candidate, objective.value(rates), not broken, objective.values(rates))
         self._finalists[trial, refitted] = finalist
         self.ranking = self._ranked(self._finalists.values())
         return finalist

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from evomerge.documents import ANY_CASE, Mistake, Section
+from evomerge.errors import suggest
 from evomerge.evaluation.calibration import CalibrationEntry
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.merging.recipe import DtypeName
-from evomerge.searching.domains import Domain
+from evomerge.searching.domains import Domain, Group, Names
+from evomerge.searching.objective import Objective
 from evomerge.searching.space import BASE, REFERENCE, SpaceOptions
 from evomerge.tensors.device import DeviceName
 
@@ -55,13 +57,17 @@ def _by_name(written: object) -> object:
 
 
 _Parent = Annotated[Parent, BeforeValidator(_with_path, json_schema_input_type=str | Parent)]
+_Group = Annotated[
+    Group,
+    BeforeValidator(lambda v: v if isinstance(v, dict) else {"domains": v}, json_schema_input_type=Names | Group),
+]
 _ByName = dict[str, str | None]
 _Baselines = Annotated[_ByName, BeforeValidator(_by_name, json_schema_input_type=str | list[str | _ByName] | _ByName)]
 
 
 class SearchOptions(Section):
     unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("device", "baselines"), "Move it to the top level of the study."
+        ("device", "baselines", "groups"), "Move it to the top level of the study."
     )
 
     trials: PositiveInt | None = None
@@ -88,8 +94,31 @@ class SearchOptions(Section):
     refit: bool = True
     """Whether the search ends by correcting the winner on its parents' audio."""
 
-    sampler: Annotated[Literal["cmaes", "random"], ANY_CASE] = "cmaes"
-    """`random` draws uniformly, for comparison."""
+    objectives: Names | None = None
+    """Two or more domains or groups, among which the search maps out the trade-off."""
+
+    sampler: Annotated[Literal["cmaes", "nsga2", "random"], ANY_CASE] | None = None
+    """By default `cmaes`, and with `objectives` `nsga2`. `random` draws uniformly, for comparison."""
+
+    start_from: _Paths = Field(default_factory=list)
+    """Recipe files, or the folders of earlier runs, that are tried among the starting points."""
+
+    @field_validator("objectives", mode="before")
+    @classmethod
+    def _refuse_groups(cls, written: object) -> object:
+        if isinstance(written, dict) or (
+            isinstance(written, list) and any(isinstance(o, list | dict) for o in written)
+        ):
+            raise Mistake("list names here, as [target, retained], and their domains under the top-level `groups`.")
+        return written
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.objectives and len(self.objectives) < 2:
+            raise Mistake("a trade-off needs two. Add one, or remove the key and set weights.", "objectives")
+        if self.sampler == "nsga2" and not self.objectives:
+            raise Mistake("it is for several `objectives`. Name them, or remove this key.", "sampler")
+        return self.model_copy(update={"sampler": self.sampler or ("nsga2" if self.objectives else "cmaes")})
 
 
 class Study(Section):
@@ -120,13 +149,16 @@ class Study(Section):
     domains: Annotated[dict[str, Domain], Field(min_length=1)]
     """The speech to score on, by name. The search minimises the weighted mean of their error rates on dev."""
 
+    groups: dict[str, _Group] = Field(default_factory=dict)
+    """Names for several domains together, to report, to guard or to trade off."""
+
     evaluator: EvaluatorOptions = EvaluatorOptions()
     """How speech is decoded and compared."""
 
     space: SpaceOptions = SpaceOptions()
     """What the search may change."""
 
-    search: SearchOptions = SearchOptions()
+    search: SearchOptions = SearchOptions.parse({})
     """How long it goes on, and how."""
 
     @model_validator(mode="after")
@@ -139,4 +171,20 @@ class Study(Section):
                 raise Mistake(f"the name '{name}' is taken. Choose another.", "baselines")
         if not any(domain.dev and domain.weight for domain in self.domains.values()):
             raise Mistake("there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains")
+        for name, group in self.groups.items():
+            if name in self.domains:
+                raise Mistake("a domain has this name. Choose another.", "groups", name)
+            self._check_steering(group.domains, list(self.domains), "groups", name)
+        self._check_steering(self.search.objectives or [], [*self.domains, *self.groups], "search", "objectives")
         return self
+
+    def _check_steering(self, names: list[str], known: list[str], *keys: str) -> None:
+        for name in names:
+            if name not in known:
+                raise Mistake(f"unknown name '{name}'. {suggest(name, known)}", *keys)
+            if name in self.domains and not self.domains[name].dev:
+                raise Mistake(f"'{name}' has no dev set, and test sets never steer a search. Remove it here.", *keys)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.domains, self.groups, self.search.objectives)

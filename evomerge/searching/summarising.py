@@ -3,30 +3,29 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-import numpy as np
-from numpy.typing import NDArray
-
-from evomerge.evaluation.bootstrap import Resampled, Unit, resample, units
 from evomerge.evaluation.counts import Edits
+from evomerge.searching.intervals import Intervals, as_change
+from evomerge.searching.objective import Rates
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.results import Results
 from evomerge.searching.samples import Selection
 from evomerge.searching.space import BASE
-from evomerge.searching.standings import Finalist
+from evomerge.searching.standings import Finalist, pareto_front
 from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.store.summary import (
-    Change,
     Contrast,
+    Example,
     FailedTrial,
     Gap,
     Kinds,
     ModelResult,
-    SetSize,
     Split,
     SplitRates,
     SplitResult,
     Summary,
 )
+
+_EXAMPLES = 5
 
 
 def _kinds(edits: Sequence[Edits]) -> Kinds:
@@ -34,14 +33,10 @@ def _kinds(edits: Sequence[Edits]) -> Kinds:
     return Kinds(**{kind: sum(getattr(one, kind) for one in edits) / length for kind in Kinds.model_fields})
 
 
-def _change(resampled: Resampled) -> Change:
-    return Change(mean=resampled.mean, interval=list(ends) if (ends := resampled.interval) else None)
-
-
 class Summariser:
     def __init__(self, problem: Problem, results: Results, folder: RunFolder, ranking: Sequence[Finalist]) -> None:
         self._problem, self._results, self._folder, self._ranking = problem, results, folder, ranking
-        self._winner = ranking[0]
+        self._winner, self._intervals = ranking[0], Intervals(problem, results)
 
     def summary(
         self, record: RunRecord, trials: int, failures: Mapping[int, str], notes: list[str], complete: bool
@@ -53,7 +48,8 @@ class Summariser:
                 update={"trial": finalist.trial, "refitted": finalist.refitted, "seconds": seconds}
             )
 
-        study = self._problem.study
+        study, results, winner = self._problem.study, self._results, self._winner.candidate
+        finalists = [finalist for finalist in self._ranking if finalist.trial is not None]
         baselines = {name: self._baseline(candidate) for name, candidate in self._problem.baselines.items()}
         return Summary(
             complete=complete,
@@ -64,33 +60,57 @@ class Summariser:
             best=of_finalist(self._winner, True),
             baselines=baselines,
             best_parents=self._best_parents([baselines.get(name, ModelResult()) for name in (BASE, *study.models)]),
-            finalists=[of_finalist(finalist, False) for finalist in self._ranking if finalist.trial is not None],
+            finalists=[of_finalist(finalist, False) for finalist in finalists],
             failures=[FailedTrial(trial=trial, reason=reason) for trial, reason in failures.items()],
             screening=record.screening,
-            sizes={selection.split: self._sizes(selection) for selection in (self._results.dev, self._results.test)},
+            sizes={
+                selection.split: {} if results.missing(winner, selection) else self._intervals.sizes(winner, selection)
+                for selection in (results.dev, results.test)
+            },
             out_of_domain=[name for name, domain in study.domains.items() if not domain.dev],
+            groups=self._problem.objective.groups,
+            objectives=self._problem.objective.aims,
+            pareto=[finalists.index(finalist) for finalist in pareto_front(finalists)],
+            examples=self._examples(),
             notes=notes,
         )
 
-    def _sizes(self, selection: Selection) -> dict[str, SetSize]:
-        if self._results.missing(self._winner.candidate, selection):
-            return {}
-        sizes = {}
-        for name, edits in self._results.edits(self._winner.candidate, selection, None).items():
-            unit, unit_of = self._units(selection.split, name)
-            length = sum(one.length for one in edits)
-            sizes[name] = SetSize(utterances=len(edits), length=length, resampled=unit, units=int(unit_of.max()) + 1)
-        return sizes
-
-    def _units(self, split: Split, domain: str) -> tuple[Unit, NDArray[np.intp]]:
-        return units([utterance.speaker for utterance in self._problem.data[split][domain].utterances])
-
     def _contrast(self, other: Candidate) -> Contrast:
-        ours, theirs = (self._results.edits(one, self._results.test, None) for one in (self._winner.candidate, other))
-        sets = {name: resample(ours[name], theirs[name], self._units("test", name)[1], name) for name in ours}
-        overall = self._problem.objective.resampled(sets)
-        domains = {name: _change(one) for name, one in sets.items()}
-        return Contrast(mean=_change(overall) if overall else None, domains=domains)
+        objective = self._problem.objective
+        sets = self._intervals.resampled(self._winner.candidate, other, self._results.test)
+        return Contrast(
+            mean=as_change(overall) if (overall := objective.resampled(sets)) else None,
+            domains={name: as_change(one) for name, one in sets.items()},
+            groups={name: as_change(one) for name in objective.groups if (one := objective.resampled(sets, name))},
+        )
+
+    def _examples(self) -> list[Example]:
+        """From test, once the winner and the base have been scored on it."""
+        problem, results = self._problem, self._results
+        pair = problem.baselines[BASE], self._winner.candidate
+        for selection in (results.test, results.dev):
+            base, winner = (results.of(candidate, selection.split) for candidate in pair)
+            if keys := [key for key in selection.keys if key in base and key in winner]:
+                break
+        metrics = problem.metrics
+        changes = {k: winner[k].edits(metrics[k[0]]).errors - base[k].edits(metrics[k[0]]).errors for k in keys}
+        improved = sorted((key for key in keys if changes[key] < 0), key=lambda key: changes[key])
+        harmed = sorted((key for key in keys if changes[key] > 0), key=lambda key: -changes[key])
+        examples = []
+        for key in improved[:_EXAMPLES] + harmed[:_EXAMPLES]:
+            data = problem.data[selection.split][key[0]]
+            said = data.utterances[key[1]]
+            texts = {"reference": said.text, "base": base[key].hypothesis, "winner": winner[key].hypothesis}
+            normalised = {name: data.normalize(text) for name, text in texts.items()}
+            examples.append(
+                Example(split=selection.split, domain=key[0], id=said.id, change=changes[key], **normalised)
+            )
+        return examples
+
+    def _rates(self, rates: Rates) -> SplitRates:
+        objective = self._problem.objective
+        groups = {name: mean for name in objective.groups if (mean := objective.mean(rates, name)) is not None}
+        return SplitRates(mean=objective.mean(rates), domains=dict(rates), groups=groups)
 
     def _best_parents(self, models: list[ModelResult]) -> dict[Split, SplitRates]:
         dev = [model.dev.domains for model in models if model.dev]
@@ -100,7 +120,7 @@ class Summariser:
         chosen = {domain: min(range(len(dev)), key=lambda index: dev[index][domain]) for domain in dev[0]}
         splits: dict[Split, list[dict[str, float]]] = {"dev": dev, "test": test}
         return {
-            split: SplitRates(mean=self._problem.objective.mean(rates), domains=rates)
+            split: self._rates(rates)
             for split, scored in splits.items()
             if len(scored) == len(models)
             and (rates := {domain: scored[index][domain] for domain, index in chosen.items() if domain in scored[0]})
@@ -122,7 +142,7 @@ class Summariser:
         winner = self._winner.candidate
         if not selection.keys or any(results.missing(model, selection) for model in (candidate, winner)):
             return None
-        guarded = selection.only([name for name in objective.guards if name in selection.indices])
+        guarded = selection.only([name for name in objective.guarded if name in selection.indices])
         if results.missing(base, guarded):
             return None
         rates = results.rates(candidate, selection)
@@ -132,8 +152,7 @@ class Summariser:
         return SplitResult(
             kinds=kinds,
             mean_kinds=None if mean is None else Kinds.model_validate(means),
-            mean=mean,
-            domains=dict(rates),
+            **self._rates(rates).model_dump(),
             winner_gap=None if mean is None else Gap(**asdict(objective.difference(gaps))),
             broken_guards=list(objective.broken_guards(rates, results.rates(base, guarded))),
             utterances=self._folder.results_name(candidate.fingerprint, selection.split),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import optuna
@@ -32,6 +32,11 @@ class Trial:
     """None if the trial failed."""
 
     failure: str | None = None
+    round: int | None = None
+    """The trials of one round race on the same utterances, against the same incumbent."""
+
+    seconds: float | None = field(default=None, compare=False)
+    """When, in the run, it ended."""
 
     @property
     def value(self) -> float | None:
@@ -65,7 +70,9 @@ class TrialLog:
     def append(self, trial: Trial) -> None:
         assert trial.number == len(self.trials)
         candidate = trial.candidate
-        notes = {"label": candidate.label, "recipe": candidate.recipe.content(), "fingerprint": candidate.fingerprint}
+        notes: dict[str, object] = {"label": candidate.label, "recipe": candidate.recipe.content()}
+        notes["fingerprint"] = candidate.fingerprint
+        notes |= {"round": trial.round, "seconds": trial.seconds and round(trial.seconds, 1)}
         stored = optuna.create_trial(
             state=TrialState.FAIL if trial.value is None else TrialState.COMPLETE,
             value=trial.value,
@@ -107,6 +114,5 @@ def _explained(database: Path) -> Iterator[None]:
 def _from_optuna(trial: FrozenTrial) -> Trial:
     notes = trial.user_attrs
     candidate = Candidate(notes["label"], Recipe.parse(notes["recipe"]), notes["fingerprint"])
-    return Trial(
-        trial.number, trial.params, candidate, Outcome(**notes["race"]) if notes["race"] else None, notes["failure"]
-    )
+    outcome = Outcome(**notes["race"]) if notes["race"] else None
+    return Trial(trial.number, trial.params, candidate, outcome, *map(notes.get, ("failure", "round", "seconds")))

@@ -1,6 +1,7 @@
 """The folder in which a search keeps everything."""
 
 import json
+import platform
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from evomerge.errors import InputError
 from evomerge.files import make_folder, read_json, read_text, sweep, write_json, write_text
+from evomerge.store.summary import Summary
 
 _LIBRARIES = ("evomerge", "torch", "numpy", "transformers", "optuna", "cmaes", "jiwer")
 
@@ -28,6 +30,12 @@ class RunRecord(BaseModel):
     """Where each model was last found. Trials name models, so that they survive a move."""
 
     versions: dict[str, str]
+    study: str | None = None
+    """The study file, as the last command named it."""
+
+    depths: dict[str, int] = {}
+    """The number of layers in each module."""
+
     calibrations: dict[str, dict[str, Any]] = {}
     """By model, as a recipe spells them. Statistics that the run computed have paths relative to its folder."""
 
@@ -66,7 +74,12 @@ class RunFolder:
         self.best_recipe = path / "best.yaml"
         self.best_model = path / "best"
         self.summary = path / "summary.json"
+        self.interim = path / "interim.json"
+        """A summary of the standings while a search runs. `summary` is always that of `best/`."""
+
+        self.report, self.tables, self.comparison = path / "report.html", path / "tables", path / "comparison.json"
         self._record = path / "run.json"
+        self._results = (self.database, self.best_recipe, self.best_model, self.summary, self.report, self.comparison)
 
     @contextmanager
     def claimed(self, inputs: Mapping[str, Any], models: Mapping[str, str]) -> Iterator[RunRecord]:
@@ -95,8 +108,24 @@ class RunFolder:
         except ValidationError:
             raise InputError(f"{self._record} is damaged, or from a newer evomerge. Restore it, or upgrade.") from None
 
+    def search_record(self) -> RunRecord:
+        if "command" in (record := self.record()).inputs:
+            raise InputError(f"{self.path} holds a comparison, not a search. Its results are in tables/ and recipes/.")
+        return record
+
     def save_record(self, record: RunRecord) -> None:
         write_json(self._record, record.model_dump(mode="json"))
+
+    def read_summary(self, interim: bool = False) -> Summary | None:
+        for path in (self.interim, self.summary) if interim else (self.summary,):
+            try:
+                return Summary.model_validate(read_json(path))
+            except ValidationError:
+                raise InputError(f"{path} is damaged. Run the search command again to rewrite it.") from None
+            except InputError:
+                if path.exists():  # A running search may have taken it away just now.
+                    raise
+        return None
 
     def set_best_aside(self) -> None:
         names = (self.path / f"best.earlier-{number}" for number in count(1))
@@ -128,19 +157,20 @@ class RunFolder:
         write_text(self.path / self.results_name(fingerprint, part), text)
 
     def _sweep(self) -> None:
-        for path in (self.best_model, self.best_recipe, self.database, self.summary, self._record):
+        for path in (*self._results, self.interim, self._record):
             sweep(self.path, path.name)
-        for part in ("best", "screening", "statistics", "utterances"):
+        for part in ("best", "recipes", "screening", "statistics", "tables", "utterances"):
             sweep(self.path / part, "*")
 
     def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
-        for path in (self.database, self.best_recipe, self.best_model, self.summary, self.path / "utterances"):
+        for path in (*self._results, self.tables, self.path / "utterances"):
             if path.exists():
                 raise InputError(f"{path} exists, and is not part of a run. Move it, or use another --out.")
         return self._new_record(inputs)
 
     def _new_record(self, inputs: Mapping[str, Any]) -> RunRecord:
-        return RunRecord(inputs=dict(inputs), models={}, versions={name: version(name) for name in _LIBRARIES})
+        versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+        return RunRecord(inputs=dict(inputs), models={}, versions=versions)
 
     def _resume(self, inputs: Mapping[str, Any]) -> RunRecord:
         record = self.record()
@@ -148,6 +178,9 @@ class RunFolder:
             if not (any(self.path.glob("utterances/*.jsonl")) or self.best_model.exists() or record.finalists):
                 self.database.unlink(missing_ok=True)  # Nothing was scored, perhaps for a fault that is mended now.
                 return self._new_record(inputs)
+            if "command" in changed:
+                other = "a comparison" if "command" in record.inputs else "a search"
+                raise InputError(f"{self.path} holds {other}. Use another --out.")
             raise InputError(
                 f"{self.path} holds a search with other settings or files: {', '.join(changed[:6])}. "
                 "Restore them to resume it, or use another --out."

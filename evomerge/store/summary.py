@@ -6,27 +6,33 @@ from pydantic import BaseModel, ConfigDict
 
 Split = Literal["dev", "test"]
 SPLITS: tuple[Split, ...] = ("dev", "test")
+Unit = Literal["speakers", "utterances"]
 
 
-class _Frozen(BaseModel):
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class SplitRates(_Frozen):
+class SplitRates(Frozen):
     mean: float | None
     """Weighted as in the study. None if none of these domains has any weight."""
 
     domains: dict[str, float]
+    groups: dict[str, float] = {}
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return self.domains | self.groups
 
 
-class Gap(_Frozen):
+class Gap(Frozen):
     """The winner's mean less another model's, paired by utterance. Negative if the winner is better."""
 
     mean: float
     standard_error: float
 
 
-class Change(_Frozen):
+class Change(Frozen):
     """The winner's rate less another model's. Negative if the winner is better."""
 
     mean: float
@@ -39,22 +45,23 @@ class Change(_Frozen):
         return (self.interval[0] > 0) - (self.interval[1] < 0) if self.interval else 0
 
 
-class Contrast(_Frozen):
+class Contrast(Frozen):
     mean: Change | None
     domains: dict[str, Change]
+    groups: dict[str, Change] = {}
 
 
-class SetSize(_Frozen):
+class SetSize(Frozen):
     utterances: int
     length: int
     """Of the references, in the unit of the domain's metric."""
 
-    resampled: Literal["speakers", "utterances"]
+    resampled: Unit
     units: int
     """How many of those there are."""
 
 
-class Kinds(_Frozen):
+class Kinds(Frozen):
     """The parts of an error rate, which sum to it."""
 
     substitutions: float
@@ -74,7 +81,7 @@ class SplitResult(SplitRates):
     """The file, within the run folder, that has each utterance's hypothesis and error counts."""
 
 
-class ModelResult(_Frozen):
+class ModelResult(Frozen):
     trial: int | None = None
     refitted: bool = False
     seconds: float | None = None
@@ -86,12 +93,25 @@ class ModelResult(_Frozen):
     """Test less dev, as the mean over the domains that have both."""
 
 
-class FailedTrial(_Frozen):
+class FailedTrial(Frozen):
     trial: int
     reason: str
 
 
-class Summary(_Frozen):
+class Example(Frozen):
+    """An utterance on which the winner and the base differ. The texts are normalised."""
+
+    split: Split
+    domain: str
+    id: str
+    reference: str
+    base: str
+    winner: str
+    change: int
+    """The winner's errors less the base's."""
+
+
+class Summary(Frozen):
     format: Literal[1] = 1
     complete: bool
     """False if the search was interrupted, and some models therefore lack scores."""
@@ -122,4 +142,18 @@ class Summary(_Frozen):
     out_of_domain: list[str] = []
     """The domains that have only a test set."""
 
+    groups: dict[str, list[str]] = {}
+    objectives: list[str] = []
+    """The study's, or else the domains that have a dev set."""
+
+    pareto: list[int] = []
+    """The places in `finalists` of those that hold the guards, and that no other dominates over the objectives."""
+
+    examples: list[Example] = []
+    """The utterances that are most improved, and the most harmed."""
+
     notes: list[str] = []
+
+    @property
+    def front(self) -> list[ModelResult]:
+        return [self.finalists[place] for place in self.pareto]

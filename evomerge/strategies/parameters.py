@@ -28,6 +28,14 @@ class SearchRange:
         reach = self.high - self.centre if coordinate > 0.5 else self.centre - self.low
         return (self.centre + (2 * coordinate - 1) * reach) / (math.sqrt(models) if self.shrinks else 1)
 
+    def find(self, value: float, models: int) -> float:
+        """The coordinate whose value is nearest."""
+        scale = math.log if self.log else float
+        low, centre, high = (scale(self.at(coordinate, models)) for coordinate in (0, 0.5, 1))
+        gap = scale(max(value, self.low) if self.log else value) - centre
+        reach = high - centre if gap > 0 else centre - low
+        return min(1.0, max(0.0, 0.5 + gap / reach / 2)) if reach else 0.5
+
 
 @dataclass(frozen=True)
 class Parameter:

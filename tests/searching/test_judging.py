@@ -56,7 +56,7 @@ def court(problem, tmp_path, monkeypatch):
         started = time.monotonic() - (600 - seconds_left - record.seconds)
         budget, scorer = Budget(problem, folder, record, cache, workers, started), Scorer(problem, results, workers)
         judge = Judge(problem, results, scorer, refitter, log, budget, record, lambda: None)
-        hear(problem.candidate("", start.point), 5)
+        hear(problem.candidate(start), 5)
         hear(problem.baselines["base"], 9, judge.samples.check.indices["main"])
         judge.open(start)
         return judge, budget
@@ -98,7 +98,7 @@ def test_a_new_run_knows_the_pace_and_the_workers_from_the_cache(problem, tmp_pa
 @pytest.mark.parametrize(("lead", "ending"), [(2.5, OutOfTime), (3.5, pytest.fail.Exception)])
 def test_only_a_clear_lead_may_take_the_refits_time(lead, ending, court, problem):
     judge, budget = court.opened(80)
-    candidate = problem.candidate("", problem.space.starts[1].point)
+    candidate = problem.candidate(problem.starts[1])
     with pytest.raises(ending):  # The one that may goes on to the workers.
         judge.promote(Trial(9, {}, candidate, Outcome(32, 0.4, lead, True)), True, lambda: None)
     assert budget.reserve == (SIZE + COST if ending is OutOfTime else 0)
@@ -113,7 +113,7 @@ def test_on_a_large_dev_set_a_lead_must_hold_by_the_shortcut_first(number, fewer
     judge, _ = court.opened(500)
     judge.samples = Samples({"main": [WORDS] * SIZE}, 1, 0)
     sample = {len(one.keys): one.indices["main"] for one in judge.samples.for_finalists()}
-    candidate, shortcut = problem.candidate("", problem.space.starts[1].point), SimpleNamespace(name="quick")
+    candidate, shortcut = problem.candidate(problem.starts[1]), SimpleNamespace(name="quick")
     for one in (judge.incumbent.candidate, candidate):
         court.hear(one, 5, sample[heard], shortcut)
     court.hear(candidate, 4 if fewer > 0 else 6, sample[16][: abs(fewer)], shortcut)

@@ -9,7 +9,7 @@ def test_gaining_probes_are_combined_from_the_best_down_and_the_sampler_starts_f
     space = PerModuleSpace(SpaceOptions(methods=["task_arithmetic"]), list("abcd"))
     values = {"task arithmetic": 0.3, "without b": 0.25, "without d": 0.2, "stronger": 0.29}
     values |= {"the best 2 probes together": 0.1, "the best 3 probes together": 0.15}
-    rounds = propose(space, "cmaes", 0)
+    rounds = propose(space, space.starts, "cmaes", 0)
     points, seen = next(rounds), {}
     while not points or points[0].label != "CMA-ES":
         seen |= {start.label: space.recipe(start.point).modules["encoder"] for start in points}

@@ -1,0 +1,47 @@
+"""Comparing the merge methods on a study."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from evomerge.comparing.contest import run_comparison
+from evomerge.comparing.methods import for_comparison
+from evomerge.errors import InputError
+from evomerge.places import default_comparison_folder
+from evomerge.reporting.comparisons import comparison_tables
+from evomerge.reporting.formats import write_tables
+from evomerge.searching.problem import Problem
+from evomerge.searching.ray_start import cluster_address
+from evomerge.searching.workspace import full_disk_explained
+from evomerge.store.comparison import Comparison
+from evomerge.store.run_folder import RunFolder
+
+_MOST_TRIALS = 1000
+
+
+def compare(
+    study: str | Path,
+    out: str | Path | None = None,
+    *,
+    methods: str | Sequence[str] | None = None,
+    trials: int = 8,
+    workers: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    ray_address: str | None = None,
+    on_progress: Callable[[str], None] | None = None,
+) -> Comparison:
+    """Score every method that fits the study, or those named, at its defaults and tuned on dev with `trials` each.
+
+    The tables and recipes go to `out` (by default `runs/STUDY_NAME-compare`). Calling again resumes, also with more
+    trials or other methods. Ctrl-C or SIGTERM raises SearchInterrupted.
+    """
+    if not 0 <= trials <= _MOST_TRIALS:
+        raise InputError(f"--trials must lie between 0 and {_MOST_TRIALS}, not {trials}.")
+    address, folder = cluster_address(ray_address), Path(out or default_comparison_folder(study))
+    revise = partial(for_comparison, methods=methods)
+    problem = Problem(Path(study), {"workers": workers, "seed": seed}, device, revise=revise)
+    comparison = run_comparison(problem, folder, trials, on_progress, address)
+    with full_disk_explained(folder):
+        write_tables(comparison_tables(comparison), RunFolder(folder).tables)
+    return comparison

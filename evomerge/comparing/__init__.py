@@ -1,0 +1,1 @@
+"""Every merge method on one study, at its defaults and tuned."""

@@ -1,0 +1,94 @@
+"""A comparison's scores become its table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from evomerge.comparing.methods import settings_of
+from evomerge.evaluation.bootstrap import Resampled, weighted
+from evomerge.searching.exporting import standalone
+from evomerge.searching.intervals import Intervals, as_change
+from evomerge.searching.problem import Candidate
+from evomerge.searching.space import BASE
+from evomerge.searching.study import Study
+from evomerge.searching.workspace import Workspace
+from evomerge.store.comparison import Column, Comparison, Entrant, Estimate
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Literal["baseline", "default", "tuned"]
+    candidate: Candidate
+
+
+def columns_of(study: Study) -> dict[Column, list[str]]:
+    """A domain is retained if it is guarded or has no weight, and no parent has its name."""
+    guarded, columns = study.objective.guarded, {column: list[str]() for column in get_args(Column)}
+    for name, domain in study.domains.items():
+        is_retained = name not in study.models and (name in guarded or not domain.weight)
+        columns["out-of-domain" if not domain.dev else "retained" if is_retained else "in-domain"].append(name)
+    return {column: names for column, names in columns.items() if names}
+
+
+class Tabulator:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._problem, self._results = workspace, workspace.problem, workspace.results
+        dev, test = self._results.dev, self._results.test
+        self._selections = [test, dev.only([name for name in dev.indices if name not in test.indices])]
+        self._intervals, self._columns = Intervals(self._problem, self._results), columns_of(self._problem.study)
+
+    def comparison(
+        self, entries: Sequence[Entry], trials: int, failures: dict[str, str], notes: list[str]
+    ) -> Comparison:
+        """Also writes the methods' recipes."""
+        candidates, base = [entry.candidate for entry in entries], self._problem.baselines[BASE]
+        own = [self._resampled(candidate, None) for candidate in candidates]
+        lowest = {
+            column: min(zip(own, candidates, strict=True), key=lambda pair: self._mean(pair[0], column).mean)[1]
+            for column in self._columns
+        }
+        splits = {name: selection.split for selection in self._selections for name in selection.indices}
+        sizes = {name: size for one in self._selections for name, size in self._intervals.sizes(base, one).items()}
+        return Comparison(
+            trials=trials,
+            metrics=dict(self._problem.metrics),
+            splits={name: splits[name] for name in self._problem.study.domains},
+            sizes=sizes,
+            columns=self._columns,
+            entrants=[self._entrant(entry, rates, lowest) for entry, rates in zip(entries, own, strict=True)],
+            failures=failures,
+            notes=notes,
+        )
+
+    def _entrant(self, entry: Entry, own: Mapping[str, Resampled], lowest: Mapping[Column, Candidate]) -> Entrant:
+        problem, results, folder, candidate = self._problem, self._results, self._workspace.folder, entry.candidate
+        file = None
+        if entry.kind != "baseline":
+            file = f"recipes/{candidate.label}{'-tuned' * (entry.kind == 'tuned')}.yaml"
+            standalone(candidate.recipe, self._workspace.record, None).located([folder.path]).save(folder.path / file)
+        columns = {}
+        for column, leader in lowest.items():
+            rate, behind = self._mean(own, column), self._mean(self._resampled(candidate, leader), column)
+            interval = [max(0.0, end) for end in rate.interval] if rate.interval else None
+            columns[column] = Estimate(mean=rate.mean, interval=interval, behind=as_change(behind))
+        dev, base = results.rates(candidate, results.dev), results.rates(problem.baselines[BASE], results.guarded)
+        scored = [selection.split for selection in (results.dev, results.test) if selection.keys]
+        return Entrant(
+            name=candidate.label,
+            kind=entry.kind,
+            settings=settings_of(candidate.recipe) if file else {},
+            recipe=file,
+            dev=problem.objective.value(dev),
+            broken_guards=list(problem.objective.broken_guards(dev, base)),
+            domains={name: own[name].mean for name in problem.study.domains},
+            columns=columns,
+            utterances={split: folder.results_name(candidate.fingerprint, split) for split in scored},
+        )
+
+    def _resampled(self, first: Candidate, second: Candidate | None) -> dict[str, Resampled]:
+        parts = (self._intervals.resampled(first, second, selection) for selection in self._selections)
+        return {name: one for part in parts for name, one in part.items()}
+
+    def _mean(self, sets: Mapping[str, Resampled], column: Column) -> Resampled:
+        domains = self._problem.study.domains
+        return weighted(sets, {name: domains[name].weight or 1.0 for name in self._columns[column]})

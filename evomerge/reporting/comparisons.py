@@ -1,0 +1,49 @@
+"""A comparison of methods as tables of text."""
+
+from evomerge.reporting.tables import Figure, TextTable, metric_names, percent, resampling
+from evomerge.store.comparison import Comparison, Entrant, Estimate
+
+
+def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
+    """By the name of their files."""
+    entrants, unit = comparison.entrants, f"{metric_names(comparison.metrics.values())}, %"
+    untested = [domain for domain, split in comparison.splits.items() if split == "dev"]
+    notes = [
+        " ".join(f"{column.capitalize()}: {', '.join(domains)}." for column, domains in comparison.columns.items()),
+        f"† is the column's lowest, or within noise of it when paired. {resampling(comparison.sizes)}",
+        *[f"Each method was tuned on dev with {comparison.trials} trials."] * bool(comparison.trials),
+        *["* breaks a guard on dev."] * any(entrant.broken_guards for entrant in entrants),
+        *[f"For want of a test set, {', '.join(untested)} is measured on dev, which flatters tuning."] * bool(untested),
+    ]
+    return {
+        "comparison": TextTable(
+            title=f"{'Dev' if len(untested) == len(comparison.splits) else 'Test'} {unit}, with 95% intervals",
+            header=["model", *comparison.columns],
+            rows=[[_name(entrant), *map(_estimate, entrant.columns.values())] for entrant in entrants],
+            note="\n".join(notes),
+        ),
+        "domains": TextTable(
+            title=f"{unit}, by domain",
+            header=["model", *comparison.splits, "dev mean", "settings"],
+            rows=[[_name(e), *map(percent, e.domains.values()), percent(e.dev), _settings(e)] for e in entrants],
+        ),
+    }
+
+
+def remarks(comparison: Comparison) -> list[str]:
+    return [*(f"{method} could not be scored: {why}" for method, why in comparison.failures.items()), *comparison.notes]
+
+
+def _name(entrant: Entrant) -> str:
+    return entrant.name + ", tuned" * (entrant.kind == "tuned") + "*" * bool(entrant.broken_guards)
+
+
+def _estimate(estimate: Estimate) -> Figure:
+    low, high = map(percent, estimate.interval or (None, None))
+    is_level = not (estimate.behind.sign > 0 or (estimate.behind.mean > 0 and not estimate.behind.interval))
+    parts = {"": percent(estimate.mean), "low": low, "high": high, "within noise of the lowest": "yes" * is_level}
+    return Figure(f"{'† ' * is_level}{parts['']} [{low}, {high}]", parts)
+
+
+def _settings(entrant: Entrant) -> str:
+    return ", ".join(f"{name} {'/'.join(f'{v:.3g}' for v in values)}" for name, values in entrant.settings.items())

@@ -1,0 +1,106 @@
+"""`report.html`, from a run folder alone: no model or data is opened, and no code of the study is run."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from evomerge.documents import format_yaml
+from evomerge.errors import InputError
+from evomerge.evaluation.alignment import aligned_pairs
+from evomerge.files import write_text
+from evomerge.printing import printable
+from evomerge.reporting import plots
+from evomerge.reporting.formats import write_tables
+from evomerge.reporting.influence import influences
+from evomerge.reporting.makeup import makeup
+from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
+from evomerge.reporting.verdict import verdict
+from evomerge.searching.proposals import BY_SAMPLERS
+from evomerge.searching.trials import Trial, TrialLog
+from evomerge.store.run_folder import RunFolder, RunRecord
+
+
+def write_report(folder: RunFolder) -> Path:
+    record = folder.search_record()
+    is_interim = folder.interim.exists()
+    if not (summary := folder.read_summary(interim=True)):
+        raise InputError(f"{folder.path} has no results yet. They come once trial 0 and the base have been scored.")
+    trials = TrialLog(folder.database).trials if folder.database.exists() else []
+    if any(finalist.trial is not None and finalist.trial >= len(trials) for finalist in summary.finalists):
+        raise InputError(f"{folder.database} lacks trials that this run has had. Restore it.")
+    if is_interim:
+        summary = summary.model_copy(update={"trials": sum(bool(trial.outcome) for trial in trials)})
+    recipe = None if summary.best.trial is None else trials[summary.best.trial].candidate.recipe
+    tables = result_tables(summary)
+    page = (
+        _environment()
+        .get_template("report.html")
+        .render(
+            name=Path(record.study or folder.path.resolve().name).name,
+            summary=summary,
+            is_interim=is_interim,
+            verdict=verdict(summary, is_interim),
+            tables=tables,
+            progress=plots.progress(summary, trials),
+            changes=plots.changes(summary),
+            trade_off=plots.trade_off(summary),
+            modules=makeup(recipe, summary.parents, record.depths) if recipe else [],
+            recipe=format_yaml(recipe.content()) if recipe else None,
+            influences=influences(trials),
+            openings=_openings(trials),
+            align=aligned_pairs,
+            commands=_commands(folder, record, len(trials)),
+            record=record,
+        )
+    )
+    write_tables(tables, folder.tables)
+    for stale in {"test", "differences", "pareto"} - tables.keys():
+        for file in folder.tables.glob(f"{stale}.*"):
+            file.unlink()
+    write_text(folder.report, page)
+    return folder.report
+
+
+def _environment() -> Environment:
+    def shown(value: object) -> object:
+        return printable(value, but="\n") if isinstance(value, str) and not isinstance(value, Markup) else value
+
+    loader = PackageLoader("evomerge.reporting")
+    return Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, finalize=shown, trim_blocks=True, lstrip_blocks=True
+    )
+
+
+def _openings(trials: Sequence[Trial]) -> TextTable:
+    return TextTable(
+        title="Starting points and probes, on dev",
+        header=["trial", "what", "estimated mean, %", "utterances"],
+        rows=[
+            [
+                Figure(str(t.number)),
+                t.candidate.label,
+                percent(t.value),
+                Figure(str(t.outcome.utterances if t.outcome else 0)),
+            ]
+            for t in trials
+            if t.candidate.label not in BY_SAMPLERS
+        ],
+        note="A probe changes the best starting point. An estimate includes what a guard seems broken by.",
+    )
+
+
+def _commands(folder: RunFolder, record: RunRecord, trials: int) -> dict[str, str]:
+    """By what each does."""
+
+    def path(name: object) -> str:
+        return shlex.quote(f"./{name}" if str(name).startswith("-") else str(name))
+
+    seed, device = (shlex.quote(str(record.inputs[key])) for key in ("search.seed", "device"))
+    search = f"evomerge search {path(record.study or 'study.yaml')} --out again --trials {trials} --seed {seed}"
+    return {
+        "Run the same trials again": f"{search} --device {device}",
+        "Rebuild the winner": f"evomerge merge {path(folder.best_recipe)} rebuilt --device {device}",
+    }

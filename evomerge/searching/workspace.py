@@ -1,0 +1,73 @@
+"""A run folder claimed, with workers to score candidates into it."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evomerge.errors import InputError, RunError, is_disk_full
+from evomerge.merging.recipe import Recipe
+from evomerge.searching.interrupts import deferred_interrupt
+from evomerge.searching.pool import WorkerPool
+from evomerge.searching.problem import Problem
+from evomerge.searching.results import Results
+from evomerge.searching.scorer import Scorer, Tick
+from evomerge.searching.worker import Equipment
+from evomerge.store.cache import Cache
+from evomerge.store.run_folder import RunFolder, RunRecord
+
+
+@dataclass(frozen=True)
+class Workspace:
+    problem: Problem
+    folder: RunFolder
+    record: RunRecord
+    cache: Cache
+    workers: WorkerPool
+    results: Results
+    scorer: Scorer
+    stop: threading.Event
+    """Set by Ctrl-C or SIGTERM."""
+
+    def calibrate(self, tick: Tick) -> None:
+        self.problem.calibrator.complete(self.record, self.cache, self.workers, self.problem.seal, tick)
+        self.folder.save_record(self.record)
+
+
+@contextmanager
+def open_workspace(
+    problem: Problem, out: Path, address: str | None, inputs: Mapping[str, Any], kept: Sequence[Recipe]
+) -> Iterator[Workspace]:
+    """`address` is that of a Ray cluster. The baselines and the `kept` recipes are scored however odd their weights."""
+    folder, cache, seal = RunFolder(out), Cache(), problem.seal
+    problem.calibrator.place(folder, problem.device)
+    kept = [*kept, *problem.baseline_recipes.values()]
+    equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device, kept)
+    with (
+        full_disk_explained(out),
+        folder.claimed(inputs, problem.references) as record,
+        deferred_interrupt() as stop,
+        closing(WorkerPool(equipment, problem.options.workers, address, problem.options.timeout)) as workers,
+    ):
+        results = Results(problem, folder, cache)
+        try:
+            yield Workspace(problem, folder, record, cache, workers, results, Scorer(problem, results, workers), stop)
+        finally:
+            if seal.broken:
+                workers.close()
+                folder.drop_unpinned_statistics(record)
+
+
+@contextmanager
+def full_disk_explained(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunError, OSError) as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(
+            f"a disk is full, that of {out}, of the temporary files or of a node's cache. Free some space; the same "
+            f"command then goes on, with no trial lost. The cause: {error}"
+        ) from None

@@ -1,0 +1,65 @@
+"""A study's `fix` and `bounds`, in the units of a recipe."""
+
+from collections.abc import Sequence
+
+from evomerge.errors import InputError, suggest
+from evomerge.searching.space import SpaceOptions
+from evomerge.strategies.parameters import Parameter, SearchRange
+from evomerge.strategies.registry import find_strategy
+
+
+class Limits:
+    """A key is `MODULE/PARAMETER/MODEL`. Without the module or the model it covers all, and the most specific wins."""
+
+    def __init__(self, options: SpaceOptions, models: int) -> None:
+        self._models = models
+        self._given: dict[str, tuple[str, Sequence[float | str]]] = {}
+        self._spellings: dict[str, None] = {}
+        fixed = {key: [value] for key, value in (options.fix or {}).items()}
+        for section, entries in {"fix": fixed, "bounds": options.bounds or {}}.items():
+            for key, values in entries.items():
+                if (spelling := "/".join(map(str.strip, key.lower().split("/")))) in self._given:
+                    raise InputError(f"`{key}` is in `fix` or `bounds` twice. Remove one.")
+                self._given[spelling] = f"`{section}` of `{key}`", values
+
+    def methods(self, module: str, offered: Sequence[str]) -> tuple[str, ...]:
+        place, values = self._find(module, "method", None)
+        chosen = tuple(dict.fromkeys(find_strategy(str(value)).name for value in values))
+        for method in set(chosen) - set(offered):
+            raise InputError(f"{place}: {method} is not among the space's methods. Add it to `methods`.")
+        return chosen or tuple(offered)
+
+    def range(self, module: str, parameter: Parameter, owner: str | None) -> SearchRange:
+        """One that is fixed has no width."""
+        usual = parameter.search
+        assert usual
+        place, values = self._find(module, parameter.name, owner)
+        if not values:
+            return usual
+        numbers = [value for value in values if not isinstance(value, str)]
+        is_fixed = place.startswith("`fix`")
+        if len(numbers) != len(values) or not (is_fixed or (len(numbers) == 2 and numbers[0] <= numbers[1])):
+            form = "a number, such as 0.5" if is_fixed else "[LOW, HIGH], such as [0.2, 0.6]"
+            raise InputError(f"{place}: write {form}, not {values[0] if is_fixed else values!r}.")
+        (low, high), (least, most) = (numbers[0], numbers[-1]), parameter.limits
+        if low < least or high > most:
+            raise InputError(f"{place}: it must lie between {least} and {most}.")
+        centre = usual.at(0.5, self._models)
+        centre = centre if low < centre < high else (low + high) / 2
+        return SearchRange(low, centre, high, log=usual.log and 0 < low < high, steps=usual.steps)
+
+    def check_keys(self) -> None:
+        """Once every dimension has been asked for."""
+        for spelling, (place, _) in self._given.items():
+            if spelling not in self._spellings:
+                raise InputError(f"{place}: the space has no such dimension. {suggest(spelling, self._spellings)}")
+
+    def _find(self, module: str, parameter: str, owner: str | None) -> tuple[str, Sequence[float | str]]:
+        modules = (module, module.partition(".")[0], None)
+        spellings = [coordinate(part, parameter, model).lower() for model in (owner, None) for part in modules]
+        self._spellings |= dict.fromkeys(reversed(spellings))
+        return next((self._given[spelling] for spelling in spellings if spelling in self._given), ("", ()))
+
+
+def coordinate(module: str | None, parameter: str, owner: str | None = None) -> str:
+    return "/".join(filter(None, (module, parameter, owner)))
