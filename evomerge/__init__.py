@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from evomerge.api.starting import init, schema
     from evomerge.api.strategies import Method, load_methods, methods, unload_method
     from evomerge.errors import InputError, RunError
+    from evomerge.evaluation.evaluator import Evaluator, Transcript
     from evomerge.evaluation.single_model import Evaluation
     from evomerge.merging.blending import BlendReport
     from evomerge.merging.recipe import Recipe
     from evomerge.searching.interrupts import SearchInterrupted
     from evomerge.searching.progress import Progress
+    from evomerge.searching.space import Categorical, Continuous, SearchSpace, Start
     from evomerge.store.comparison import Comparison
     from evomerge.store.model_registry import RegisteredModel
     from evomerge.store.summary import Summary
@@ -30,9 +32,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BlendReport",
+    "Categorical",
     "CheckReport",
     "Comparison",
+    "Continuous",
     "Evaluation",
+    "Evaluator",
     "InputError",
     "MergeStrategy",
     "Method",
@@ -43,7 +48,10 @@ __all__ = [
     "RunError",
     "SearchInterrupted",
     "SearchRange",
+    "SearchSpace",
+    "Start",
     "Summary",
+    "Transcript",
     "add_model",
     "blend",
     "check",
@@ -79,7 +87,9 @@ _HOMES = {
     "api.starting": ("init", "schema"),
     "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
     "errors": ("InputError", "RunError"),
+    "evaluation.evaluator": ("Evaluator", "Transcript"),
     "searching.interrupts": ("SearchInterrupted",),
+    "searching.space": ("Categorical", "Continuous", "SearchSpace", "Start"),
     "strategies.parameters": ("Parameter", "SearchRange"),
     "strategies.strategy": ("MergeStrategy",),
 }
