@@ -23,7 +23,11 @@ def plugin_names(group: str) -> list[str]:
 def load_plugin(group: str, name: str) -> Any:
     if name not in plugin_names(group):
         raise InputError(f"unknown kind '{name}'. {suggest(name, plugin_names(group))}")
-    return entry_points(group=group)[name].load()
+    try:
+        return entry_points(group=group)[name].load()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"the plug-in '{name}' fails to load ({cause}). Mend it, or uninstall it.") from None
 
 
 @dataclass(frozen=True)

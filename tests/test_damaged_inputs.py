@@ -56,8 +56,16 @@ evaluator:
   timeout: 60
   sample_rate: 16000
   longest_clip: 30
-space: {kind: per_module, modules: [encoder, decoder], methods: [linear, ties]}
-search: {trials: 5, seed: 1, workers: 1, sample: 4, screening: exact, refit: false, sampler: random}
+groups: {target: [fr, it], retained: {domains: [en], max_regression: 0.02}}
+space:
+  kind: per_module
+  modules: [encoder, decoder]
+  methods: [linear, ties]
+  fix: {encoder/method: ties, decoder/weight/a: 1}
+  bounds: {density: [0.2, 0.6], decoder/method: [linear, ties]}
+search:
+  {trials: 5, seed: 1, workers: 1, sample: 4, screening: exact, refit: false, sampler: random,
+   objectives: [target, retained], start_from: []}
 """
 RECIPE = """\
 format: 1

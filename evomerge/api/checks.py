@@ -24,7 +24,7 @@ from evomerge.tensors.device import choose_device
 
 _Listener = Callable[[int, int], None] | None
 _LISTS = (".csv", ".tsv", ".jsonl", ".jsonl.gz", ".parquet", ".scp")
-_STUDY_KEYS = {"domains", "search", "space", "evaluator", "baselines"}
+_STUDY_KEYS = {"domains", "groups", "search", "space", "evaluator", "baselines"}
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,26 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from evomerge.comparing.methods import Method, methods_of
 from evomerge.comparing.standings import Entry, Tabulator
+from evomerge.evaluation.evaluator import Shortcut
 from evomerge.files import write_json
 from evomerge.searching.interrupts import SearchInterrupted
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.racing import Race
 from evomerge.searching.samples import Samples, Selection
+from evomerge.searching.screening import Screening
 from evomerge.searching.space import BASE
 from evomerge.searching.workspace import Workspace, open_workspace
 from evomerge.store.comparison import Comparison
 
 Listener = Callable[[str], None]
 
-_SLACK = 1.0
+_SLACK = 0.5
 """The standard errors by which a trial may be behind its method's defaults, and still go on."""
 
 _FREE_TO_CHANGE = ("space.methods", "search.", "groups.", "calibration of ", "the code of the method ")
@@ -79,28 +82,51 @@ class _Contest:
         return entries
 
     def _tune(self, methods: Sequence[Method], defaults: dict[str, Candidate]) -> dict[str, Candidate]:
-        """Trials race against their own method's defaults, which stay unless one is better on all of dev."""
+        """A method's defaults stay unless its best trial is better on all of dev, at full fidelity."""
+        tuned = {method.name: defaults[method.name] for method in methods if method.trials}
+        trials = [self._problem.candidate(start) for method in methods for start in method.trials]
+        leaders = self._race(trials, tuned) if trials else []
+        failures = self._score("scoring the best trials on dev", [(one, [self._results.dev]) for one in leaders])
+        self._note(failures)
+        return tuned | {
+            one.label: min(tuned[one.label], one, key=self._rank) for one in leaders if one.label not in failures
+        }
+
+    def _race(self, trials: Sequence[Candidate], defaults: dict[str, Candidate]) -> list[Candidate]:
+        """Each method's best of those that end their race ahead of its defaults."""
         problem, results = self._problem, self._results
         lengths = {name: data.lengths for name, data in problem.data["dev"].items()}
-        samples = Samples(lengths, problem.options.sample, problem.options.seed).for_base
-        base = results.rates(self._base, results.guarded)
+        samples = Samples(lengths, problem.options.sample, problem.options.seed)
+        screening = Screening(results, self._scorer, samples.check)
+        screening.check(self._neighbour, self._base, self._tick, partial(setattr, self, "_activity"))
+        self._activity, shortcut = "screening the defaults", screening.shortcut
+        self._scorer.complete(defaults.values(), samples.pool, shortcut, self._neighbour, self._tick)
+        base, course = results.rates(self._base, results.guarded), samples.for_screening(0)
         races = {
-            name: Race(results, problem.objective, base, one, samples, None, _SLACK) for name, one in defaults.items()
+            n: Race(results, problem.objective, base, one, course, shortcut, _SLACK) for n, one in defaults.items()
         }
-        trials = [problem.candidate(start) for method in methods for start in method.trials]
-        failures = self._score("tuning on dev", [(one, races[one.label].selections(one)) for one in trials])
-        self.notes += [f"A trial of {name} failed: {reason}" for name, reason in failures.items()]
-        tuned = {method.name: defaults[method.name] for method in methods if method.trials}
-        for trial in trials:
-            has_finished = all(not results.missing(trial, sample) for sample in races[trial.label].selections(trial))
-            if has_finished and races[trial.label].outcome(trial).finished:
-                tuned[trial.label] = min(tuned[trial.label], trial, key=self._rank)
-        return tuned
+        entries = [(one, races[one.label].selections(one)) for one in trials]
+        self._note(self._score("tuning on dev", entries, shortcut))
 
-    def _score(self, activity: str, entries: Sequence[tuple[Candidate, Iterable[Selection]]]) -> dict[str, str]:
+        best = {name: (races[name].outcome(one).value, one) for name, one in defaults.items()}
+        for trial in trials:
+            race = races[trial.label]
+            if not any(results.missing(trial, sample, shortcut) for sample in race.selections(trial)):
+                outcome = race.outcome(trial)
+                if outcome.finished and outcome.value < best[trial.label][0]:
+                    best[trial.label] = outcome.value, trial
+        return [one for name, (_, one) in best.items() if one is not defaults[name]]
+
+    def _note(self, failures: dict[str, str]) -> None:
+        self.notes += [f"A trial of {name} failed: {reason}" for name, reason in failures.items()]
+
+    def _score(
+        self, activity: str, entries: Sequence[tuple[Candidate, Iterable[Selection]]], shortcut: Shortcut | None = None
+    ) -> dict[str, str]:
         """The failures, by method."""
         failures, self._activity = {}, f"{activity}: 0 of {len(entries)} done"
-        for done, (candidate, error) in enumerate(self._scorer.score(entries, None, self._neighbour, self._tick), 1):
+        scored = self._scorer.score(entries, shortcut, self._neighbour, self._tick)
+        for done, (candidate, error) in enumerate(scored, 1):
             self._activity = f"{activity}: {done} of {len(entries)} done"
             if error:
                 failures[candidate.label] = str(error)

@@ -8,10 +8,11 @@ def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
     """By the name of their files."""
     entrants, unit = comparison.entrants, f"{metric_names(comparison.metrics.values())}, %"
     untested = [domain for domain, split in comparison.splits.items() if split == "dev"]
+    trials = comparison.trials
     notes = [
         " ".join(f"{column.capitalize()}: {', '.join(domains)}." for column, domains in comparison.columns.items()),
         f"† is the column's lowest, or within noise of it when paired. {resampling(comparison.sizes)}",
-        *[f"Each method was tuned on dev with {comparison.trials} trials."] * bool(comparison.trials),
+        *[f"Each method was tuned on dev with {trials} trial{'s' * (trials > 1)}."] * bool(trials),
         *["* breaks a guard on dev."] * any(entrant.broken_guards for entrant in entrants),
         *[f"For want of a test set, {', '.join(untested)} is measured on dev, which flatters tuning."] * bool(untested),
     ]

@@ -9,6 +9,7 @@ where it stopped. When the trials or the time run out, the winner so far is refi
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from evomerge.errors import RunError
@@ -18,11 +19,11 @@ from evomerge.searching.judging import Judge
 from evomerge.searching.pareto import dominates
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.proposals import propose
-from evomerge.searching.racing import is_faithful
 from evomerge.searching.results import Results
 from evomerge.searching.sampler import POPULATION
 from evomerge.searching.samples import Selection
 from evomerge.searching.scorer import Scorer, Tick
+from evomerge.searching.screening import Screening
 from evomerge.searching.space import BASE, Start
 from evomerge.searching.trials import Trial, TrialLog, best_trial
 from evomerge.searching.worker import DISCARDED
@@ -56,7 +57,6 @@ class Driver:
         self._problem, self._results, self._scorer, self.judge = problem, results, scorer, judge
         self._log, self._budget, self._record, self._tick = log, budget, record, tick
         self._samples, self._inherited = judge.samples, len(log.trials)
-        self._shortcuts: list[Shortcut] = []
         self._pace_from: tuple[int, float] | None = None
 
     @property
@@ -75,7 +75,7 @@ class Driver:
         options, judge, starts = self._problem.options, self.judge, len(self._problem.starts)
         rounds = propose(self._problem.space, self._problem.starts, options.sampler, options.seed)
         judge.open(next(rounds)[0])
-        self._shortcuts = list(self._scorer.shortcuts(self._samples.check))
+        self._screening = Screening(self._results, self._scorer, self._samples.check)
         with suppress(OutOfTime):
             trials, first = self._log.trials[:1], 1
             for round_number in count():
@@ -139,7 +139,7 @@ class Driver:
                 log.append(ended[number])
 
     def _promote(self, trial: Trial, on_schedule: bool) -> None:
-        if self.judge.confirms(trial, next(iter(self._shortcuts), None), self._tick_in_time):
+        if self.judge.confirms(trial, self._screening.shortcut, self._tick_in_time):
             self.judge.promote(trial, on_schedule, self._tick_in_time)
 
     def _widen_front(self, trials: Sequence[Trial], lead: float, on_schedule: bool) -> None:
@@ -156,18 +156,11 @@ class Driver:
 
     def _faithful_shortcut(self) -> Shortcut | None:
         """The fastest that has held for every finalist so far."""
-        pair, sample = (self.judge.latest, self._problem.baselines[BASE]), self._samples.check
-        yardstick = next((way for way in self._shortcuts if getattr(way, "is_yardstick", False)), None)
-        while self._shortcuts and (shortcut := self._shortcuts[0]) is not yardstick:
-            for way in filter(None, (yardstick, shortcut)):
-                if unheard := [one for one in pair if self._results.missing(one, sample, way)]:
-                    self.judge.activity = f"checking the shortcut {shortcut.name}"
-                    self._scorer.complete(unheard, sample, way, None, self._tick_in_time)
-            if is_faithful(self._results, *pair, sample, shortcut, yardstick):
-                break
-            del self._shortcuts[0]
-        self._record.screening = self._shortcuts[0].name if self._shortcuts else "exact"
-        return next(iter(self._shortcuts), None)
+        judge, screening = self.judge, self._screening
+        base = self._problem.baselines[BASE]
+        screening.check(judge.latest, base, self._tick_in_time, partial(setattr, judge, "activity"))
+        self._record.screening = screening.shortcut.name if screening.shortcut else "exact"
+        return screening.shortcut
 
     def _check_failures(self, trials: Sequence[Trial]) -> None:
         if len(trials) >= POPULATION and all(map(_may_be_blameless, trials)) and trials[-1].number >= self._inherited:

@@ -240,9 +240,7 @@ class Problem:
                 recipes[written] = recipe
                 self.engine.build(self._finished(recipe, None).recalibrated(lambda *_: None))
             if others := sorted({block.strategy.name for block in recipe.blocks().values()} - choices):
-                self.notes.append(
-                    f"To let the search build on {written}, add {', '.join(others)} to `space.methods`."
-                )
+                self.notes.append(f"To let the search build on {written}, add {', '.join(others)} to `space.methods`.")
         return recipes
 
     def _choose_baselines(self, calibrated: Collection[str]) -> dict[str, Recipe]:

@@ -31,8 +31,9 @@ def best_first(finalists: Iterable[Finalist]) -> list[Finalist]:
 
 
 def pareto_front(finalists: Iterable[Finalist]) -> list[Finalist]:
-    """Of the trials that hold the guards, by their mean."""
+    """Of the trials that hold the guards, by their mean. One stands for all that tie with it in every objective."""
     held = [f for f in best_first(finalists) if f.trial is not None and f.holds_guards]
+    held = [f for index, f in enumerate(held) if all(f.values != other.values for other in held[:index])]
     return [held[index] for index in next(fronts([f.values for f in held]), [])]
 
 
@@ -69,5 +70,7 @@ class Standings:
         return [winner, *(f for f in ranked if f is not winner)]
 
     def _displaces(self, finalist: Finalist, start: Finalist) -> bool:
+        if self._objective.is_multiple:  # The winner is then a point of the front.
+            return True
         gaps = self._results.differences(finalist.candidate, start.candidate, self._results.dev)
         return self._objective.difference(gaps).is_below(EVIDENCE)

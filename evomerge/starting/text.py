@@ -40,6 +40,8 @@ search:
   trials: 60
   # minutes: 30
   seed: 0
+  # objectives: [DOMAIN, DOMAIN]  # to map out the trade-off between them
+  # start_from: runs/earlier  # or a recipe file
 """
 
 _COMMAND = """\

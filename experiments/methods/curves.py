@@ -1,9 +1,9 @@
 """Error rates on dev against one parameter at a time. It resumes.
 
-python -m experiments.methods.curves STUDY RUN RESULT.json [--workers N]
+python -m experiments.methods.curves STUDY RUN RESULT.json [--workers N] [--screen]
 
-The study's parents must be named after their domains. Each point has the rate of each domain that was scored, and the
-paired difference of the mean from a reference point, with its 95% interval.
+The study's parents must be named after their domains. Each point has its mean rate, and its paired difference from a
+reference point, in per cent and with their 95% intervals.
 """
 
 import argparse
@@ -16,10 +16,11 @@ from pathlib import Path
 from evomerge.comparing.contest import scoring_inputs
 from evomerge.comparing.methods import for_comparison
 from evomerge.merging.recipe import Recipe
-from evomerge.searching.intervals import Intervals, as_change
+from evomerge.searching.intervals import Intervals
 from evomerge.searching.problem import Problem
 from evomerge.searching.space import BASE, Start
 from evomerge.searching.workspace import open_workspace
+from experiments.methods.findings import in_points
 from experiments.speed.records import write_result
 
 _KEPT = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0)
@@ -70,35 +71,35 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("result", type=Path)
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--screen", action="store_true", help="decode by the fastest shortcut, as races do")
     args = parser.parse_args()
     problem = Problem(args.study, {"workers": args.workers}, revise=partial(for_comparison, methods="ties"))
-    planned = list(points(list(problem.study.models)))
+    planned, inputs = list(points(list(problem.study.models))), scoring_inputs(problem, "curves")
     candidates = {(p.curve, p.x): problem.candidate(Start(p.curve, {}, recipe=p.recipe)) for p in planned}
-    with open_workspace(problem, args.run, None, scoring_inputs(problem, "curves"), [p.recipe for p in planned]) as work:
+    with open_workspace(problem, args.run, None, inputs, [point.recipe for point in planned]) as work:
 
         def tick() -> None:
             if work.stop.is_set():
                 raise KeyboardInterrupt
 
-        dev, base, intervals = work.results.dev, problem.baselines[BASE], Intervals(problem, work.results)
+        dev, base = work.results.dev.only(problem.objective.members(None)), problem.baselines[BASE]
+        shortcut = work.scorer.shortcuts(dev)[0] if args.screen else None
         sets = [dev.only([point.domain]) if point.domain else dev for point in planned]
-        work.scorer.complete([base], dev, None, None, tick)
+        work.scorer.complete([base], dev, shortcut, None, tick)
         entries = [(candidate, [own]) for candidate, own in zip(candidates.values(), sets, strict=True)]
-        for candidate, error in work.scorer.score(entries, None, base, tick):
+        for candidate, error in work.scorer.score(entries, shortcut, base, tick):
             if error:
                 raise RuntimeError(f"{candidate.label}: {error}")
-        rows = []
+        rows, intervals = [], Intervals(problem, work.results, shortcut)
         for point, own in zip(planned, sets, strict=True):
             candidate = candidates[point.curve, point.x]
-            rivals = {"reference": candidates[point.curve, point.reference]}
-            rivals |= {name: candidates[name, point.x] for name in ("ties", "dare") if point.curve == "ties_dare"}
-            rates = work.results.rates(candidate, own)
-            row = {"curve": point.curve, "x": point.x, "mean": problem.objective.value(rates), "domains": rates}
-            for name, rival in rivals.items():
-                change = problem.objective.resampled(intervals.resampled(candidate, rival, own))
-                row[f"less {name}"] = as_change(change).model_dump()
-            rows.append(row)
-    write_result(args.result, {"device": problem.device, "points": rows})
+            rivals = {"rate": None, "less reference": candidates[point.curve, point.reference]}
+            rivals |= {f"less {n}": candidates[n, point.x] for n in ("ties", "dare") if point.curve == "ties_dare"}
+            changes = {
+                n: problem.objective.resampled(intervals.resampled(candidate, r, own)) for n, r in rivals.items()
+            }
+            rows.append({"curve": point.curve, "x": point.x, **{n: in_points(one) for n, one in changes.items()}})
+    write_result(args.result, {"decoding": shortcut.name if shortcut else "exact", "points": rows})
 
 
 if __name__ == "__main__":

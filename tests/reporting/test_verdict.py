@@ -34,7 +34,7 @@ def test_a_win_on_dev_that_does_not_carry_to_test_is_said_plainly():
 def test_a_guard_broken_on_test_is_flagged():
     result = summary(winner=(0.2, 0.45), soup=(0.3, 0.3), broken=["[red]en"])
     assert "On test the winner BREAKS the guard of [red]en." in verdict(result)
-    dev, test = result_tables(result)
+    dev, test = result_tables(result).values()
     assert (dev.title, dev.rows[-1]) == ("Dev CER, %", ["winner", "20.0", "20.0"])
     assert test.rows[-1] == ["winner", "45.0*", "45.0"]
 
@@ -74,7 +74,7 @@ def test_noise_forgetting_the_drop_and_a_small_dev_set_are_said_in_words():
         "From dev to test the winner's mean changes by +5.0 points, and the base's by -1.0.",
         "Dev is TOO SMALL to tell merges a point apart in [red]en (2,999 characters). More would give a surer winner.",
     ]
-    table = result_tables(result)[-1]
+    table = result_tables(result)["differences"]
     assert table.header == ["baseline", "[red]en", "noise (out of domain)", "mean"]
     assert table.note.endswith("21 speakers of [red]en, 90 utterances of noise.")
     assert "On test each of those leads is beyond noise." in verdict(with_statistics((-0.03, -0.001), (0, 0)))

@@ -1,0 +1,82 @@
+import csv
+import signal
+
+import pytest
+
+import evomerge
+from evomerge import InputError
+from sleepy import sleepy
+
+METHODS = "linear,task_arithmetic,ties,tsv_m"
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    with sleepy(tmp_path_factory.mktemp("compare")) as study:
+        d0, d1, d2, d3 = study.domains.values()
+        domains = {"d0": d0, "d1": d1, "kept": d2 | {"weight": 0}, "unseen": {"test": d3["test"], "language": "3"}}
+        models = {"m0": "0.safetensors", "m1": "1.safetensors"}
+        yield study("study", models=models, domains=domains, baselines=["m0"], search={"workers": 1})
+
+
+@pytest.fixture(scope="module")
+def compared(study):
+    return evomerge.compare(study, study.parent / "out", methods=METHODS, trials=4)
+
+
+def test_each_method_has_a_row_at_its_defaults_and_one_tuned(compared):
+    assert compared.columns == {"in-domain": ["d0", "d1"], "out-of-domain": ["unseen"], "retained": ["kept"]}
+    rows = {(one.name, one.kind): one for one in compared.entrants}
+    methods = [(name, kind) for name in METHODS.split(",") for kind in ("default", "tuned")]
+    assert list(rows) == [("base", "baseline"), ("m0", "baseline"), *methods]
+    gains = [rows[name, "default"].dev - rows[name, "tuned"].dev for name in METHODS.split(",")]
+    assert min(gains) >= 0 < max(gains)
+    for one in compared.entrants:
+        estimate = one.columns["in-domain"]
+        assert estimate.mean == pytest.approx((one.domains["d0"] + one.domains["d1"]) / 2)
+        assert estimate.interval[0] < estimate.mean < estimate.interval[1]
+    assert min(one.columns["in-domain"].behind.mean for one in compared.entrants) == 0
+    assert rows["base", "baseline"].columns["in-domain"].behind.sign == 1
+
+
+def test_a_saved_recipe_gives_the_rate_in_the_table(compared, study, tmp_path):
+    tuned = next(one for one in compared.entrants if (one.name, one.kind) == ("ties", "tuned"))
+    model = evomerge.merge(study.parent / "out" / tuned.recipe, tmp_path / "model")
+    again = study.with_name("again.yaml")
+    again.write_text(study.read_text().replace("- m0", f"- again: {model / 'model.safetensors'}"))
+    rows = evomerge.compare(again, tmp_path / "out", methods="linear", trials=0).entrants
+    assert [one.kind for one in rows] == ["baseline", "baseline", "default"]
+    assert (rows[1].name, rows[1].domains) == ("again", tuned.domains)
+
+
+def test_an_interrupted_comparison_resumes_and_a_finished_one_decodes_nothing(
+    compared, study, tmp_path, cli, monkeypatch
+):
+    def stop(activity):
+        if activity.startswith("tuning on dev: 5"):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    with pytest.raises(evomerge.SearchInterrupted):
+        evomerge.compare(study, tmp_path, methods=METHODS, trials=4, on_progress=stop)
+    assert evomerge.compare(study, tmp_path, methods=METHODS, trials=4) == compared
+
+    batches = (study.parent / "sleeps").read_text()
+    status, out, _ = cli("compare", study, "--out", tmp_path, "--methods", METHODS, "--trials", 4)
+    assert (status, "ties, tuned" in out, (study.parent / "sleeps").read_text()) == (0, True, batches)
+    with (tmp_path / "tables" / "comparison.csv").open(encoding="utf-8-sig") as file:
+        base = next(csv.DictReader(file))
+    assert float(base["retained high"]) == round(100 * compared.entrants[0].columns["retained"].interval[1], 1)
+
+
+def test_a_search_and_a_comparison_keep_to_their_own_folders(compared, study):
+    with pytest.raises(InputError, match="compar"):
+        evomerge.search(study, study.parent / "out")
+    with pytest.raises(InputError, match="compar"):
+        evomerge.report(study.parent / "out")
+
+
+def test_an_unknown_method_is_refused_before_any_work(study, tmp_path):
+    with pytest.raises(InputError, match="tsv_m"):
+        evomerge.compare(study, tmp_path / "out", methods="tsvm")
+    assert not (tmp_path / "out").exists()
