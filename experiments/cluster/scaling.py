@@ -1,6 +1,6 @@
 """How busy a search keeps 16 actors on four nodes, and what a trial costs the driver as they add up.
 
-python -m experiments.cluster.scaling speed-up RESULT.json [--trials 100]
+python -m experiments.cluster.scaling speed-up RESULT.json [--trials 100] [--batch-size 8]
 python -m experiments.cluster.scaling driver RESULT.json [--trials 2050]
 """
 
@@ -31,11 +31,11 @@ class Sleep(NamedTuple):
 
 
 def sleeps_of(
-    folder: Path, seconds: tuple[int, int], trials: int, address: str, workers: int
+    folder: Path, seconds: tuple[int, int], batch_size: int, trials: int, address: str, workers: int
 ) -> tuple[list[Sleep], float]:
     """Of a search in a new run folder, and when its winner was fixed."""
     (log := folder / "sleeps").unlink(missing_ok=True)
-    study, fixed = write_study(folder, seconds, 8, trials=trials, workers=workers), []
+    study, fixed = write_study(folder, seconds, batch_size, trials=trials, workers=workers), []
 
     def watch(progress: evomerge.Progress) -> None:
         if progress.winner_fixed:
@@ -46,14 +46,14 @@ def sleeps_of(
     return [Sleep(actor, batch, float(start), float(end)) for actor, batch, start, end in rows], fixed[0]
 
 
-def speed_up(folder: Path, cluster: Cluster, trials: int) -> dict[str, Any]:
+def speed_up(folder: Path, cluster: Cluster, trials: int, batch_size: int) -> dict[str, Any]:
     """From when the last actor has started until the winner is fixed.
 
     One actor would need the sum of the sleeps, less those of batches that were begun ahead in vain. A search with one
     actor and no sleep tells which those are.
     """
-    needed = {sleep.batch for sleep in sleeps_of(folder, (0, 0), trials, cluster.address, 1)[0]}
-    sleeps, end = sleeps_of(folder, (1, 3), trials, cluster.address, ACTORS)
+    needed = {sleep.batch for sleep in sleeps_of(folder, (0, 0), batch_size, trials, cluster.address, 1)[0]}
+    sleeps, end = sleeps_of(folder, (1, 3), batch_size, trials, cluster.address, ACTORS)
     alone, together = (
         [(t.point, t.outcome) for t in TrialLog(folder / f"run-{n}/study.db").trials] for n in (1, ACTORS)
     )
@@ -64,6 +64,7 @@ def speed_up(folder: Path, cluster: Cluster, trials: int) -> dict[str, Any]:
     return {
         "actors": len(firsts),
         "trials": trials,
+        "utterances a batch": batch_size,
         "same trials as with one actor": alone == together,
         "utterances a trial": round(fmean(outcome.utterances for _, outcome in together if outcome)),
         "seconds": round(end - begin, 1),
@@ -97,6 +98,7 @@ def main() -> None:
     parser.add_argument("measure", choices=("speed-up", "driver"))
     parser.add_argument("result", type=Path)
     parser.add_argument("--trials", type=int)
+    parser.add_argument("--batch-size", type=int, default=8, help="for speed-up: utterances to a sleep")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sys.path.append(scratch)
@@ -108,7 +110,7 @@ def main() -> None:
                 os.environ |= cluster.environment
                 for _ in range(NODES):
                     cluster.add(cores=ACTORS // NODES)
-                result = speed_up(Path(scratch), cluster, args.trials or 100)
+                result = speed_up(Path(scratch), cluster, args.trials or 100, args.batch_size)
     write_result(args.result, {"processor": processor(), **result})
 
 

@@ -60,24 +60,31 @@ def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_p
 def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_path):
     study, run, _ = unbroken
     with Cluster(hidden=[study.parent, tmp_path]) as cluster:
-        search, first = Search(study, tmp_path / "run", cluster), None
+        search, first, depots = Search(study, tmp_path / "run", cluster), None, []
         for trials, activity in search.states():
             if not first and "waiting for workers" in search.lines[-1]:
+                cluster.add(gigabytes=1)
                 first = cluster.add()
             if trials >= 7 and activity == "racing" and first in cluster.nodes:
                 [tree] = first.glob("cache/searches/tree-*")
                 sent = Path(f"{tree}{study.parent}", "a", "model.safetensors")
                 assert hash_file(sent) == hash_file(study.parent / "a" / "model.safetensors")
                 cluster.kill(first)
-                second = cluster.add()
+                second = cluster.add(cores=2)
+            if trials >= 12 and not depots:  # The refit will need a new one.
+                depots = [process for process in cluster.processes() if process.cmdline()[:1] == ["ray::Depot"]]
+                for depot in depots:
+                    depot.kill()
+                workers = [process for process in cluster.processes() if "Guest" in process.name()]
         assert search.process.wait() == 0, search.lines[-5:]
         assert "".join(search.lines).count("has joined.") == 2
+        assert "".join(search.lines).count("A node gets no worker: one needs about") == 1
+        assert (len(depots), len(workers)) == (1, 1)  # The study asks for one worker in all.
         assert not list(second.glob("cache/searches/tree-*"))
     assert Outcome.of(tmp_path / "run") == Outcome.of(run)
 
 
 @needs_mounts
-@pytest.mark.slow
 def test_a_full_disk_spares_the_best_model_and_the_run(unbroken, tmp_path):
     study, run, _ = unbroken
     sites = ["a worker's Correct", "run/best"]
