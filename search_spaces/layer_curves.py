@@ -27,7 +27,8 @@ class LayerCurvesSpace(PerModuleSpace):
         for name, (shape, _) in _CURVES.items():
             for owner in self._parents if shape is _SLOPE else [None]:
                 is_free = any(d.name == coordinate(module, name, owner) for d in plain)
-                if (reach := self._limits.range(module, shape, owner)).low < reach.high and is_free:
+                reach = self._limits.range(module, shape, owner)
+                if reach.low < reach.high and (is_free or reach is not _REACH):
                     group = coordinate(module, shape.name) if owner else None
                     yield Continuous(coordinate(module, shape.name, owner), group, stage, shape.name, owner)
 

@@ -1,10 +1,13 @@
 """In each sub-module, a method and every parameter that the methods offer for search."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from evomerge.errors import InputError
+from evomerge.merging.blocks import Block
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.rules import Rule, general
 from evomerge.searching.space import ALL_METHODS, BASE, Categorical, Continuous, Dimension, Point, SpaceOptions, Start
@@ -80,9 +83,8 @@ class PerModuleSpace:
                 continue
             found: dict[str, float | str] = {coordinate(module, "method"): block.strategy.name}
             for parameter in (p for p in block.strategy.parameters if p.search):
-                owned = zip(block.models, block.model_rules, strict=True)
-                for owner, rules in owned if parameter.per_model else [(None, block.shared_rules)]:
-                    found |= self._coordinates(module, parameter, owner, general(rules[parameter.name]))
+                for owner, rule in self._rules(block, parameter).items():
+                    found |= self._coordinates(module, parameter, owner, rule)
             left_out = self._silenced([p for p in self._parents if p not in block.sources and self._may_go(p)])
             found |= {name: 0.0 for name in left_out if name.startswith(f"{module}/")}
             point |= {name: value for name, value in found.items() if name in point}
@@ -93,6 +95,17 @@ class PerModuleSpace:
             peers = [point[prefix + p] for p in self._parents if p not in new and prefix + p in point]
             joined[dimension.name] = fmean([float(peer) for peer in peers if peer] or [0.5])
         return [Start(label, point), *([Start(f"{label} with {', '.join(new)}", joined)] if joined != point else [])]
+
+    def _rules(self, block: Block, parameter: Parameter) -> dict[str | None, Rule]:
+        """By model. Weights of which only the ratios count are scaled into the search range, and not cut off by it."""
+        if not parameter.per_model:
+            return {None: general(block.shared_rules[parameter.name])}
+        rules = [general(own[parameter.name]) for own in block.model_rules]
+        are_ratios = parameter.name == "weight" and any(r.knots[0] for r in block.shared_rules.get("normalize", ()))
+        most = parameter.search.at(1, len(self._parents)) if are_ratios and parameter.search else math.inf
+        if (largest := max(fmean(rule.knots) for rule in rules)) > most:
+            rules = [replace(rule, knots=tuple(knot * most / largest for knot in rule.knots)) for rule in rules]
+        return dict(zip(block.models, rules, strict=True))
 
     def _coordinates(self, module: str, parameter: Parameter, owner: str | None, rule: Rule) -> dict[str, float]:
         at = self._limits.range(module, parameter, owner).find(fmean(rule.knots), len(self._parents))

@@ -130,7 +130,8 @@ def _search(call: Callable[..., Summary], folder: Path) -> None:
 def _print_results(summary: Summary, folder: Path) -> None:
     for name, table in result_tables(summary).items():
         if name != "pareto" or len(table.rows) > 1:
-            print_table(table)
+            for piece in table.pieces:
+                print_table(piece)
     files = {"Model": "best", "Recipe": "best.yaml", "Report": "report.html"}
     typer.echo("\n".join([*verdict(summary), *(f"{name}: {folder / file}" for name, file in files.items())]))
 

@@ -53,6 +53,8 @@ class _Contest:
         self._problem, self._results, self._scorer = workspace.problem, workspace.results, workspace.scorer
         self.failures: dict[str, str] = {}
         self.notes = list(self._problem.notes)
+        if modules := self._problem.study.space.modules:
+            self.notes.append(f"The methods merge only {', '.join(modules)}, as `space.modules` says.")
 
     def run(self, methods: Sequence[Method]) -> list[Entry]:
         problem, dev = self._problem, self._results.dev

@@ -22,11 +22,14 @@ class Entry:
 
 
 def columns_of(study: Study) -> dict[Column, list[str]]:
-    """A domain is retained if it is guarded or has no weight, and no parent has its name."""
-    guarded, columns = study.objective.guarded, {column: list[str]() for column in get_args(Column)}
+    """Groups named `retained` and `target` decide. Else the weightless are retained, and the guarded with no expert."""
+    groups = {name.lower(): group.domains for name, group in study.groups.items()}
+    steering = {name for name, domain in study.domains.items() if domain.dev and domain.weight}
+    targets = steering - (set(study.objective.guarded) - study.models.keys()) or steering
+    targets = set(groups.get("target", targets)) - set(groups.get("retained", ()))
+    columns = {column: list[str]() for column in get_args(Column)}
     for name, domain in study.domains.items():
-        is_retained = name not in study.models and (name in guarded or not domain.weight)
-        columns["out-of-domain" if not domain.dev else "retained" if is_retained else "in-domain"].append(name)
+        columns["out-of-domain" if not domain.dev else "in-domain" if name in targets else "retained"].append(name)
     return {column: names for column, names in columns.items() if names}
 
 

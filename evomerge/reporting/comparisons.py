@@ -8,25 +8,30 @@ def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
     """By the name of their files."""
     entrants, unit = comparison.entrants, f"{metric_names(comparison.metrics.values())}, %"
     untested = [domain for domain, split in comparison.splits.items() if split == "dev"]
-    trials = comparison.trials
+    trials, methods = comparison.trials, {entrant.name for entrant in entrants if entrant.kind != "baseline"}
+
+    def name(entrant: Entrant) -> str:
+        is_namesake = entrant.kind == "baseline" and entrant.name in methods
+        return entrant.name + ", tuned" * (entrant.kind == "tuned") + ", the baseline" * is_namesake
+
     notes = [
         " ".join(f"{column.capitalize()}: {', '.join(domains)}." for column, domains in comparison.columns.items()),
         f"† is the column's lowest, or within noise of it when paired. {resampling(comparison.sizes)}",
         *[f"Each method was tuned on dev with {trials} trial{'s' * (trials > 1)}."] * bool(trials),
-        *["* breaks a guard on dev."] * any(entrant.broken_guards for entrant in entrants),
+        *["* The model breaks a guard on dev."] * any(entrant.broken_guards for entrant in entrants),
         *[f"For want of a test set, {', '.join(untested)} is measured on dev, which flatters tuning."] * bool(untested),
     ]
     return {
         "comparison": TextTable(
             title=f"{'Dev' if len(untested) == len(comparison.splits) else 'Test'} {unit}, with 95% intervals",
             header=["model", *comparison.columns],
-            rows=[[_name(entrant), *map(_estimate, entrant.columns.values())] for entrant in entrants],
+            rows=[[name(entrant), *_estimates(entrant)] for entrant in entrants],
             note="\n".join(notes),
         ),
         "domains": TextTable(
             title=f"{unit}, by domain",
             header=["model", *comparison.splits, "dev mean", "settings"],
-            rows=[[_name(e), *map(percent, e.domains.values()), percent(e.dev), _settings(e)] for e in entrants],
+            rows=[[name(e), *map(percent, e.domains.values()), percent(e.dev), _settings(e)] for e in entrants],
         ),
     }
 
@@ -35,8 +40,9 @@ def remarks(comparison: Comparison) -> list[str]:
     return [*(f"{method} could not be scored: {why}" for method, why in comparison.failures.items()), *comparison.notes]
 
 
-def _name(entrant: Entrant) -> str:
-    return entrant.name + ", tuned" * (entrant.kind == "tuned") + "*" * bool(entrant.broken_guards)
+def _estimates(entrant: Entrant) -> list[Figure]:
+    *others, last = map(_estimate, entrant.columns.values())
+    return [*others, Figure(f"{last}*", {**last.parts, "guard on dev": "broken"}) if entrant.broken_guards else last]
 
 
 def _estimate(estimate: Estimate) -> Figure:

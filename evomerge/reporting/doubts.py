@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evomerge.reporting.tables import bounds, points
-from evomerge.store.summary import Contrast, Summary
+from evomerge.store.summary import SPLITS, Contrast, Summary
 
 _FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
 """On so many, two like models' rates of 20% still differ by chance with a standard error of about one point."""
@@ -11,7 +11,8 @@ _FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
 
 def doubts(summary: Summary) -> list[str]:
     contrasts = _contrasts(summary)
-    return [*_noise(contrasts), *_out_of_domain(summary, contrasts.get("base")), *_drop(summary), *_small_dev(summary)]
+    forgetting = [*_losses(summary), *_out_of_domain(summary, contrasts.get("base"))]
+    return [*_noise(contrasts), *forgetting, *_drop(summary), *_small_dev(summary)]
 
 
 def _contrasts(summary: Summary) -> dict[str, Contrast]:
@@ -23,6 +24,9 @@ def _contrasts(summary: Summary) -> dict[str, Contrast]:
 
 def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
     means = {name: contrast.mean for name, contrast in contrasts.items() if contrast.mean}
+    if not all(change.interval for change in means.values()):
+        yield "A test set has a single utterance, so it is NOT KNOWN which differences in the mean are noise."
+        return
     if worse := [name for name, change in means.items() if change.sign > 0]:
         yield f"On test it is WORSE, beyond noise, than {', '.join(worse)}."
     if unclear := [f"{name} ({bounds(change)})" for name, change in means.items() if not change.sign]:
@@ -31,12 +35,24 @@ def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
         yield "On test each of those leads is beyond noise."
 
 
+def _losses(summary: Summary) -> Iterator[str]:
+    """Each domain and group is judged on test, or for want of that on dev."""
+    base, judged = summary.baselines.get("base"), set(summary.out_of_domain)
+    for split in reversed(SPLITS):
+        if (result := getattr(base, split, None)) and result.contrast:
+            changes = {n: c for n, c in (result.contrast.domains | result.contrast.groups).items() if n not in judged}
+            if lost := ", ".join(f"{name} ({bounds(change)})" for name, change in changes.items() if change.sign > 0):
+                yield f"It has FORGOTTEN some: on {split} it is worse than the base, beyond noise, in {lost}."
+            judged |= changes.keys()
+
+
 def _out_of_domain(summary: Summary, base: Contrast | None) -> Iterator[str]:
     if not base:
         return
     for domain in summary.out_of_domain:
         change = base.domains[domain]
         reading = {1: "it has FORGOTTEN some", 0: "within noise", -1: "a gain"}[change.sign]
+        reading = reading if change.interval else "too little speech to tell"
         yield f"Out of domain, on {domain}, it differs from the base by {bounds(change)}: {reading}."
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr
 
-from evomerge.searching.proposals import SAMPLED
+from evomerge.searching.proposals import BRED, DRAWN
 from evomerge.searching.trials import Trial
 
 _CHANCE = 0.05
@@ -31,7 +31,10 @@ class Influence:
     chance: float
     """Of so strong a correlation if it had no effect."""
 
-    is_clear: bool = False
+    is_testable: bool
+    """Not among bred trials, in which a coordinate may only have come along with one that matters."""
+
+    is_clear: bool
     """Even allowing for the number of coordinates."""
 
 
@@ -39,7 +42,7 @@ def influences(trials: Sequence[Trial]) -> list[Influence]:
     """The surest first."""
     generations = defaultdict(list)
     for trial in trials:
-        if trial.candidate.label in SAMPLED and trial.outcome and trial.round is not None:
+        if trial.candidate.label in DRAWN + BRED and trial.outcome and trial.round is not None:
             generations[trial.round].append(trial)
     pairs = defaultdict(list)
     for generation in generations.values():
@@ -56,7 +59,9 @@ def influences(trials: Sequence[Trial]) -> list[Influence]:
             found.append(
                 (name, r, len(x), 2 * float(stdtr(freedom, -abs(r) * math.sqrt(freedom / max(1 - r * r, 1e-12)))))
             )
-    return [Influence(*one, is_clear=one[3] * len(found) < _CHANCE) for one in sorted(found, key=lambda one: one[3])]
+    is_testable = not any(trial.candidate.label in BRED for trial in trials)
+    found.sort(key=lambda one: one[3])
+    return [Influence(*one, is_testable, is_clear=is_testable and one[3] * len(found) < _CHANCE) for one in found]
 
 
 def _columns(generation: Sequence[Trial]) -> Iterator[tuple[str, np.ndarray]]:

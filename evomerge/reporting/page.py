@@ -52,7 +52,7 @@ def write_report(folder: RunFolder) -> Path:
             influences=influences(trials),
             openings=_openings(trials),
             align=aligned_pairs,
-            commands=_commands(folder, record, len(trials)),
+            commands=_commands(folder, record, len(trials), is_exported=not is_interim),
             record=record,
         )
     )
@@ -92,7 +92,7 @@ def _openings(trials: Sequence[Trial]) -> TextTable:
     )
 
 
-def _commands(folder: RunFolder, record: RunRecord, trials: int) -> dict[str, str]:
+def _commands(folder: RunFolder, record: RunRecord, trials: int, is_exported: bool) -> dict[str, str]:
     """By what each does."""
 
     def path(name: object) -> str:
@@ -100,7 +100,7 @@ def _commands(folder: RunFolder, record: RunRecord, trials: int) -> dict[str, st
 
     seed, device = (shlex.quote(str(record.inputs[key])) for key in ("search.seed", "device"))
     search = f"evomerge search {path(record.study or 'study.yaml')} --out again --trials {trials} --seed {seed}"
-    return {
-        "Run the same trials again": f"{search} --device {device}",
-        "Rebuild the winner": f"evomerge merge {path(folder.best_recipe)} rebuilt --device {device}",
-    }
+    commands = {"Run the same trials again": f"{search} --device {device}"}
+    if is_exported:
+        commands["Rebuild the winner"] = f"evomerge merge {path(folder.best_recipe)} rebuilt --device {device}"
+    return commands

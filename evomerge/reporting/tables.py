@@ -1,10 +1,12 @@
 """A search's results as tables of text."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from evomerge.store.summary import SPLITS, Change, ModelResult, SetSize, Split, SplitRates, SplitResult, Summary
+
+_MOST_COLUMNS = 10
 
 
 class Figure(str):
@@ -25,6 +27,29 @@ class TextTable:
     header: list[str]
     rows: list[list[str]]
     note: str | None = None
+    totals: int = 0
+    """How many of the last columns sum up the others."""
+
+    @property
+    def pieces(self) -> list["TextTable"]:
+        """Each narrow enough for a screen or a sheet. If there are several, the totals come first."""
+        columns = range(1, len(self.header))
+        if len(columns) <= _MOST_COLUMNS + self.totals // 2:
+            return [self]
+        cut = len(columns) - self.totals
+        order = [*columns[cut:], *columns[:cut]]
+        count = -(-len(order) // _MOST_COLUMNS)
+        return [
+            replace(
+                self,
+                title=f"{self.title} ({number + 1} of {count})",
+                header=[self.header[column] for column in kept],
+                rows=[[row[column] for column in kept] for row in self.rows],
+                note=self.note if number + 1 == count else None,
+            )
+            for number in range(count)
+            for kept in [[0, *order[len(order) * number // count : len(order) * (number + 1) // count]]]
+        ]
 
     @property
     def notes(self) -> list[str]:
@@ -58,7 +83,10 @@ def metric_names(metrics: Iterable[str]) -> str:
 
 
 def resampling(sizes: Mapping[str, SetSize]) -> str:
-    drawn = ", ".join(f"{size.units:,} {size.resampled} of {domain}" for domain, size in sizes.items())
+    drawn = ", ".join(
+        f"{size.units:,} {size.resampled.removesuffix('s' * (size.units == 1))} of {domain}"
+        for domain, size in sizes.items()
+    )
     return f"The paired bootstrap resamples {drawn}."
 
 
@@ -85,6 +113,7 @@ def _contrasts(summary: Summary) -> TextTable | None:
             [name, *(bounds((c.domains | c.groups)[p]) for p in parts), bounds(c.mean)] for name, c in contrasts.items()
         ],
         note=f"Below zero the winner is better. {resampling(sizes)}",
+        totals=1,
     )
 
 
@@ -100,6 +129,7 @@ def _front(summary: Summary) -> TextTable | None:
             if one.dev
         ],
         note="The fully scored trials that hold the guards, and that no other matches or beats in every objective.",
+        totals=1,
     )
 
 
@@ -127,9 +157,13 @@ def _rates(summary: Summary, split: Split) -> TextTable | None:
     if kept := summary.best_parents.get(split):
         rows.append(["best parent per domain", *_row(kept, winner.parts), *[Figure("")] * 3])
     metrics = {summary.metrics[domain] for domain in winner.domains}
+    notes = ["* breaks the guard"] * any(result.broken_guards for result in results.values())
+    if untested := [domain for domain in summary.sizes.get("dev", ()) if domain not in winner.domains]:
+        notes.append(f"For want of a test set, the mean and the groups leave out {', '.join(untested)}.")
     return TextTable(
         title=f"{split.capitalize()} {metric_names(metrics)}, %",
         header=["model", *(_heading(summary, p, len(metrics) > 1) for p in winner.parts), "mean", "sub", "del", "ins"],
         rows=rows,
-        note="* breaks the guard" if any(result.broken_guards for result in results.values()) else None,
+        note="\n".join(notes) or None,
+        totals=4,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evomerge.printing import printable
 from evomerge.reporting.doubts import doubts
-from evomerge.reporting.tables import percent, trial_name
+from evomerge.reporting.tables import bounds, percent, trial_name
 from evomerge.store.summary import SPLITS, Split, Summary
 
 
@@ -66,10 +66,9 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
         yield f"{opening} is NO BETTER than {', '.join(map(described, unbeaten))}."
     else:
         which = f"every {'other ' * bool(twins)}baseline" if summary.complete else "the baselines scored so far"
-        gap = results[ranked[0]].winner_gap
-        margin = (
-            f", behind by {percent(-gap.mean)} points with a standard error of {percent(gap.standard_error)}"
-            if gap
-            else ""
-        )
+        nearest, margin = results[ranked[0]], ""
+        if split == "test" and nearest.contrast:
+            margin = f", from which it differs by {bounds(nearest.contrast.mean)} points"
+        elif gap := nearest.winner_gap:
+            margin = f", behind by {percent(-gap.mean)} points with a standard error of {percent(gap.standard_error)}"
         yield f"{opening} beats {which}; the nearest is {described(ranked[0])}{margin}."

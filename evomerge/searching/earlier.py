@@ -27,7 +27,7 @@ def read_recipe(
     names = {model.fingerprint: name for name, model in reversed(list(models.items()))}
     known: dict[str, str] = {}
     if path.is_dir():
-        run = RunFolder(path)
+        run = RunFolder(path.parent if path == RunFolder(path.parent).best_model else path)
         record, path = run.search_record(), run.best_recipe
         keys = {BASE: "base_model", REFERENCE: "reference"}
         # By the hashes that the run kept, since its models may have moved.
@@ -58,5 +58,5 @@ def read_recipe(
 def starts_from(label: str, recipe: Recipe, space: SearchSpace, as_it_is: bool) -> Iterator[Start]:
     """The first is the recipe itself if `as_it_is`, and else the space's nearest."""
     nearest, *others = space.near(label, recipe) if isinstance(space, Follows) else [space.starts[0]]
-    yield replace(nearest, label=label, recipe=recipe if as_it_is else None)
+    yield replace(nearest, label=label if as_it_is else f"the nearest to {label}", recipe=recipe if as_it_is else None)
     yield from others

@@ -99,6 +99,8 @@ def _leaders(folder: RunFolder, summary: Summary | None, top: int | None, pareto
     ]
     if not held:
         raise InputError(f"{folder.path}: no fully scored trial holds the guards. Choose a trial with --trial.")
+    if pareto and summary.objectives and not summary.pareto:
+        raise InputError(f"{folder.path}: the base is as good as every finalist in every objective. Use --top instead.")
     if pareto and not summary.pareto:
         raise InputError(f"{folder.summary} has no Pareto front. Run the search command again to add it.")
     if pareto:

@@ -240,7 +240,8 @@ class Problem:
                 recipes[written] = recipe
                 self.engine.build(self._finished(recipe, None).recalibrated(lambda *_: None))
             if others := sorted({block.strategy.name for block in recipe.blocks().values()} - choices):
-                self.notes.append(f"To let the search build on {written}, add {', '.join(others)} to `space.methods`.")
+                lack = f"The space has no {', '.join(others)}, so the search cannot build on {written}."
+                self.notes.append(f"{lack} See `space.methods`, `fix` and `bounds`.")
         return recipes
 
     def _choose_baselines(self, calibrated: Collection[str]) -> dict[str, Recipe]:

@@ -16,8 +16,8 @@ Rounds = Generator[Sequence[Start], Sequence[Trial], None]
 """Yields a round's points, and is sent their trials. It never ends."""
 
 _CMA, _CENTRE, _NSGA, _RANDOM = BY_SAMPLERS = ("CMA-ES", "CMA-ES centre", "NSGA-II", "random")
-SAMPLED = (_CMA, _NSGA, _RANDOM)
-"""The labels of trials that are random draws."""
+DRAWN, BRED = (_CMA, _RANDOM), (_NSGA,)
+"""The labels of a generation's trials: independent draws, or children of earlier trials."""
 
 _CLEAR_LEAD = 0.7
 """The sampler's head start for the first point's methods if no other start could keep up with it."""

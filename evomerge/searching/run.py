@@ -46,6 +46,7 @@ def run_search(
             raise InputError(f"{model.label} is an input, and this search would replace it. Use another --out.")
     for written in problem.options.start_from:
         if (path := find_path(written, [problem.file.parent])) and path.resolve() in (
+            best,
             best.parent,
             best.with_suffix(".yaml"),
         ):

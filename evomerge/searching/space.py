@@ -33,6 +33,10 @@ _Names = Annotated[
 
 
 def _number_or_name(written: object) -> object:
+    if isinstance(written, dict | list):
+        raise Mistake(
+            "write one value to a key, as `encoder/density: 0.2`. A range goes under `bounds`, as [LOW, HIGH]."
+        )
     if isinstance(written, bool) or not isinstance(written, int | float | str):
         raise Mistake(f"expected a number or a method's name, not {written!r}.")
     if isinstance(written, float) and not math.isfinite(written):

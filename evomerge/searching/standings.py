@@ -31,10 +31,10 @@ def best_first(finalists: Iterable[Finalist]) -> list[Finalist]:
 
 
 def pareto_front(finalists: Iterable[Finalist]) -> list[Finalist]:
-    """Of the trials that hold the guards, by their mean. One stands for all that tie with it in every objective."""
-    held = [f for f in best_first(finalists) if f.trial is not None and f.holds_guards]
+    """Of the trials that hold the guards, by their mean. The base may dominate them, and one stands for its ties."""
+    held = [f for f in best_first(finalists) if f.holds_guards]
     held = [f for index, f in enumerate(held) if all(f.values != other.values for other in held[:index])]
-    return [held[index] for index in next(fronts([f.values for f in held]), [])]
+    return [held[index] for index in next(fronts([f.values for f in held]), []) if held[index].trial is not None]
 
 
 class Standings:

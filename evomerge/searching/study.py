@@ -68,7 +68,7 @@ _Baselines = Annotated[_ByName, BeforeValidator(_by_name, json_schema_input_type
 class SearchOptions(Section):
     unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("device", "baselines", "groups"), "Move it to the top level of the study."
-    )
+    ) | dict.fromkeys(("fix", "bounds"), "Move it under `space`.")
 
     trials: PositiveInt | None = None
     """Stop after so many trials in all. By default 60, unless `minutes` is given."""

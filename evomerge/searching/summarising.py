@@ -70,14 +70,14 @@ class Summariser:
             out_of_domain=[name for name, domain in study.domains.items() if not domain.dev],
             groups=self._problem.objective.groups,
             objectives=self._problem.objective.aims,
-            pareto=[finalists.index(finalist) for finalist in pareto_front(finalists)],
+            pareto=[finalists.index(finalist) for finalist in pareto_front(self._ranking)],
             examples=self._examples(),
             notes=notes,
         )
 
-    def _contrast(self, other: Candidate) -> Contrast:
+    def _contrast(self, other: Candidate, selection: Selection) -> Contrast:
         objective = self._problem.objective
-        sets = self._intervals.resampled(self._winner.candidate, other, self._results.test)
+        sets = self._intervals.resampled(self._winner.candidate, other, selection)
         return Contrast(
             mean=as_change(overall) if (overall := objective.resampled(sets)) else None,
             domains={name: as_change(one) for name, one in sets.items()},
@@ -133,9 +133,13 @@ class Summariser:
         return ModelResult(dev=dev, test=test, drop=self._problem.objective.mean(drops))
 
     def _baseline(self, candidate: Candidate) -> ModelResult:
-        result = self._result(candidate, True)
-        test = result.test and result.test.model_copy(update={"contrast": self._contrast(candidate)})
-        return result.model_copy(update={"test": test})
+        """On dev, which flatters the winner, only the base gets intervals: they show forgetting."""
+        result, results = self._result(candidate, True), self._results
+        for selection in (results.test, results.dev) if candidate.label == BASE else (results.test,):
+            if scored := getattr(result, selection.split):
+                contrasted = scored.model_copy(update={"contrast": self._contrast(candidate, selection)})
+                result = result.model_copy(update={selection.split: contrasted})
+        return result
 
     def _split_result(self, candidate: Candidate, selection: Selection) -> SplitResult | None:
         results, objective, base = self._results, self._problem.objective, self._problem.baselines[BASE]

@@ -2,8 +2,8 @@
 
 python -m experiments.methods.findings COMPARISON SEARCH RESULT.json
 
-Both are finished runs of one study from `experiments.methods.fine_tunes`. Figures are test WER in per cent, each
-followed by its 95% interval. Whatever is called best was chosen on dev.
+Both are finished runs of studies from `experiments.methods.fine_tunes`. Figures are test WER in per cent, each
+followed by its 95% interval. The best of each family of methods is that with the lowest in-domain rate.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def main() -> None:
     errors["searched"] = read_errors(args.search / summary.best.test.utterances)
 
     published = [name for name, one in entrants.items() if one.recipe and one.name != "regmean"]
-    ranked = sorted(published, key=lambda name: entrants[name].dev)
+    ranked = sorted(published, key=lambda name: entrants[name].columns["in-domain"].mean)
     leaders = {"best subspace": next(n for n in ranked if entrants[n].name in SUBSPACE)}
     leaders["best other"] = next(n for n in ranked if entrants[n].name not in SUBSPACE)
     rivals = {"rate": None} | {f"less {n}": errors[n] for n in ("base", "joint", "linear", *leaders.values())}
@@ -70,7 +70,6 @@ def main() -> None:
         entrant = entrants.get(name)
         result[name] = {
             "settings": entrant.settings if entrant else {},
-            "dev": round(100 * (entrant.dev if entrant else summary.best.dev.mean), 2),
             **{
                 column: {label: difference(own, rival, domains) for label, rival in rivals.items()}
                 for column, domains in comparison.columns.items()

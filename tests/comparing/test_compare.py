@@ -5,6 +5,8 @@ import pytest
 
 import evomerge
 from evomerge import InputError
+from evomerge.comparing.standings import columns_of
+from evomerge.searching.study import Study
 from sleepy import sleepy
 
 METHODS = "linear,task_arithmetic,ties,tsv_m"
@@ -80,3 +82,18 @@ def test_an_unknown_method_is_refused_before_any_work(study, tmp_path):
     with pytest.raises(InputError, match="tsv_m"):
         evomerge.compare(study, tmp_path / "out", methods="tsvm")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("guarded", "groups", "targets"),
+    [
+        ("a b c", {}, ["a"]),
+        ("c", {}, ["a", "b"]),
+        ("", {"Retained": ["b", "c"]}, ["a"]),
+        ("a b c", {"target": ["b", "c"]}, ["b", "c"]),
+    ],
+)
+def test_which_domains_are_in_domain(guarded, groups, targets):
+    domains = {name: {"dev": "set"} | ({"max_regression": 0} if name in guarded else {}) for name in "abc"}
+    columns = columns_of(Study.parse({"base_model": "x", "models": {"a": "y"}, "domains": domains, "groups": groups}))
+    assert columns == {"in-domain": targets, "retained": [name for name in "abc" if name not in targets]}

@@ -43,3 +43,11 @@ def test_a_name_brings_no_command_into_latex(name):
     cell = as_latex(table(name)).split("\\midrule\n")[1].split(" & 25.0")[0]
     rest = re.sub(r"\\text(backslash|ascii\w+|less|greater|bar)\{\}|\\[&%$#_{}]|\{[\[\]*]?\}", "", cell)
     assert not set(rest) & set("\\&%$#_{}~^[]*")
+
+
+def test_a_wide_table_is_shown_in_pieces_with_its_mean_first():
+    domains = [f"d{number}" for number in range(20)]
+    pieces = TextTable("Dev", ["model", *domains, "mean"], [["base", *domains, "mean"]], "note", totals=1).pieces
+    assert [name for piece in pieces for name in piece.header[1:]] == ["mean", *domains]
+    assert all(piece.rows == [["base", *piece.header[1:]]] and len(piece.header) <= 11 for piece in pieces)
+    assert [piece.note for piece in pieces] == [None, None, "note"]

@@ -79,3 +79,21 @@ def test_noise_forgetting_the_drop_and_a_small_dev_set_are_said_in_words():
     assert table.note.endswith("21 speakers of [red]en, 90 utterances of noise.")
     assert "On test each of those leads is beyond noise." in verdict(with_statistics((-0.03, -0.001), (0, 0)))
     assert "On test it is WORSE, beyond noise, than soup." in verdict(with_statistics((0.001, 0.03), (0, 0)))
+
+
+def test_a_loss_in_a_domain_that_steers_the_search_is_named_too():
+    content = with_statistics((-0.03, 0.01), (0, 0)).model_dump()
+    base, loss = content["baselines"]["base"], {"mean": 0.3, "interval": (0.2, 0.4)}
+    base["dev"]["contrast"] = {"mean": None, "domains": {"[red]en": loss, "untested": loss}}
+    base["test"]["contrast"]["groups"] = {"kept": loss}
+    assert [sentence for sentence in verdict(Summary(**content)) if "FORGOTTEN" in sentence] == [
+        f"It has FORGOTTEN some: on {split} it is worse than the base, beyond noise, in {name} (+30.0 [+20.0, +40.0])."
+        for split, name in (("test", "kept"), ("dev", "untested"))
+    ]
+
+
+def test_an_unknown_interval_is_not_called_noise():
+    content = with_statistics((0.1, 0.3), (0, 0)).model_dump()
+    content["baselines"]["soup"]["test"]["contrast"]["mean"]["interval"] = None
+    said = " ".join(verdict(Summary(**content)))
+    assert ("NOT KNOWN" in said, "WITHIN NOISE" in said) == (True, False)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evomerge import InputError
+from evomerge import InputError, Recipe
 from evomerge.merging.rules import general
 from evomerge.searching.space import Continuous, SpaceOptions
 from evomerge_search_spaces.layer_curves import LayerCurvesSpace
@@ -49,6 +49,15 @@ def test_a_recipe_of_the_space_is_found_again(kind):
     point |= {"encoder/weight/a": 0.8, "decoder/density/b": 0.3, "decoder/lambda": 0.65}
     [found] = space.near("mine", space.recipe(point))
     assert found.point == pytest.approx(point, abs=1e-3)
+
+
+@SPACES
+def test_weights_beyond_the_search_range_keep_their_ratio(kind):
+    models = [{"model": name, "parameters": {"weight": weight}} for name, weight in {"a": 7, "b": 3.5}.items()]
+    space = kind(SpaceOptions(), "ab", ())
+    [found] = space.near("mine", Recipe.parse({"merge_method": "linear", "models": models}))
+    first, second = (rules["weight"][0].knots[0] for rules in space.recipe(found.point).blocks()["encoder"].model_rules)
+    assert first == pytest.approx(2 * second, abs=1e-3)
 
 
 @pytest.mark.parametrize(

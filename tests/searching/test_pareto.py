@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from evomerge.searching.breeder import Breeder
 from evomerge.searching.pareto import best_spread, clearance, dominates, fronts
 from evomerge.searching.space import Continuous
+from evomerge.searching.standings import Finalist, pareto_front
 
 VECTORS = st.lists(st.tuples(*[st.integers(0, 4)] * 3), min_size=1, max_size=12)
 
@@ -25,6 +26,12 @@ def test_clearance_is_positive_only_where_no_rival_matches_in_everything(values)
     own, *rivals = [(2, 2, 2), *values]
     is_matched = any(rival == own or dominates(rival, own) for rival in rivals)
     assert (clearance(own, (1, 2, 3), rivals) > 0) != is_matched
+
+
+def test_the_front_lacks_ties_breakers_of_guards_and_what_the_base_dominates():
+    values = {None: (1, 5), 0: (2, 6), 1: (3, 2), 2: (3, 2), 3: (0, 0), 4: (0, 9)}
+    finalists = [Finalist(trial, False, None, sum(own), trial != 3, own) for trial, own in values.items()]
+    assert [one.trial for one in pareto_front(finalists)] == [1, 4]
 
 
 def test_clearance_counts_in_each_objective_s_own_spread():
