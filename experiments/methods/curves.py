@@ -82,7 +82,7 @@ def main() -> None:
             if work.stop.is_set():
                 raise KeyboardInterrupt
 
-        dev, base = work.results.dev.only(problem.objective.members(None)), problem.baselines[BASE]
+        dev, base = work.results.dev.only(list(problem.study.models)), problem.baselines[BASE]
         shortcut = work.scorer.shortcuts(dev)[0] if args.screen else None
         sets = [dev.only([point.domain]) if point.domain else dev for point in planned]
         work.scorer.complete([base], dev, shortcut, None, tick)
