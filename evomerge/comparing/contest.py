@@ -87,7 +87,8 @@ class _Contest:
         """A method's defaults stay unless its best trial is better on all of dev, at full fidelity."""
         tuned = {method.name: defaults[method.name] for method in methods if method.trials}
         trials = [self._problem.candidate(start) for method in methods for start in method.trials]
-        leaders = self._race(trials, tuned) if trials else []
+        if not (trials and (leaders := self._race(trials, tuned))):
+            return tuned
         failures = self._score("scoring the best trials on dev", [(one, [self._results.dev]) for one in leaders])
         self._note(failures)
         return tuned | {

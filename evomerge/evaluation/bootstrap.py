@@ -14,6 +14,9 @@ from evomerge.store.summary import Unit
 
 LEAST_SPEAKERS = 20
 _DRAWS, _TAIL = 2000, 0.025
+_LEAST_ALIKE = 6
+"""Fewer units that all differ alike would give an interval of no width, though a sign test finds nothing in them."""
+
 _PICKS_AT_ONCE = 2**21
 
 
@@ -23,7 +26,7 @@ class Resampled:
     """Negative if the first model makes fewer errors."""
 
     deviations: NDArray[np.float64] | None
-    """From `mean`, in each draw. None for a single utterance, whose spread cannot be known."""
+    """From `mean`, in each draw. None for so few utterances that their spread cannot be known."""
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -50,6 +53,8 @@ def resample(first: Sequence[Edits], second: Sequence[Edits], unit_of: NDArray[n
     generator, step = np.random.default_rng(zlib.crc32(ascii(name).encode())), max(1, _PICKS_AT_ONCE // count)
     picks = (generator.integers(count, size=(min(step, _DRAWS - done), count)) for done in range(0, _DRAWS, step))
     draws = np.concatenate([gaps[some].sum(axis=1) / np.maximum(lengths[some].sum(axis=1), 1) for some in picks])
+    if mean and count < _LEAST_ALIKE and np.allclose(draws, mean):
+        return Resampled(mean, None)
     # Plain percentiles are too narrow for few units. They take the sample's spread for the true one, as z does for t.
     widening = math.sqrt(count / (count - 1)) * stdtrit(count - 1, _TAIL) / ndtri(_TAIL)
     return Resampled(mean, (draws - mean) * widening)

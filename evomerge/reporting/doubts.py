@@ -25,7 +25,7 @@ def _contrasts(summary: Summary) -> dict[str, Contrast]:
 def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
     means = {name: contrast.mean for name, contrast in contrasts.items() if contrast.mean}
     if not all(change.interval for change in means.values()):
-        yield "A test set has a single utterance, so it is NOT KNOWN which differences in the mean are noise."
+        yield "A test set has too few utterances, so it is NOT KNOWN which differences in the mean are noise."
         return
     if worse := [name for name, change in means.items() if change.sign > 0]:
         yield f"On test it is WORSE, beyond noise, than {', '.join(worse)}."

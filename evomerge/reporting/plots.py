@@ -172,7 +172,7 @@ def trade_off(summary: Summary) -> Figure | None:
             _mark_winner(axes, *_place(summary.best.dev, pair))
         named = {f"trial {trial_name(one)}": one.dev for one in summary.front if one.dev and len(pairs) == 1}
         axes.set(xlabel=f"{_label(pair[0] or 'mean')}, %", ylabel=f"{_label(pair[1])}, %")
-        axes.margins(0.12)
+        axes.margins(0.2, 0.12)
         _annotate(axes, {_label(name): _place(one, pair) for name, one in (baselines | named).items()})
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     return figure

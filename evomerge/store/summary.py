@@ -37,7 +37,7 @@ class Change(Frozen):
 
     mean: float
     interval: list[float] | None
-    """At 95%. None if a set has only one utterance."""
+    """At 95%. None if a set has too few utterances to show a spread."""
 
     @property
     def sign(self) -> int:

@@ -50,3 +50,9 @@ def test_a_mean_of_two_like_sets_is_narrower_by_the_root_of_two_and_one_utteranc
     sets["c"] = resample(first[:1], second[:1], np.arange(1), "c")
     assert weighted(sets, {"a": 1, "c": 1}).interval is None
     assert weighted(sets, {"a": 1}).interval == sets["a"].interval
+
+
+@pytest.mark.parametrize(("count", "errors", "interval"), [(3, 1, None), (3, 0, (0, 0)), (6, 1, (0.25, 0.25))])
+def test_a_few_utterances_that_differ_alike_are_not_taken_for_certainty(count, errors, interval):
+    first, second = [Edits(substitutions=errors, length=4)] * count, [Edits(length=4)] * count
+    assert resample(first, second, np.arange(count), "a").interval == interval
