@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from evomerge.documents import Mistake
 from evomerge.errors import InputError, suggest
 from evomerge.searching.space import SpaceOptions
 from evomerge.strategies.parameters import Parameter, SearchRange
@@ -24,7 +25,10 @@ class Limits:
 
     def methods(self, module: str, offered: Sequence[str]) -> tuple[str, ...]:
         place, values = self._find(module, "method", None)
-        chosen = tuple(dict.fromkeys(find_strategy(str(value)).name for value in values))
+        try:
+            chosen = tuple(dict.fromkeys(find_strategy(str(value)).name for value in values))
+        except Mistake as mistake:
+            raise InputError(f"{place}: {mistake}") from None
         for method in set(chosen) - set(offered):
             raise InputError(f"{place}: {method} is not among the space's methods. Add it to `methods`.")
         return chosen or tuple(offered)

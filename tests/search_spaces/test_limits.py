@@ -67,6 +67,7 @@ def test_weights_beyond_the_search_range_keep_their_ratio(kind):
         ({"fix": {"weight/c": 1}}, "no such dimension"),
         ({"fix": {"density": 1.5}}, "between 0"),
         ({"fix": {"density": "high"}}, "write a number"),
+        ({"fix": {"method": "tise"}}, "`fix` of `method`: unknown merge method 'tise'"),
         ({"fix": {"method": "tsv_m"}}, "not among the space's methods"),
         ({"bounds": {"density": [0.6, 0.2]}}, r"write \[LOW, HIGH\]"),
         ({"fix": {"density": 0.2}, "bounds": {"Density": [0.1, 0.3]}}, "twice"),

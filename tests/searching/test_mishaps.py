@@ -35,6 +35,7 @@ def search(toy, run, **options):
     return evomerge.search(toy / "study.yaml", run, trials=TRIALS, workers=1, **options)
 
 
+@pytest.mark.slow
 def test_a_passing_fault_or_a_rewritten_parent_stops_the_search_and_leaves_no_trace(toy, tmp_path):
     parent, whole = toy / "low.safetensors", (toy / "low.safetensors").read_bytes()
 

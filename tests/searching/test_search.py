@@ -209,6 +209,7 @@ def test_ctrl_c_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_p
     assert same_files(run / "best", finished[0] / "best")
 
 
+@pytest.mark.slow
 def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path, monkeypatch):
     sound = PerModuleSpace.recipe
 
@@ -227,6 +228,7 @@ def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path
     assert failure.reason.startswith("discarded before decoding: model.encoder.")
 
 
+@pytest.mark.slow
 def test_ctrl_c_before_the_base_is_scored_exports_the_first_trial(study, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     pressed = []
@@ -243,6 +245,7 @@ def test_ctrl_c_before_the_base_is_scored_exports_the_first_trial(study, tmp_pat
     assert same_files(evomerge.merge(tmp_path / "run" / "best.yaml", tmp_path / "rebuilt"), tmp_path / "run" / "best")
 
 
+@pytest.mark.slow
 def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(family, study, tmp_path, cli):
     # The base is the guard's perfect expert, and the only parent is the other domain's.
     text = study.read_text().replace("/base\n", "/b\n").replace(f"  b: {family}/b\n", "")

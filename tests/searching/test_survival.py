@@ -14,6 +14,7 @@ import pytest
 import evomerge
 from evomerge import InputError
 from evomerge.files import hash_file
+from experiments.cluster import sleeper
 from experiments.cluster.loopback import Cluster, can_mount
 from experiments.faults.kills import Search, broken_run, moments, survivors
 from experiments.faults.outcome import Outcome
@@ -84,17 +85,29 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
     assert Outcome.of(tmp_path / "run") == Outcome.of(run)
 
 
-@needs_mounts
-def test_a_full_disk_spares_the_best_model_and_the_run(unbroken, tmp_path):
-    study, run, _ = unbroken
-    sites = ["a worker's Correct", "run/best"]
-    command = [sys.executable, "-m", "experiments.faults.full_disk", study, tmp_path / "out.json", "--unbroken", run]
-    subprocess.run([*command, "--only", *sites], cwd=ROOT, check=True)
-    result = json.loads((tmp_path / "out.json").read_text())
-    faults = result.pop("faults")
+def assert_a_full_disk_does_no_harm(study, result, sites, *options):
+    command = [sys.executable, "-m", "experiments.faults.full_disk", study, result, *options, "--only", *sites]
+    subprocess.run(command, cwd=ROOT, check=True)
+    outcome = json.loads(result.read_text())
+    faults = outcome.pop("faults")
     assert {fault["site"] for fault in faults} == set(sites)
+    assert any(fault["had best"] for fault in faults)
     assert {(fault["said"], fault["best whole"], fault["lost"]) for fault in faults} == {(True, True, False)}
-    assert result == {"same trials": True, "same weights": True, "same rates": True}
+    assert outcome == {"same trials": True, "same weights": True, "same rates": True}
+
+
+@needs_mounts
+def test_a_full_disk_spares_the_best_model_and_the_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    study = sleeper.write_study(tmp_path, (0, 0), 64, trials=10, workers=1)
+    assert_a_full_disk_does_no_harm(study, tmp_path / "out.json", ["a trial", "run/best"])
+
+
+@needs_mounts
+@pytest.mark.slow
+def test_a_full_disk_spares_the_refit_and_an_earlier_winner(unbroken, tmp_path):
+    study, run, _ = unbroken
+    assert_a_full_disk_does_no_harm(study, tmp_path / "out.json", ["a worker's Correct", "run/best"], "--unbroken", run)
 
 
 def test_a_machine_that_is_too_small_is_refused_with_the_figure(unbroken, tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def test_a_run_of_format_1_is_shown_exported_and_extended_in_another_place(tmp_p
     summary = evomerge.search(study, run, trials=6).model_dump()
     assert (len(trials), stored["best"]["test"]["mean"]) == (6, 0)
     assert all(holds(summary[key], stored[key]) for key in ("best", "baselines", "trials", "finalists"))
-    assert summary["baselines"]["soup"]["test"]["contrast"]["mean"] == {"mean": -1, "interval": [-1, -1]}
+    assert summary["baselines"]["soup"]["test"]["contrast"]["mean"] == {"mean": -1, "interval": None}
     [exported] = evomerge.export(run, tmp_path / "exported")
     rebuilt = evomerge.merge(run / "best.yaml", tmp_path / "rebuilt")
     assert {hash_file(folder / "model.safetensors") for folder in (exported, rebuilt)} == {weights}

@@ -97,6 +97,7 @@ def test_a_plugin_does_not_get_what_another_method_remembers_under_its_key(file,
     assert torch.equal(merged(searching, "median"), merged(MergeEngine(ModelLoader()), "median"))
 
 
+@pytest.mark.slow
 def test_a_studys_plugin_reaches_the_actors_beside_our_unusual_methods(file, study, tmp_path, cli):
     space = "plugins: my_median.py\nspace: {methods: [median, boosted_tsv_m, pcb, karcher]}\nbaselines: []\nsearch:"
     study, run = edited(study, tmp_path, "search:", space), tmp_path / "run"
