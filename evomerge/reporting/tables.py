@@ -1,5 +1,6 @@
 """A search's results as tables of text."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -38,18 +39,13 @@ class TextTable:
             return [self]
         cut = len(columns) - self.totals
         order = [*columns[cut:], *columns[:cut]]
-        count = -(-len(order) // _MOST_COLUMNS)
-        return [
-            replace(
-                self,
-                title=f"{self.title} ({number + 1} of {count})",
-                header=[self.header[column] for column in kept],
-                rows=[[row[column] for column in kept] for row in self.rows],
-                note=self.note if number + 1 == count else None,
-            )
-            for number in range(count)
-            for kept in [[0, *order[len(order) * number // count : len(order) * (number + 1) // count]]]
-        ]
+        count, pieces = math.ceil(len(order) / _MOST_COLUMNS), []
+        for number in range(1, count + 1):
+            kept = [0, *order[len(order) * (number - 1) // count : len(order) * number // count]]
+            header, *rows = ([row[column] for column in kept] for row in (self.header, *self.rows))
+            title, note = f"{self.title} ({number} of {count})", self.note if number == count else None
+            pieces.append(replace(self, title=title, header=header, rows=rows, note=note))
+        return pieces
 
     @property
     def notes(self) -> list[str]:
