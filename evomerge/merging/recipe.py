@@ -11,7 +11,7 @@ from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.checkpoints.sources import locate
 from evomerge.documents import ANY_CASE, Keys, Mistake, Section, blame, format_yaml, lower_keys, read_yaml
 from evomerge.errors import InputError, suggest
-from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests
+from evomerge.evaluation.calibration import Calibration, CalibrationEntry, Manifests, Sha256
 from evomerge.files import find_path, hash_values, write_text
 from evomerge.limits import LAYERS
 from evomerge.merging.blocks import Block, BlockKey, Level, make_block
@@ -199,6 +199,16 @@ class Refit(Section):
         return self.model_copy(update={"teachers": teachers, "corrections": str(stored.resolve()) if stored else None})
 
 
+class Pins(Section):
+    """What the bits of an exported model depend on, beside its recipe."""
+
+    models: dict[str, Sha256] = Field(default_factory=dict)
+    """The fingerprint of each model's weights. A model that has others is refused."""
+
+    device: Annotated[Literal["cpu", "cuda"], ANY_CASE] | None = None
+    """Where it was built, and is built again unless another device is asked for."""
+
+
 class Recipe(Section):
     """A merge, as `docs/recipe.md` describes it. Make one with `Recipe.load(path)` or `Recipe.parse(mapping)`."""
 
@@ -251,6 +261,9 @@ class Recipe(Section):
 
     refit: Refit | None = None
     """Corrects the merge on its parents' audio."""
+
+    pins: Pins | None = None
+    """Written with an export, so that the recipe gives that model or none."""
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -364,6 +377,8 @@ class Recipe(Section):
                 source["model"] = rename(source["model"], ("tokenizer", "tokens", token, "source"))
         for index, teacher in enumerate(content.get("refit", {}).get("teachers", ())):
             teacher["model"] = rename(teacher["model"], ("refit", "teachers", index))
+        if pinned := content.get("pins", {}).get("models"):
+            content["pins"]["models"] = {rename(model, ("pins", "models", model)): pin for model, pin in pinned.items()}
         return self.parse(content)
 
     def recalibrated(self, replace: Callable[[str, Calibration, Keys], Calibration | None]) -> Self:
