@@ -20,8 +20,9 @@ import torch
 from numpy.typing import NDArray
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.views import View
-from evomerge.checkpoints.writer import Destination, write_checkpoint
+from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_file, hash_values

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.espnet import StateDict, read_merged, read_split, rebuild, split
 from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.weight_files import WeightFile
-from evomerge.checkpoints.writer import Destination, check_destination, write_checkpoint
+from evomerge.checkpoints.writer import check_destination, write_checkpoint
 from evomerge.errors import InputError
 
 

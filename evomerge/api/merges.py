@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.checkpoints.writer import Destination, check_destination
+from evomerge.checkpoints.writer import check_destination
 from evomerge.errors import InputError
 from evomerge.merging.audition import Audition
 from evomerge.merging.blending import (

@@ -14,7 +14,7 @@ import torch
 from evomerge.checkpoints.espnet_config import EspnetConfig
 from evomerge.files import hash_values
 
-Format = Literal["safetensors", "pytorch", "openai", "gguf"]
+Format = Literal["safetensors", "pytorch", "openai", "gguf", "nemo"]
 
 # Copied as they are, since converters such as whisper.cpp's read files that Transformers no longer writes.
 COMPANIONS = (
@@ -42,7 +42,7 @@ class Storage:
     format: Format = "safetensors"
 
     path: Path | None = None
-    """A GGUF file, whose metadata and quantisation types carry over."""
+    """A GGUF file, whose metadata and quantisation types carry over, or a NeMo archive, whose other members do."""
 
     spellings: Mapping[str, str] = field(default_factory=dict)
     """What the files call each tensor. Empty if that is what `tensors` calls it."""

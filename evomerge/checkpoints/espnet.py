@@ -9,11 +9,12 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
 from evomerge.checkpoints.layout import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
-from evomerge.checkpoints.writer import Destination, write_checkpoint
+from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError
 from evomerge.files import hash_values, staged
 

@@ -12,9 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.layout import is_statistic
 from evomerge.checkpoints.weight_files import WeightFile
-from evomerge.checkpoints.writer import Destination, write_checkpoint
+from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError
 from evomerge.files import hash_file, hash_values
 

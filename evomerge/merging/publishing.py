@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.views import View
-from evomerge.checkpoints.writer import Destination, write_checkpoint
+from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError
 from evomerge.merging.audition import Audition
 from evomerge.merging.merged import MergedCheckpoint

@@ -4,8 +4,9 @@ from transformers import WhisperForConditionalGeneration
 
 import evomerge
 from evomerge import InputError
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.writer import Destination, write_checkpoint
+from evomerge.checkpoints.writer import write_checkpoint
 from tiny import save_fine_tune, save_whisper, weights
 
 DIMS = {

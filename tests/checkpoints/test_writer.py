@@ -14,8 +14,9 @@ from transformers import WhisperForConditionalGeneration
 import evomerge
 from evomerge import InputError, RunError
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.writer import Destination, check_destination, write_checkpoint
+from evomerge.checkpoints.writer import check_destination, write_checkpoint
 from tiny import same_files, weights
 
 every_kind = pytest.mark.parametrize(
