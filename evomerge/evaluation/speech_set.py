@@ -1,10 +1,11 @@
 """A data set that has been checked against an evaluator, and is ready to be scored."""
 
+import copy
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from evomerge.errors import InputError
 from evomerge.evaluation import pieces
@@ -43,13 +44,9 @@ class SpeechSet:
             )
         self._evaluator, self.normalize = evaluator, normalize
         self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
-        self.wordless = not any(self.lengths)
-        """Such a set, of noise say, has no words to divide by. Its rate is that of insertions to clips."""
-
         self.clips = Clips(self.utterances)
-        self.digest = hash_values(self.clips.skim(), [(one.text, one.language) for one in self.utterances])
-        """The same after a move. In a large set only `clips.digest` is sure to tell that a clip has changed."""
-
+        marks = iter(self.clips.skim())
+        self._marks = [None if index in self.clips.faults else next(marks) for index in range(len(self))]
         if thorough:
             self.clips.inspect_all()
         else:
@@ -57,6 +54,30 @@ class SpeechSet:
 
     def __len__(self) -> int:
         return len(self.utterances)
+
+    @property
+    def wordless(self) -> bool:
+        """Such a set, of noise say, has no words to divide by. Its rate is that of insertions to clips."""
+        return not any(self.lengths)
+
+    @property
+    def digest(self) -> str:
+        """The same after a move. In a large set only `clips.digest` is sure to tell that a clip has changed."""
+        return hash_values(self._marks, [(one.text, one.language) for one in self.utterances])
+
+    def without(self, indices: Collection[int]) -> Self:
+        """The set less these clips. What is known of the others is kept."""
+        if not indices:
+            return self
+        kept = sorted(set(range(len(self))).difference(indices))
+        rest = copy.copy(self)
+        rest.utterances = [self.utterances[index] for index in kept]
+        rest.lengths = [self.lengths[index] for index in kept]
+        rest._marks = [self._marks[index] for index in kept]
+        rest.clips = Clips(rest.utterances)
+        rest.clips.sounds = {new: self.clips.sounds[old] for new, old in enumerate(kept) if old in self.clips.sounds}
+        rest.clips.faults = {new: self.clips.faults[old] for new, old in enumerate(kept) if old in self.clips.faults}
+        return rest
 
     def prepare(self, index: int) -> Any:
         audio = self.clips.read(index, self._evaluator.sample_rate)
