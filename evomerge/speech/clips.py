@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -41,6 +41,14 @@ class Clips:
         """Add one that `other` has decoded."""
         self.sounds[len(self)] = other.sounds[index]
         self.utterances.append(other.utterances[index])
+
+    def only(self, indices: Iterable[int]) -> "Clips":
+        """These clips, in this order, with all that is known of them."""
+        kept = list(indices)
+        part = Clips([self.utterances[old] for old in kept])
+        part.sounds = {new: self.sounds[old] for new, old in enumerate(kept) if old in self.sounds}
+        part.faults = {new: self.faults[old] for new, old in enumerate(kept) if old in self.faults}
+        return part
 
     def read(self, index: int, rate: int) -> Waveform:
         return resampled(*self._decode(index), rate)
