@@ -9,11 +9,15 @@ from types import ModuleType
 from typing import Any, Self
 
 from evomerge.errors import InputError, suggest
-from evomerge.files import hash_values, read_text
+from evomerge.files import hash_file, hash_values, read_text
+from evomerge.imports import OUR_PACKAGES, Imports
 
 EVALUATORS = "evomerge.evaluators"
 SEARCH_SPACES = "evomerge.search_spaces"
 STRATEGIES = "evomerge.strategies"
+
+_TEXT = "__evomerge_text__"
+"""The attribute in which a module that was run from a PythonFile keeps its source."""
 
 
 def plugin_names(group: str) -> list[str]:
@@ -28,6 +32,26 @@ def load_plugin(group: str, name: str) -> Any:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise InputError(f"the plug-in '{name}' fails to load ({cause}). Mend it, or uninstall it.") from None
+
+
+def code_version(thing: ModuleType | type, alone: str | None = None) -> str:
+    """A hash of a user's module, of the user's modules that it imports, and of the releases of its libraries.
+
+    It does not depend on where the files lie, and is empty for our own code. `alone` is the version to give where
+    the module imports none of the user's: the hash of its one file, as stored results hold it.
+    """
+    module = thing if isinstance(thing, ModuleType) else sys.modules[thing.__module__]
+    home = module.__name__.partition(".")[0]
+    file = getattr(module, "__file__", None)
+    if home in OUR_PACKAGES or not file:
+        return ""
+    path = Path(file)
+    text = getattr(module, _TEXT, None)
+    source = text or (path.read_bytes() if path.suffix == ".py" else "")
+    imports = Imports(source, module.__package__ or "", [path.parent], home)
+    if alone is not None and not imports.files:
+        return alone
+    return hash_values(text or hash_file(path), imports.digests(), imports.libraries)
 
 
 @dataclass(frozen=True)
@@ -48,6 +72,7 @@ class PythonFile:
     def run(self) -> ModuleType:
         module = sys.modules[f"evomerge_plugin_{self.version}"] = ModuleType(f"evomerge_plugin_{self.version}")
         module.__file__ = str(self.path)
+        setattr(module, _TEXT, self.text)
         try:
             exec(compile(self.text, self.path, "exec"), vars(module))
         except Exception as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evomerge.errors import InputError
 from evomerge.files import hash_values
-from evomerge.plugins import STRATEGIES, PythonFile, load_plugin
+from evomerge.plugins import STRATEGIES, PythonFile, code_version, load_plugin
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.strategy import MergeStrategy
 
@@ -20,14 +20,15 @@ class PluginFile(PythonFile):
         own = [kind for kind in kinds if issubclass(kind, MergeStrategy) and kind.__module__ == module.__name__]
         if not (named := [kind for kind in own if "name" in vars(kind)]):
             raise InputError(f"{self.path}: it has no method. Derive a class from MergeStrategy, and give it a `name`.")
-        return [_checked(kind, self.version, str(self.path)) for kind in named]
+        version = code_version(module, alone=self.version)
+        return [_checked(kind, version, str(self.path)) for kind in named]
 
 
 def from_entry_point(name: str) -> MergeStrategy:
     place = f"the installed method '{name}'"
     try:
         kind = load_plugin(STRATEGIES, name)
-        version = hash_values(Path(inspect.getfile(kind)).read_bytes().hex())
+        version = code_version(kind, alone=hash_values(Path(inspect.getfile(kind)).read_bytes().hex()))
     except InputError:
         raise
     except Exception as error:
