@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import jiwer
 from pydantic import BeforeValidator
 
-from evomerge.evaluation.normalizers import Normalizer
+from evomerge.evaluation.normalizers import Normalizer, normalize_pair
 from evomerge.evaluation.scripts import is_unspaced, without_idle_spaces
 from evomerge.speech.utterance import Utterance
 
@@ -60,8 +60,10 @@ def align(reference: str, hypothesis: str, metric: Metric) -> jiwer.WordOutput |
     return jiwer.process_characters(without_idle_spaces(reference), without_idle_spaces(hypothesis))
 
 
-def score(reference: str, hypothesis: str, tokens: tuple[int, ...], normalize: Normalizer) -> Scored:
-    pair = normalize(reference), normalize(hypothesis)
+def score(
+    reference: str, hypothesis: str, tokens: tuple[int, ...], normalize: Normalizer, language: str | None = None
+) -> Scored:
+    pair = normalize_pair(reference, hypothesis, normalize, language)
     words, characters = (
         Edits(out.substitutions, out.deletions, out.insertions, out.hits + out.substitutions + out.deletions)
         for out in (align(*pair, "wer"), align(*pair, "cer"))

@@ -13,17 +13,39 @@ from pydantic import AfterValidator
 
 from evomerge.documents import Mistake
 from evomerge.errors import InputError, suggest
+from evomerge.evaluation.markup import unescaped, visible, without_markers
+from evomerge.evaluation.orthography import folded, respelt
 from evomerge.files import find_path, hash_file
-from evomerge.plugins import PythonFile
+from evomerge.plugins import PythonFile, code_version
 from evomerge.schemas import Described, choice, matching
 
 Normalizer = Callable[[str], str]
 
+_APOSTROPHES = "\u02bb\u02bc"
+"""Letters to Unicode, but Ukrainian and Uzbek are as often typed with punctuation in their place."""
 
-def plain(text: str) -> str:
-    """NFKC and lower case, with punctuation and symbols as spaces. Combining marks stay: in Hindi they are vowels."""
-    folded = unicodedata.normalize("NFKC", text).lower()
-    return none(folded.translate({ord(sign): " " for sign in set(folded) if unicodedata.category(sign)[0] in "PS"}))
+
+def plain(text: str, language: str | None = None) -> str:
+    """The words that were said, in lower case. Marks that are not optional stay: in Hindi they are vowels."""
+    return none(folded(" ".join(_words(text)), language))
+
+
+def _words(text: str) -> list[str]:
+    spoken = without_markers(unicodedata.normalize("NFKC", visible(unescaped(text))))
+    signs = [sign for sign in set(spoken) if unicodedata.category(sign)[0] in "PS" or sign in _APOSTROPHES]
+    return spoken.translate(dict.fromkeys(map(ord, signs), " ")).split()
+
+
+def normalize_reference(text: str, normalize: Normalizer, language: str | None) -> str:
+    return plain(text, language) if normalize is plain else normalize(text)
+
+
+def normalize_pair(reference: str, hypothesis: str, normalize: Normalizer, language: str | None) -> tuple[str, str]:
+    """As they are compared. The reference comes out the same whatever the hypothesis is."""
+    if normalize is not plain:
+        return normalize(reference), normalize(hypothesis)
+    heard = respelt(_words(hypothesis), _words(reference), language)
+    return plain(reference, language), none(folded(" ".join(heard), language))
 
 
 def none(text: str) -> str:
@@ -32,11 +54,11 @@ def none(text: str) -> str:
 
 
 def english(text: str) -> str:
-    return none(_whispers("english", "EnglishTextNormalizer")(text))
+    return none(_whispers("english", "EnglishTextNormalizer")(visible(text)))
 
 
 def basic(text: str) -> str:
-    return none(_whispers("basic", "BasicTextNormalizer")(text))
+    return none(_whispers("basic", "BasicTextNormalizer")(visible(text)))
 
 
 @cache
@@ -66,7 +88,7 @@ class OwnNormalizer:
     name: str
     function: Callable[[str], object]
     version: str
-    """A hash of the file that defines it."""
+    """A hash of the file that defines it, and of what that imports."""
 
     def __call__(self, text: str) -> str:
         try:
@@ -94,4 +116,4 @@ def open_normalizer(name: str, folder: Path) -> Normalizer:
         own = [key for key, value in vars(module).items() if inspect.isroutine(value)]
         raise InputError(f"{place} has no function '{attribute}'. {suggest(attribute, own) if own else 'Define it.'}")
     file = getattr(module, "__file__", None)
-    return OwnNormalizer(name, function, hash_file(Path(file)) if file else "")
+    return OwnNormalizer(name, function, code_version(module, alone=hash_file(Path(file)) if file else ""))

@@ -102,11 +102,11 @@ class Transcribed:
     def _worst(self, name: str, metric: Metric, count: int) -> Iterator[Mishearing]:
         """By the number of errors, which is what an utterance adds to the corpus rate."""
         data = self._sets[name]
-        pairs = sorted(zip(data.utterances, self._results[name], strict=True), key=lambda p: -p[1].edits(metric).errors)
-        for utterance, result in pairs[:count]:
+        ranked = sorted(enumerate(self._results[name]), key=lambda pair: -pair[1].edits(metric).errors)
+        for index, result in ranked[:count]:
             if errors := result.edits(metric).errors:
-                texts = data.normalize(utterance.text), data.normalize(result.hypothesis)
-                yield Mishearing(name, utterance.id, errors, aligned_pairs(*texts, metric))
+                texts = data.compared(index, result.hypothesis)
+                yield Mishearing(name, data.utterances[index].id, errors, aligned_pairs(*texts, metric))
 
 
 def _unpadded(edits: Edits, data: SpeechSet) -> Edits:

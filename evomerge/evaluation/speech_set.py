@@ -1,8 +1,6 @@
 """A data set that has been checked against an evaluator, and is ready to be scored."""
 
 import copy
-import logging
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,14 +9,14 @@ from evomerge.errors import InputError
 from evomerge.evaluation import pieces
 from evomerge.evaluation.counts import Scored, score
 from evomerge.evaluation.evaluator import Evaluator, Transcript
-from evomerge.evaluation.normalizers import Normalizer, plain
+from evomerge.evaluation.normalizers import Normalizer, normalize_pair, normalize_reference
+from evomerge.evaluation.scripts import likely_language
 from evomerge.files import hash_values
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
+from evomerge.speech.languages import find_language
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
-
-_MARKER = re.compile(r"\[[^\[\]]{1,30}\]|<[^<>]{1,30}>")
 
 
 class SpeechSet:
@@ -36,14 +34,13 @@ class SpeechSet:
         """
         self.utterances = read_data(source, language)
         check_languages(self.utterances, evaluator)
-        if normalize is plain and (marked := [one for one in self.utterances if _MARKER.search(one.text)]):
-            logging.getLogger("evomerge").warning(
-                f"{marked[0].place}: {len(marked)} transcripts have markers such as "
-                f"{_MARKER.findall(marked[0].text)[0]!r}, which count as words. The normalisers `english` and `basic` "
-                "drop them."
-            )
-        self._evaluator, self.normalize = evaluator, normalize
-        self.lengths = [len(normalize(utterance.text)) for utterance in self.utterances]
+        self._evaluator = evaluator
+        self.normalize = normalize
+        self._likely_language = likely_language(self.utterances)
+        self.lengths = [
+            len(normalize_reference(one.text, normalize, self._language(index)))
+            for index, one in enumerate(self.utterances)
+        ]
         self.clips = Clips(self.utterances)
         marks = iter(self.clips.skim())
         self._marks = [None if index in self.clips.faults else next(marks) for index in range(len(self))]
@@ -74,18 +71,25 @@ class SpeechSet:
         rest.utterances = [self.utterances[index] for index in kept]
         rest.lengths = [self.lengths[index] for index in kept]
         rest._marks = [self._marks[index] for index in kept]
-        rest.clips = Clips(rest.utterances)
-        rest.clips.sounds = {new: self.clips.sounds[old] for new, old in enumerate(kept) if old in self.clips.sounds}
-        rest.clips.faults = {new: self.clips.faults[old] for new, old in enumerate(kept) if old in self.clips.faults}
+        rest.clips = self.clips.only(kept)
         return rest
 
     def prepare(self, index: int) -> Any:
         audio = self.clips.read(index, self._evaluator.sample_rate)
         return pieces.prepare(self._evaluator, audio, self.utterances[index].language)
 
+    def compared(self, index: int, hypothesis: str) -> tuple[str, str]:
+        """A clip's reference and this hypothesis, normalised as they are for scoring."""
+        return normalize_pair(self.utterances[index].text, hypothesis, self.normalize, self._language(index))
+
     def score(self, index: int, transcript: Transcript) -> Scored:
-        scored = score(self.utterances[index].text, transcript.text, transcript.tokens, self.normalize)
+        reference = self.utterances[index].text
+        scored = score(reference, transcript.text, transcript.tokens, self.normalize, self._language(index))
         return scored.per_clip() if self.wordless else scored
+
+    def _language(self, index: int) -> str | None:
+        own = self.utterances[index].language
+        return own if find_language(own) else self._likely_language
 
 
 def check_languages(utterances: Sequence[Utterance], evaluator: Evaluator) -> None:

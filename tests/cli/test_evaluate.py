@@ -80,10 +80,3 @@ def test_each_domain_has_its_own_normaliser_and_default_metric(study, tmp_path):
 )
 def test_errors_stand_under_their_words(said, heard, metric, lines):
     assert list(aligned_lines(Mishearing("set", "x", 3, aligned_pairs(said, heard, metric)), 80))[1:] == lines
-
-
-def test_markers_that_would_count_as_words_are_pointed_out(family, tmp_path, caplog):
-    manifest = save_clips(tmp_path / "a.jsonl", ["yes", "[noise] no"])
-    for normalizer, warned in (("basic", False), ("plain", True)):
-        evomerge.evaluate(family / "a", manifest, language="en", max_new_tokens=1, normalizer=normalizer)
-        assert ("a.jsonl, line 2: 1 transcripts have markers such as '[noise]'" in caplog.text) == warned

@@ -57,6 +57,8 @@ def test_segmentation_and_punctuation_are_no_errors_in_writing_without_spaces():
         ("สวัสดีครับ", None, "cer"),
         ("ni hao", "zh-CN", "cer"),
         ("sawatdi", "Thai", "cer"),
+        ("ni hao", "cmn_hans_cn", "cer"),
+        ("nong ho", "<|wuu|>", "cer"),
         ("오늘 날씨", "ko", "wer"),
         ("काम और कीमा", "hi", "wer"),
         ("the sign 好 means good", None, "wer"),
