@@ -2,10 +2,11 @@
 
 import ast
 import json
+import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import Distribution, distribution, packages_distributions
 from importlib.util import find_spec, resolve_name
@@ -20,8 +21,11 @@ _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 class Imports:
     """The user's modules and the libraries that some source imports, at its top or inside its functions."""
 
-    def __init__(self, source: str | bytes, package: str, folders: Sequence[Path], home: str = "") -> None:
-        """`package` is where its relative imports start. `folders` are searched for what Python would not find.
+    def __init__(
+        self, source: str | bytes, package: str, folders: Sequence[Path], home: str = "", runs_here: bool = True
+    ) -> None:
+        """`package` is where its relative imports start. `folders` are searched for what this Python would not find,
+        or for everything if another Python runs the source.
 
         `home` is a top-level package that counts as the user's, however it was installed.
         """
@@ -33,6 +37,7 @@ class Imports:
 
         self._folders = [str(folder) for folder in folders]
         self._home = home
+        self._runs_here = runs_here
         self._specs: dict[str, ModuleSpec | None] = {}
         self._unread = [(source, package)]
         while self._unread:
@@ -63,21 +68,25 @@ class Imports:
             return PathFinder.find_spec(last, list(places)) if places else None
         if name in OUR_PACKAGES or name == "__main__":
             return None
-        spec = _installed(name) or PathFinder.find_spec(name, self._folders)
+        spec = (self._runs_here and _installed(name)) or PathFinder.find_spec(name, self._folders)
         if spec is None or name == self._home:
             return spec
         place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
         if _INSTALL_FOLDERS.isdisjoint(place.parts):
             return None if place.is_relative_to(sysconfig.get_path("stdlib")) else spec
-        owners = [distribution(owner) for owner in self._owners.get(name, ())]
+        if not self._runs_here:
+            return None
+        owners = [distribution(owner) for owner in _owners(tuple(sys.path)).get(name, ())]
         if not owners or any(map(_is_from_a_folder, owners)):
             return spec
         self.libraries |= {owner.name: _release(owner) for owner in owners}
         return None
 
-    @cached_property
-    def _owners(self) -> Mapping[str, list[str]]:
-        return packages_distributions()
+
+@cache
+def _owners(search_path: tuple[str, ...]) -> Mapping[str, list[str]]:
+    """The distributions of each top-level package. Finding them reads the records of all that are installed."""
+    return packages_distributions()
 
 
 def _installed(name: str) -> ModuleSpec | None:

@@ -19,6 +19,9 @@ STRATEGIES = "evomerge.strategies"
 _TEXT = "__evomerge_text__"
 """The attribute in which a module that was run from a PythonFile keeps its source."""
 
+_imported: dict[str, str] = {}
+"""The hash of each of the user's modules, as it was when a PythonFile that imports it was last run."""
+
 
 def plugin_names(group: str) -> list[str]:
     return sorted(entry_points(group=group).names)
@@ -60,16 +63,20 @@ class PythonFile:
 
     path: Path
     text: str
+    imports: tuple[tuple[str, str], ...]
+    """The name and the hash of each module of the user's that it imports. A worker refuses other versions of them."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls(path.resolve(), read_text(path))
+        text = read_text(path)
+        return cls(path.resolve(), text, tuple(_imports_of(text, path.resolve()).items()))
 
     @property
     def version(self) -> str:
         return hash_values(self.text)
 
     def run(self) -> ModuleType:
+        self._refresh_imports()
         module = sys.modules[f"evomerge_plugin_{self.version}"] = ModuleType(f"evomerge_plugin_{self.version}")
         module.__file__ = str(self.path)
         setattr(module, _TEXT, self.text)
@@ -79,4 +86,19 @@ class PythonFile:
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame[0] == str(self.path)]
             place = f"{self.path}, line {lines[-1]}" if lines else self.path
             raise InputError(f"{place}: the plug-in fails to load ({type(error).__name__}: {error}).") from None
+        _imported.update(_imports_of(self.text, self.path))  # It may have added to `sys.path`.
         return module
+
+    def _refresh_imports(self) -> None:
+        """Python would go on with the modules that it imported before an edit."""
+        imports = _imports_of(self.text, self.path)
+        for name, digest in self.imports:
+            if imports.get(name, digest) != digest:
+                raise InputError(f"the module {name}, which {self.path} imports, has changed meanwhile. Restore it.")
+        if any(_imported.get(name, digest) != digest for name, digest in imports.items()):
+            for name in imports:
+                sys.modules.pop(name, None)
+
+
+def _imports_of(text: str, path: Path) -> dict[str, str]:
+    return Imports(text, "", [path.parent]).digests()

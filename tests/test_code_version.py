@@ -4,6 +4,7 @@ from importlib import import_module, invalidate_caches
 
 import pytest
 
+from evomerge import InputError
 from evomerge.plugins import EVALUATORS, SEARCH_SPACES, PythonFile, code_version, load_plugin
 
 PACKAGE = {
@@ -80,3 +81,13 @@ def test_a_file_counts_as_it_was_read_and_with_the_modules_beside_it(tmp_path):
 def test_our_own_plugins_have_no_version():
     assert code_version(load_plugin(SEARCH_SPACES, "per_module")) == ""
     assert code_version(load_plugin(EVALUATORS, "command")) == ""
+
+
+def test_an_edited_module_is_imported_anew_and_refused_by_a_file_that_was_read_before(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(write(tmp_path, {"plug.py": "from near import X\n", "near.py": "X = 1"}))
+    before = PythonFile.read(tmp_path / "plug.py")
+    assert before.run().X == 1
+    (tmp_path / "near.py").write_text("X = 22")
+    assert PythonFile.read(tmp_path / "plug.py").run().X == 22
+    with pytest.raises(InputError, match=r"the module near, which .*plug\.py imports, has changed"):
+        before.run()

@@ -45,6 +45,20 @@ def test_a_file_loads_reloads_and_unloads(file, tmp_path):
         evomerge.unload_method("ties")
 
 
+def test_an_edit_to_what_a_method_imports_gives_other_weights_under_another_identity(file, family, monkeypatch):
+    monkeypatch.syspath_prepend(file.parent)
+    file.write_text("from my_gain import GAIN\n" + MEDIAN.replace("* scale", "* scale * GAIN"))
+    models = {"base_model": str(family / "base"), "models": [str(family / name) for name in "abc"]}
+    identities, sums = set(), set()
+    for gain in (1, 10):
+        file.with_name("my_gain.py").write_text(f"GAIN = {gain}")
+        evomerge.load_methods(file)
+        merged = MergeEngine(ModelLoader()).build(evomerge.Recipe.parse({"merge_method": "median", **models}))
+        identities.add(merged.fingerprint)
+        sums.add(merged.read("model.encoder.layers.0.fc1.weight").sum().item())
+    assert (len(identities), len(sums)) == (2, 2)
+
+
 def test_an_installed_method_is_found_and_a_broken_one_spoils_no_other(file, tmp_path, monkeypatch):
     (package := tmp_path / "mine-1.dist-info").mkdir()
     (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
