@@ -26,6 +26,7 @@ from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_file, hash_values
+from evomerge.imports import Imports
 from evomerge.speech.audio import Waveform
 
 from .command_processes import Ending, Scratch, run
@@ -96,6 +97,17 @@ class CommandEvaluator:
     def accepts(reference: Checkpoint) -> bool:
         """It is never chosen unasked."""
         return False
+
+    def code_files(self) -> dict[str, Path]:
+        """The Python scripts that the command names, and the user's modules that these import, by name."""
+        search_path = [self._folder / entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        files = {}
+        for name in filter(lambda name: name.endswith(".py"), _named_files(self._written, self._folder)):
+            script = files[name] = self._folder / name
+            package = ".".join(Path(name).parent.parts) if "-m" in self._written else ""
+            folders = [script.resolve().parent, self._folder, *search_path]
+            files |= Imports(script.read_bytes(), package, folders, runs_here=False).files
+        return files
 
     def check_language(self, language: str | None) -> None:
         """Only the program knows."""

@@ -196,6 +196,22 @@ def test_the_fingerprint_follows_the_arguments_and_the_files_that_they_name(open
     assert len(set(seen)) == 6
 
 
+def test_the_code_is_the_scripts_and_the_users_modules_that_they_import(opened, tmp_path, monkeypatch):
+    sources = {
+        "bin/decode.py": "import json, numpy, pytest, toolkit",
+        "bin/pytest.py": "",  # The program's Python finds this one first.
+        "bin/unused.py": "",
+        "checkout/toolkit/__init__.py": "from .beam import search",
+        "checkout/toolkit/beam.py": "",
+    }
+    for name, text in sources.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", f"checkout{os.pathsep}{Path(np.__file__).parents[1]}")
+    found = opened([sys.executable, "bin/decode.py", *FILES]).code_files()
+    assert set(found.values()) == {tmp_path / name for name in sources if name != "bin/unused.py"}
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
