@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.views import View
-from evomerge.checkpoints.writer import write_checkpoint
+from evomerge.checkpoints.writer import write_scratch
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_file, hash_values
@@ -123,7 +123,7 @@ class CommandEvaluator:
         shutil.rmtree(home, ignore_errors=True)  # First, so that the disk never holds two.
         format = self._reference.stored_as.format
         path = home / ("model" if self._reference.folder else f"model{_SUFFIXES[format]}")
-        write_checkpoint(_AsReference(candidate, self._reference), Destination(path, format, max_shard_gib=math.inf))
+        write_scratch(_AsReference(candidate, self._reference), Destination(path, format, max_shard_gib=math.inf))
         self._loaded = candidate.fingerprint, path
 
     def transcribe(self, prepared: Sequence[_Clip], drafts: Sequence[Sequence[int]]) -> list[Transcript]:

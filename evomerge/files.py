@@ -1,5 +1,6 @@
 """Reading text, writes that appear whole or not at all, and content hashes."""
 
+import errno
 import hashlib
 import io
 import json
@@ -79,16 +80,20 @@ def find_path(written: str, folders: Sequence[Path]) -> Path | None:
 
 def make_folder(path: Path) -> None:
     try:
+        missing = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
+        for folder in missing:
+            _sync_folder(folder.parent)
     except OSError as error:
         raise InputError(f"{path}: cannot make this folder ({error.strerror}). Choose another place.") from None
 
 
 @contextmanager
 def staged(target: Path, durable: bool = True) -> Iterator[Path]:
-    """A path at which to build a file or folder. It replaces `target` only if the block succeeds.
+    """A path at which to build a file or folder. It replaces `target` only if the block succeeds and leaves one there.
 
-    If it is `durable`, it is on the disk before that, and so is whole even after a loss of power.
+    If it is `durable`, it is on the disk before that, and so is whole even after a loss of power. So is its new name,
+    once the block has ended.
     """
     target = target.resolve()
     make_folder(target.parent)
@@ -99,11 +104,15 @@ def staged(target: Path, durable: bool = True) -> Iterator[Path]:
     new, old = scratch / "new", scratch / "old"
     try:
         yield new
+        if not new.exists():
+            return
         if durable:
             sync(new)
         if new.is_dir() and target.is_dir():
             target.rename(old)  # A folder that holds files cannot be replaced in one step.
         new.replace(target)
+        if durable:
+            _sync_folder(target.parent)
     finally:
         if old.exists() and not target.exists():
             old.rename(target)
@@ -113,7 +122,7 @@ def staged(target: Path, durable: bool = True) -> Iterator[Path]:
 def sweep(folder: Path, pattern: str) -> None:
     """Clear up after killed processes that were staging the targets with this pattern. None may be at work now."""
     for scratch in folder.glob(f".{pattern}.{'?' * 8}"):
-        if not scratch.is_dir() or not all(entry.name.startswith(("new", "old")) for entry in scratch.iterdir()):
+        if not scratch.is_dir() or not all(entry.stem in ("new", "old") for entry in scratch.iterdir()):
             continue  # The user's own.
         target = scratch.with_name(scratch.stem[1:])
         if (scratch / "old").exists() and not target.exists():
@@ -122,9 +131,29 @@ def sweep(folder: Path, pattern: str) -> None:
 
 
 def sync(path: Path) -> None:
-    for name in filter(Path.is_file, [path, *path.rglob("*")]):
-        with name.open("rb") as file:
-            os.fsync(file.fileno())
+    """Put a file, or a folder with all that it holds, on the disk."""
+    for entry in (*path.rglob("*"), path):
+        if entry.is_dir():
+            _sync_folder(entry)
+        elif entry.is_file():
+            _fsync(entry)
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        _fsync(folder)
+    except OSError as error:
+        # Some network file systems cannot sync a folder, and nobody can sync one that they may not read.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -43,5 +43,5 @@ def compare(
     problem = Problem(Path(study), {"workers": workers, "seed": seed}, device, revise=revise)
     comparison = run_comparison(problem, folder, trials, on_progress, address)
     with full_disk_explained(folder):
-        write_tables(comparison_tables(comparison), RunFolder(folder).tables)
+        write_tables(comparison_tables(comparison), RunFolder(folder))
     return comparison

@@ -7,6 +7,7 @@ from typing import Any
 
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.writer import check_destination
 from evomerge.errors import InputError
@@ -101,7 +102,7 @@ def blend(
     check_destination(destination, merged.files, overwrite)
     destination.format_for(merged)  # So that a dry run refuses what the writer would.
     if not dry_run:
-        notes = {"method": method, "model_a": a, "model_b": b, "missing": missing}
+        notes = {"method": method, "model_a": public_name(a), "model_b": public_name(b), "missing": missing}
         notes |= {f"{category}_t": str(share) for category, share in shares.items()}
         publish(merged, recipe, {a: first, b: second}, destination, strict=strict, metadata=notes)
     from_b = only_in(second, first)

@@ -15,7 +15,8 @@ from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import open_normalizer
 from evomerge.evaluation.single_model import Evaluation, Transcribed
 from evomerge.evaluation.speech_set import SpeechSet
-from evomerge.files import make_folder, write_text
+from evomerge.files import make_folder
+from evomerge.ledger import write_output
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
@@ -70,7 +71,7 @@ def evaluate(
         _check_output(Path(hypotheses), [*lists, *checkpoint.files, *supplier.files], overwrite)
     heard = Transcribed(checkpoint, decoder, sets, on_progress)
     if hypotheses:
-        write_text(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in heard.rows()))
+        write_output(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in heard.rows()))
     return heard.evaluation(chosen, max(worst, 0))
 
 

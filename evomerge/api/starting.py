@@ -7,7 +7,7 @@ from typing import Any
 
 from evomerge.documents import Section
 from evomerge.errors import InputError, suggest
-from evomerge.files import write_json, write_text
+from evomerge.ledger import Ledger
 from evomerge.merging.recipe import Recipe
 from evomerge.schemas import json_schema
 from evomerge.searching.study import Study
@@ -52,8 +52,9 @@ def init(
         "command": draft_command(command),
     }
     notes = check_draft(draft)
-    write_json(out.with_name(SCHEMA_NAME), schema("study"))
-    write_text(out, study_text(spelt(draft, out.parent)))
+    ledger = Ledger(out.parent)
+    ledger.write_json(out.with_name(SCHEMA_NAME), schema("study"))
+    ledger.write_text(out, study_text(spelt(draft, out.parent)))
     for note in notes:
         logging.getLogger("evomerge").warning(note)
     return out

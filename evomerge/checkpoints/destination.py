@@ -17,6 +17,7 @@ from evomerge.files import write_json
 _log = logging.getLogger("evomerge")
 
 RECORD_NAME = "evomerge.json"
+CARD_NAME = "README.md"
 _NAME_IN_FOLDER = {
     "safetensors": "model.safetensors",
     "pytorch": "pytorch_model.bin",

@@ -14,9 +14,10 @@ from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
 from evomerge.checkpoints.layout import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
-from evomerge.checkpoints.writer import write_checkpoint
+from evomerge.checkpoints.writer import write_scratch
 from evomerge.errors import InputError
-from evomerge.files import hash_values, staged
+from evomerge.files import hash_values
+from evomerge.ledger import Ledger
 
 PARTS = ("rest", "small_tensors", "bn_stats", "ctc", "encoder", "decoder")
 """In the order of a rebuilt state dict."""
@@ -87,10 +88,10 @@ def split(file: WeightFile, out: Path, min_size: int, overwrite: bool) -> dict[s
             "checkpoint, or lower --min-size. To merge parts of another kind of model, use a recipe's `modules`."
         )
     header = _Header(format=1, checkpoint=file.digest, min_size=min_size, parts=[p for p in PARTS if p in groups])
-    with staged(out) as folder:
+    with Ledger(out).replacing(out) as folder:
         for part in header.parts:
             tensors, path = StateDict(str(file.path), groups[part]), _path(folder, part)
-            write_checkpoint(tensors, Destination(path), metadata={_HEADER_KEY: header.model_dump_json()})
+            write_scratch(tensors, Destination(path), metadata={_HEADER_KEY: header.model_dump_json()})
     return {part: _path(out, part) for part in header.parts}
 
 

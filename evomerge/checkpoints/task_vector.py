@@ -1,6 +1,7 @@
 """The file that holds a model's difference from its base (format 1), and the model that the two make."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +15,12 @@ from torch import Tensor
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.layout import is_statistic
+from evomerge.checkpoints.names import names_path
+from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError
-from evomerge.files import hash_file, hash_values
+from evomerge.files import hash_file, hash_values, read_text, write_text
 
 _HEADER_KEY = "evomerge.task_vector"
 # With these prefixes, no program can mistake the file for a model.
@@ -26,13 +29,18 @@ _ADDED, _REPLACED = "delta.", "value."
 
 class Base(BaseModel):
     reference: str
-    """Where it was when the file was written."""
+    """In the file, its hub id or last name. `read_header` gives its place, if that is known."""
 
     weights: list[str]
     """The SHA-256 of each of its weight files."""
 
     values: str
     """The hash of its values, however they are stored."""
+
+    @property
+    def note(self) -> Path:
+        """The file on this machine that has its path. A task vector may be published, and so does not."""
+        return names_path().with_name("bases") / hash_values(self.reference, self.weights)
 
 
 class Header(BaseModel):
@@ -52,12 +60,23 @@ def read_header(path: Path) -> Header | None:
             text = (file.metadata() or {}).get(_HEADER_KEY)
     except (SafetensorError, OSError):
         return None
+    if text is None:
+        return None
     try:
-        return None if text is None else Header.model_validate_json(text)
+        header = Header.model_validate_json(text)
     except ValidationError:
         raise InputError(
             f"{path}: this task vector is damaged, or from a newer evomerge. Save it again, or upgrade evomerge."
         ) from None
+    header.base.reference = _place_of(header.base, path)
+    return header
+
+
+def _place_of(base: Base, task_vector: Path) -> str:
+    place = read_text(base.note) if base.note.is_file() else base.reference
+    beside = task_vector.parent / base.reference
+    is_there = os.path.isabs(place) and os.path.exists(place)
+    return str(beside) if os.path.exists(beside) and not is_there else place
 
 
 def write_task_vector(model: Checkpoint, base: Checkpoint, base_reference: str, out: Path) -> None:
@@ -71,12 +90,15 @@ def write_task_vector(model: Checkpoint, base: Checkpoint, base_reference: str, 
         {
             "format": 1,
             "base": Base(
-                reference=base_reference, weights=sorted(map(hash_file, base.files)), values=_hash_content(base)
+                reference=public_name(base_reference),
+                weights=sorted(map(hash_file, base.files)),
+                values=_hash_content(base),
             ),
             "ties": ties,
             "dtypes": {name: str(d).removeprefix("torch.") for name, d in dtypes.items() if d.is_floating_point},
         }
     )
+    write_text(header.base.note, base_reference)
     write_checkpoint(difference, Destination(out), metadata={_HEADER_KEY: header.model_dump_json()})
 
 

@@ -1,43 +1,24 @@
 """Putting a model in its place, whole or not at all, and over nothing that is someone else's."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
-from evomerge.checkpoints.card_file import is_own_card, write_card
-from evomerge.checkpoints.checkpoint import COMPANIONS, Checkpoint
-from evomerge.checkpoints.destination import RECORD_NAME, Destination, write_companions, write_weights
-from evomerge.checkpoints.espnet_config import BUNDLE_NAMES
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.destination import CARD_NAME, RECORD_NAME, Destination, write_companions, write_weights
+from evomerge.checkpoints.earlier_records import predates_ledgers, unchanged_files
+from evomerge.checkpoints.private import blank_gguf_paths, remove_private
 from evomerge.errors import InputError, RunError
-from evomerge.files import staged, write_json
-
-_WEIGHTS = (
-    ("model.safetensors", "model-?????-of-?????.safetensors"),
-    ("pytorch_model.bin", "pytorch_model-?????-of-?????.bin"),
-    ("model.pt",),
-    ("model.gguf",),
-    ("model.pth",),
-)
-_BESIDE_WEIGHTS = (*COMPANIONS, *BUNDLE_NAMES, RECORD_NAME, "config.json", "*.index.json", "adapter.*.safetensors")
+from evomerge.files import hash_file, staged, sync
+from evomerge.ledger import Ledger
 
 
-def foreign_entries(folder: Path) -> list[Path]:
-    """What a folder holds beside one model's files. Weights in a second format are someone's conversion."""
-    own = (*_weight_patterns(folder), *_BESIDE_WEIGHTS)
-    return [
-        entry
-        for entry in sorted(folder.glob("*"))
-        if entry.is_dir() or not (is_own_card(entry) or any(fnmatch(entry.name, pattern) for pattern in own))
-    ]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    return sorted({file for pattern in _weight_patterns(folder) for file in folder.glob(pattern) if file.is_file()})
-
-
-def _weight_patterns(folder: Path) -> tuple[str, ...]:
-    return next((kind for kind in _WEIGHTS if any(f.is_file() for pattern in kind for f in folder.glob(pattern))), ())
+def ledger_of(out: Path | Destination, known: Mapping[str, str] | None = None) -> Ledger:
+    """A model's record is its ledger. `known` has the hashes of further files that evomerge wrote."""
+    out = _destination(out)
+    if not out.record_path.exists():
+        return Ledger(_home(out), None, known)
+    return Ledger(_home(out), out.record_path, {**unchanged_files(out), **(known or {})})
 
 
 def check_destination(out: Path | Destination, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -55,8 +36,12 @@ def check_destination(out: Path | Destination, inputs: Iterable[Path], overwrite
         return
     if not path.is_dir():
         raise InputError(f"{path} is a file. Name a folder to write the model in.")
-    if foreign := foreign_entries(path):
-        raise InputError(f"{path} holds other things than a model, such as {foreign[0].name}. Choose a new folder.")
+    if not predates_ledgers(out) and (foreign := ledger_of(out).would_lose(path)):
+        latest = max(foreign, key=lambda entry: entry.lstat().st_mtime_ns)
+        raise InputError(
+            f"{path} holds files that were edited or that evomerge did not write, such as {latest.name}. "
+            "Choose a new folder, or move them away."
+        )
     if any(path.iterdir()) and not overwrite:
         raise InputError(f"{path} already holds a model. Choose a new folder, or replace it with --overwrite.")
 
@@ -64,11 +49,11 @@ def check_destination(out: Path | Destination, inputs: Iterable[Path], overwrite
 def write_checkpoint(
     checkpoint: Checkpoint,
     out: Path | Destination,
-    record: Callable[[], object] | None = None,
+    record: Callable[[], Mapping[str, Any]] | None = None,
     metadata: Mapping[str, str] | None = None,
     card: str | None = None,
 ) -> None:
-    """Replace `out`, whole or not at all.
+    """Replace `out`, whole or not at all. What is there is set aside if evomerge did not write it.
 
     `record` is called once every tensor is written, and may raise to abandon the output. Its result is stored as
     JSON at the destination's `record_path`. `metadata` goes in the header of safetensors files, and `card` in a
@@ -79,26 +64,73 @@ def write_checkpoint(
     _check_inputs_are_spared(out, checkpoint.files)
     before = _stamps(out.path)
     try:
-        with ExitStack() as outputs:
-            # Staged first, a file's record appears last.
-            record_path = outputs.enter_context(staged(out.record_path)) if record and out.is_file else None
-            new = outputs.enter_context(staged(out.path, durable=False))
-            if not out.is_file:
-                new.mkdir()
-                if format in ("safetensors", "pytorch", "espnet"):
-                    write_companions(checkpoint, new)
-                if card:
-                    write_card(new, card)
-            write_weights(checkpoint, out, format, new, metadata or {})
-            if record:
-                write_json(record_path or new / RECORD_NAME, record())
+        with staged(out.path) as new:
+            _write_files(checkpoint, out, format, new, metadata or {})
+            if card and not out.is_file:
+                (new / CARD_NAME).write_text(card, encoding="utf-8")
+            content = record() if record else None
+            hashes = _make_public(out, format, new)
+            if record and not out.is_file:
+                Ledger(new, new / RECORD_NAME).note(hashes, content)
+            elif record:
+                Ledger(new.parent, new.with_suffix(".json")).note(hashes, content)
+            sync(new)
             if _stamps(out.path) not in (before, {}):
                 raise InputError(f"{out.path} has changed during the merge, and is left as it is. Choose a new name.")
+            _make_way(out, new)
+            if record and out.is_file:
+                new.with_suffix(".json").replace(out.record_path)
         if not record:
-            out.record_path.unlink(missing_ok=True)  # It would describe the file that was replaced.
+            Ledger(_home(out)).note(hashes)
     except OSError as error:
-        cause = error.strerror or error
-        raise RunError(f"{out.path} could not be written ({cause}). Free some disk space, and try again.") from None
+        raise _unwritten(out, error) from None
+
+
+def write_scratch(checkpoint: Checkpoint, out: Destination, metadata: Mapping[str, str] | None = None) -> None:
+    """For a model at a new, temporary path. It is not hashed, synced or cleared of what is private."""
+    try:
+        with staged(out.path, durable=False) as new:
+            _write_files(checkpoint, out, out.format_for(checkpoint), new, metadata or {})
+    except OSError as error:
+        raise _unwritten(out, error) from None
+
+
+def _write_files(checkpoint: Checkpoint, out: Destination, format: str, new: Path, metadata: Mapping[str, str]) -> None:
+    if not out.is_file:
+        new.mkdir()
+        if format in ("safetensors", "pytorch", "espnet"):
+            write_companions(checkpoint, new)
+    write_weights(checkpoint, out, format, new, metadata)
+
+
+def _make_public(out: Destination, format: str, new: Path) -> dict[str, str]:
+    """Returns the hashes of the finished files, by the names that they will have."""
+    if format == "gguf":
+        blank_gguf_paths(new if out.is_file else next(new.glob("*.gguf")))
+    if out.is_file:
+        return {out.path.name: hash_file(new)}
+    remove_private(new)
+    return {file.name: hash_file(file) for file in new.iterdir()}
+
+
+def _make_way(out: Destination, new: Path) -> None:
+    ledger = ledger_of(out)
+    aside = ledger.make_way(out.path, new)
+    if not out.is_file:
+        return
+    # A file's record goes where the file goes.
+    if aside and out.record_path.exists() and not Destination(aside).record_path.exists():
+        out.record_path.rename(Destination(aside).record_path)
+    ledger.vacate(out.record_path)
+
+
+def _home(out: Destination) -> Path:
+    return out.path.parent if out.is_file else out.path
+
+
+def _unwritten(out: Destination, error: OSError) -> RunError:
+    cause = error.strerror or error
+    return RunError(f"{out.path} could not be written ({cause}). Free some disk space, and try again.")
 
 
 def _stamps(path: Path) -> dict[Path, int]:

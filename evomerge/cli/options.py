@@ -14,7 +14,9 @@ def _load(files: list[Path] | None) -> list[Path] | None:
     return files
 
 
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a model that is already there. Your own files are never lost.")
+]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 StudyDevice = Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")]
 Workers = Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")]

@@ -9,7 +9,6 @@ from typing import Any
 from evomerge.comparing.methods import Method, methods_of
 from evomerge.comparing.standings import Entry, Tabulator
 from evomerge.evaluation.evaluator import Shortcut
-from evomerge.files import write_json
 from evomerge.searching.interrupts import SearchInterrupted
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.racing import Race
@@ -24,7 +23,16 @@ Listener = Callable[[str], None]
 _SLACK = 0.5
 """The standard errors by which a trial may be behind its method's defaults, and still go on."""
 
-_FREE_TO_CHANGE = ("space.methods", "search.", "groups.", "calibration of ", "the code of the method ")
+_FREE_TO_CHANGE = (
+    "space.methods",
+    "search.",
+    "groups.",
+    "calibration of ",
+    "the code of the method ",
+    "code of the space",
+    "audio of the refit",
+    "parents that keep their share",
+)
 """Scores are kept by the weights, and nothing is stored that follows from these."""
 
 
@@ -43,7 +51,7 @@ def run_comparison(
         contest = _Contest(workspace, listener)
         entries = contest.run(methods)
         comparison = Tabulator(workspace).comparison(entries, trials, contest.failures, contest.notes)
-        write_json(workspace.folder.comparison, comparison.model_dump())
+        workspace.folder.ledger.write_json(workspace.folder.comparison, comparison.model_dump())
         return comparison
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from evomerge.comparing.methods import settings_of
+from evomerge.documents import format_yaml
 from evomerge.evaluation.bootstrap import Resampled, weighted
 from evomerge.searching.exporting import standalone
 from evomerge.searching.intervals import Intervals, as_change
@@ -19,6 +20,11 @@ from evomerge.store.comparison import Column, Comparison, Entrant, Estimate
 class Entry:
     kind: Literal["baseline", "default", "tuned"]
     candidate: Candidate
+
+    @property
+    def file_name(self) -> str | None:
+        """That of its recipe. A baseline has none."""
+        return None if self.kind == "baseline" else f"{self.candidate.label}{'-tuned' * (self.kind == 'tuned')}.yaml"
 
 
 def columns_of(study: Study) -> dict[Column, list[str]]:
@@ -44,6 +50,7 @@ class Tabulator:
         self, entries: Sequence[Entry], trials: int, failures: dict[str, str], notes: list[str]
     ) -> Comparison:
         """Also writes the methods' recipes."""
+        self._write_recipes(entries)
         candidates, base = [entry.candidate for entry in entries], self._problem.baselines[BASE]
         own = [self._resampled(candidate, None) for candidate in candidates]
         lowest = {
@@ -63,12 +70,17 @@ class Tabulator:
             notes=notes,
         )
 
+    def _write_recipes(self, entries: Sequence[Entry]) -> None:
+        folder, texts = self._workspace.folder, {}
+        for entry in entries:
+            if entry.file_name:
+                recipe = standalone(entry.candidate.recipe, self._workspace.record, None).located([folder.path])
+                texts[entry.file_name] = format_yaml(recipe.content())
+        folder.ledger.write_folder(folder.recipes, texts)
+
     def _entrant(self, entry: Entry, own: Mapping[str, Resampled], lowest: Mapping[Column, Candidate]) -> Entrant:
         problem, results, folder, candidate = self._problem, self._results, self._workspace.folder, entry.candidate
-        file = None
-        if entry.kind != "baseline":
-            file = f"recipes/{candidate.label}{'-tuned' * (entry.kind == 'tuned')}.yaml"
-            standalone(candidate.recipe, self._workspace.record, None).located([folder.path]).save(folder.path / file)
+        file = entry.file_name and f"recipes/{entry.file_name}"
         columns = {}
         for column, leader in lowest.items():
             rate, behind = self._mean(own, column), self._mean(self._resampled(candidate, leader), column)

@@ -8,6 +8,7 @@ from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_headless
+from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import score
@@ -30,8 +31,9 @@ _FAR_WORSE = 1.5, 0.15
 
 @dataclass(frozen=True)
 class Hearing:
+    """It is stored beside the weights, which may be published, so it has no paths or transcripts."""
+
     model: str
-    transcripts: list[str]
     cer: float
     """No clip counts for more errors than it has characters, so that one runaway does not decide."""
 
@@ -42,7 +44,7 @@ class Hearing:
 class Audition:
     def __init__(self, model: Checkpoint, source: DataSource, language: str | None, device: str) -> None:
         """Reads the clips, so that bad data is found before the merge. `model` has the merge's config and tokenizer."""
-        self._source, self._device = source, device
+        self._device = device
         spoken = [utterance for utterance in read_data(source, language) if plain(utterance.text)]
         if not spoken:
             raise InputError(f"{source.path}: every transcript is empty, so it has no error rate. Fill in `text`.")
@@ -76,8 +78,7 @@ class Audition:
                     )
         report = {
             "passed": not failure,
-            "data": self._source.path,
-            "references": [utterance.text for utterance in self._utterances],
+            "clips": clips,
             "merge": vars(ours),
             "parents": [vars(hearing) for hearing in theirs],
         }
@@ -99,8 +100,7 @@ class Audition:
         edits = [score(one.text, text, (), plain).characters for one, text in zip(self._utterances, texts, strict=True)]
         lengths = [len(plain(text)) for text in texts]
         return Hearing(
-            model.label,
-            texts,
+            public_name(model.label),
             cer=sum(min(one.errors, one.length) for one in edits) / sum(one.length for one in edits),
             empty=lengths.count(0),
             runaway=sum(n > _RUNAWAY[0] * one.length + _RUNAWAY[1] for n, one in zip(lengths, edits, strict=True)),

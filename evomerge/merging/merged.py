@@ -89,6 +89,7 @@ class MergedCheckpoint(Checkpoint):
     ) -> None:
         self.label = "the merge"
         self.folder = reference.folder
+        self.device = engine.device
         self.inputs, self.refit_key = inputs, refit_key
         self._reference, self._plans, self._ties = reference, plans, ties
         self._engine, self._memo, self._corrections = engine, memo, corrections

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.sources import split_adapter
 from evomerge.documents import format_yaml
-from evomerge.merging.provenance import named_models
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.merging.provenance import public_names, public_recipe
 from evomerge.merging.recipe import Recipe
 from evomerge.printing import printable
 
@@ -26,9 +26,9 @@ class Scores:
     languages: Sequence[str] = ()
 
 
-def model_card(recipe: Recipe, merge: Checkpoint, scores: Scores | None = None) -> str:
+def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = None) -> str:
     """The recipe's paths are absolute, so what else names a model is a hub id."""
-    models = named_models(recipe)
+    models = list(public_names(recipe).values())
     parts = [part for model in models for part in split_adapter(model) or [model]]
     # The Hub refuses a card that names anything but its own repositories.
     repositories = list(dict.fromkeys(match[1] for part in parts if (match := _REPOSITORY.fullmatch(part))))
@@ -53,8 +53,10 @@ def model_card(recipe: Recipe, merge: Checkpoint, scores: Scores | None = None) 
         "\n".join(f"- {literal(model)}" for model in models),
         *(["## Scores", *scores.paragraphs] if scores else []),
         "## Recipe",
-        "`evomerge merge RECIPE OUT` builds it. `evomerge.json` has the parents' hashes and the libraries' versions.",
-        yaml_block(recipe.content()),
+        f"It was built on the device {literal(merge.device)}.",
+        "`evomerge merge RECIPE OUT` builds it, once the names of local models and audio are replaced by their paths. "
+        "`evomerge.json` has the parents' hashes and the libraries' versions.",
+        yaml_block(public_recipe(recipe).content()),
     ]
     return "\n\n".join(paragraphs) + "\n"
 

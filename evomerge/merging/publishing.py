@@ -59,7 +59,7 @@ def publish(
             raise InputError(f"validation failed, so nothing was written: {failure} Without --strict it is written.")
         failures.extend([failure] if failure else [])
 
-    with provenance(recipe, parents) as origin:
+    with provenance(recipe, parents, merged.device) as origin:
 
         def record() -> dict[str, Any]:
             note(inspected.failure())

@@ -4,11 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
-from evomerge.files import write_text
 from evomerge.printing import printable
 from evomerge.reporting.tables import Figure, TextTable
+from evomerge.store.run_folder import RunFolder
 
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#!@]|:(?=\S)|(?<=www)\.")
 _LATEX = str.maketrans(
@@ -27,10 +26,11 @@ _LATEX = str.maketrans(
 )
 
 
-def write_tables(tables: Mapping[str, TextTable], folder: Path) -> None:
-    for name, table in tables.items():
-        for suffix, spell in {"csv": as_csv, "md": as_markdown, "tex": as_latex}.items():
-            write_text(folder / f"{name}.{suffix}", spell(table))
+def write_tables(tables: Mapping[str, TextTable], folder: RunFolder) -> None:
+    """Tables that were written earlier, and are not among these, are removed."""
+    spellings = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
+    texts = {f"{name}.{suffix}": spell(table) for name, table in tables.items() for suffix, spell in spellings.items()}
+    folder.ledger.write_folder(folder.tables, texts)
 
 
 def as_csv(table: TextTable) -> str:

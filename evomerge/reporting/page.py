@@ -10,7 +10,6 @@ from markupsafe import Markup
 from evomerge.documents import format_yaml
 from evomerge.errors import InputError
 from evomerge.evaluation.alignment import aligned_pairs
-from evomerge.files import write_text
 from evomerge.printing import printable
 from evomerge.reporting import plots
 from evomerge.reporting.formats import write_tables
@@ -56,11 +55,9 @@ def write_report(folder: RunFolder) -> Path:
             record=record,
         )
     )
-    write_tables(tables, folder.tables)
-    for stale in {"test", "differences", "pareto"} - tables.keys():
-        for file in folder.tables.glob(f"{stale}.*"):
-            file.unlink()
-    write_text(folder.report, page)
+    folder.begin_ledger()
+    write_tables(tables, folder)
+    folder.ledger.write_text(folder.report, page)
     return folder.report
 
 

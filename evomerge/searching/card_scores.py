@@ -1,16 +1,20 @@
 """What a model card says of a run's scores."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from huggingface_hub import EvalResult
 
+from evomerge.checkpoints.private import is_known_hub_id, last_name
 from evomerge.merging.model_card import TASK, Scores, literal, table, yaml_block
 from evomerge.store.run_folder import RunRecord
 from evomerge.store.summary import Split, SplitResult, Summary
 
 _CONDITIONS = ("language", "weight", "normalizer", "max_new_tokens", "beam_size", "decoding")
 """The keys of a study that a reader needs in order to get the same figures."""
+
+_SETTING = re.compile(r"[a-z_]*_(type|mode|method|sym)")
+"""Keys of `decoding` whose text is a choice. Other text may be a path, a prompt or a list of names."""
 
 
 def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, refitted: bool) -> Scores:
@@ -37,7 +41,7 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         *_table(summary, own.dev, "dev"),
     ]
     conditions = {
-        key: value
+        key: _public(key.rpartition(".")[2], value)
         for key, value in record.inputs.items()
         if key.startswith(("evaluator.", "domains.")) and key.rpartition(".")[2] in _CONDITIONS
         if value not in (None, {})
@@ -53,9 +57,25 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
     return Scores(paragraphs, on_test, list(dict.fromkeys(codes)))
 
 
+def _public(key: str, value: object) -> object:
+    if key == "normalizer":
+        return "own" if ":" in str(value) else value
+    if isinstance(value, Mapping):
+        return {inner: _public(str(inner), one) for inner, one in value.items()}
+    is_choice = key == "language" or _SETTING.fullmatch(key)
+    return value if is_choice or value is None or isinstance(value, int | float) else "not shown"
+
+
+def _baseline_name(name: str, summary: Summary) -> str:
+    """A study may list a baseline by its path alone."""
+    return name if name in summary.parents or is_known_hub_id(name) else last_name(name)
+
+
 def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
     results = [("**This model**", own)]
-    results += [(literal(name), result) for name, m in summary.baselines.items() if (result := getattr(m, split))]
+    for name, baseline in summary.baselines.items():
+        if result := getattr(baseline, split):
+            results.append((literal(_baseline_name(name, summary)), result))
     yield table(
         ["Errors, %", *(f"{literal(domain)} {summary.metrics[domain].upper()}" for domain in own.domains), "Mean"],
         [

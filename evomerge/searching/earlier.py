@@ -44,7 +44,8 @@ def read_recipe(
                 raise InputError(f"{reference} is none of the study's models. Add it to `models`.")
         return names[fingerprint]
 
-    content = Recipe.parse(read_yaml(path), path).with_refit(None).renamed(rename).content()
+    unpinned = Recipe.parse(read_yaml(path), path).model_copy(update={"pins": None})
+    content = unpinned.with_refit(None).renamed(rename).content()
     recipe = Recipe.parse(content)
     if reshaping := [key for key in recipe.reshaping if key != "tokenizer_source"]:
         raise InputError(f"{path} has `{reshaping[0]}`, and a search keeps the models' shape. Remove one of the two.")

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.writer import check_destination
+from evomerge.documents import format_yaml
 from evomerge.errors import InputError
 from evomerge.evaluation.calibration import Calibration
-from evomerge.files import staged
+from evomerge.ledger import Ledger, write_output
 from evomerge.merging.from_files import FileMerge
-from evomerge.merging.provenance import named_models
+from evomerge.merging.provenance import named_models, statistics_name
 from evomerge.merging.publishing import publish
-from evomerge.merging.recipe import Recipe, Refit
+from evomerge.merging.recipe import Pins, Recipe, Refit
 from evomerge.searching.card_scores import card_scores
-from evomerge.searching.space import BASE
+from evomerge.searching.space import BASE, REFERENCE
 from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.store.summary import Summary
@@ -24,14 +27,18 @@ from evomerge.tensors.device import choose_device
 _Pinned = TypeVar("_Pinned", Calibration, Refit)
 
 
-def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None) -> Recipe:
+def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None, device: str | None = None) -> Recipe:
     """With paths, hub ids and pinned statistics in place of the study's names. It runs from any directory.
 
-    `refit_of` is its trial, if it is to have that trial's refit.
+    `refit_of` is its trial, if it is to have that trial's refit. It pins its models, and `device` or else the run's.
     """
     recipe = recipe.with_refit(None if refit_of is None else Refit.parse(record.refits[refit_of]))
     pinned = recipe.recalibrated(lambda model, *_: Calibration.parse(record.calibrations[model]))
-    return pinned.renamed(lambda name, _: record.models[name])
+    keys = {BASE: "base_model", REFERENCE: "reference"}
+    names = named_models(pinned.model_copy(update={"pins": None}))
+    models = {name: record.inputs[keys.get(name, f"models.{name}")] for name in names}
+    pins = Pins.parse({"models": models, "device": device or record.inputs["device"]})
+    return pinned.model_copy(update={"pins": pins}).renamed(lambda name, _: record.models[name])
 
 
 def export_trials(
@@ -45,8 +52,7 @@ def export_trials(
     device: str,
 ) -> list[Path]:
     record = folder.search_record()
-    # The bits that were scored come only from the kind of device that the run used.
-    device = choose_device("cpu" if (device.lower(), record.inputs["device"]) == ("auto", "cpu") else device)
+    device = _device(folder, record, device)
     trials = TrialLog(folder.database).trials
     summary = folder.read_summary()
     chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top, pareto)
@@ -56,7 +62,7 @@ def export_trials(
     for number, refitted in chosen:
         if not 0 <= number < len(trials):
             raise InputError(f"{folder.path} has no trial {number}. Its {len(trials)} trials are numbered from 0.")
-        recipe = standalone(trials[number].candidate.recipe, record, number if refitted else None)
+        recipe = standalone(trials[number].candidate.recipe, record, number if refitted else None, device)
         recipe = recipe.located([folder.path])
         merge, model = FileMerge(recipe, load, device), out / f"trial-{number}{'-refitted' * refitted}"
         check_destination(model, merge.inputs, overwrite)
@@ -76,14 +82,26 @@ def export_trials(
             if statistics:
                 recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
                 recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))
-        recipe.save(model.with_suffix(".yaml"))
+        write_output(model.with_suffix(".yaml"), format_yaml(recipe.content()))
     return [model for *_, model in planned]
 
 
+def _device(folder: RunFolder, record: RunRecord, asked: str) -> str:
+    """The bits that were scored come only from the kind of device that the run used."""
+    if asked.lower() != "auto":
+        return choose_device(asked)
+    if record.inputs["device"] == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            f"{folder.path} was scored on CUDA, and PyTorch finds no CUDA device here. Export it on a machine with "
+            "one, or accept slightly other weights with --device cpu."
+        )
+    return choose_device(record.inputs["device"])
+
+
 def _copied(section: _Pinned, key: str, out: Path) -> _Pinned:
-    name = f"statistics/{str(section.sha256)[:16]}.safetensors"
-    if not (out / name).exists():
-        with staged(out / name) as new:
+    name = statistics_name(section.sha256)
+    if not Ledger(out).owns(out / name):
+        with Ledger(out).replacing(out / name) as new:
             shutil.copyfile(getattr(section, key), new)
     return section.model_copy(update={key: name})
 

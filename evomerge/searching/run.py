@@ -4,18 +4,11 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from evomerge.checkpoints.card_file import CARD_NAME, write_card
-from evomerge.checkpoints.writer import foreign_entries, weight_files
 from evomerge.errors import InputError
-from evomerge.files import find_path, hash_file, hash_values, staged, sync, write_json
-from evomerge.merging.model_card import model_card
-from evomerge.merging.provenance import named_models
-from evomerge.merging.publishing import publish
-from evomerge.merging.recipe import Recipe
+from evomerge.files import find_path, write_json
+from evomerge.searching.best import Best
 from evomerge.searching.budget import Budget
-from evomerge.searching.card_scores import card_scores
 from evomerge.searching.driver import Driver
-from evomerge.searching.exporting import standalone
 from evomerge.searching.interrupts import SearchInterrupted
 from evomerge.searching.judging import Judge
 from evomerge.searching.modules import module_depths
@@ -56,10 +49,6 @@ def run_search(
         return _Run(workspace, started, listener).complete()
 
 
-def _hashes(model: Path) -> dict[str, str]:
-    return {file.name: hash_file(file) for file in weight_files(model)}
-
-
 class _Run:
     def __init__(self, workspace: Workspace, started: float, listener: Listener | None) -> None:
         problem, folder, record = workspace.problem, workspace.folder, workspace.record
@@ -71,6 +60,7 @@ class _Run:
         if any(number >= len(self._log.trials) for number in record.finalists):
             raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
         self._results, self._scorer = workspace.results, workspace.scorer
+        self._best = Best(problem, folder, record)
         self._summarised: Sequence[Finalist] = ()
         self._driver: Driver | None = None
         self._final_activity: str | None = None
@@ -106,27 +96,7 @@ class _Run:
     def _export_winner(self, driver: Driver) -> None:
         self._final_activity = "exporting the winner"
         self._report()
-        folder, leader = self._folder, driver.judge.standings.ranking[0]
-        winner, recipe = leader.candidate, self._standalone(leader)
-        key = hash_values(recipe.content())
-        weights = _hashes(folder.best_model)
-        is_altered = bool(self._record.exported) and weights != self._record.exported_weights
-        if self._record.exported != key or is_altered or not folder.best_recipe.exists():
-            parents = {self._record.models[n]: self._problem.checkpoints[n] for n in named_models(winner.recipe)}
-            with staged(folder.best_recipe) as new_recipe, staged(folder.best_model) as new_model:
-                publish(self._problem.engine.build(winner.recipe), recipe, parents, new_model, shown=folder.best_model)
-                recipe.save(new_recipe)
-                self._problem.seal.check()
-                sync(new_model)
-                # While the files are replaced, nothing may claim that they are those of an earlier winner.
-                self._record.exported = None
-                folder.save_record(self._record)
-                for stale in (folder.summary, folder.best_recipe):
-                    stale.unlink(missing_ok=True)
-                if foreign_entries(folder.best_model) or (is_altered and weights):
-                    folder.set_best_aside()
-            self._record.exported, self._record.exported_weights = key, _hashes(folder.best_model)
-            folder.save_record(self._record)
+        self._best.export(driver.judge.standings.ranking[0])
         self._summarise(driver, complete=False)
 
     def _settle_base(self, driver: Driver) -> None:
@@ -172,23 +142,10 @@ class _Run:
 
     def _summarise(self, driver: Driver, complete: bool) -> Summary:
         summary = self._summary(driver, complete)
-        write_json(self._folder.summary, summary.model_dump())
+        self._folder.ledger.write_json(self._folder.summary, summary.model_dump())
         self._folder.interim.unlink(missing_ok=True)
-        self._update_card(driver.judge.standings.ranking[0], summary)
+        self._best.update_card(driver.judge.standings.ranking[0], summary)
         return summary
-
-    def _update_card(self, leader: Finalist, summary: Summary) -> None:
-        """`best/` is written with a card that has no scores, and gets them as they come."""
-        recipe, best = self._standalone(leader), self._folder.best_model
-        if self._record.exported != hash_values(recipe.content()):
-            return
-        merge = self._problem.engine.build(leader.candidate.recipe)
-        card = model_card(recipe, merge, card_scores(summary, self._record, leader.trial, leader.refitted))
-        if not write_card(best, card) and summary.complete:
-            logging.getLogger("evomerge").warning(f"{best / CARD_NAME} has been edited, so its scores are not updated.")
-
-    def _standalone(self, leader: Finalist) -> Recipe:
-        return standalone(leader.candidate.recipe, self._record, leader.trial if leader.refitted else None)
 
     def _tick(self) -> None:
         if self._workspace.stop.is_set():

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.names import NAME, Entry, Kind, Names, Origin, Relation, names_path, read_names
+from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.sources import locate, split_adapter
 from evomerge.errors import InputError, suggest
 from evomerge.files import hash_values, make_folder, write_json
@@ -66,7 +67,7 @@ class ModelRegistry:
             if _same(parent, entry):
                 raise InputError(f"--parent {parent.reference} is the model itself. Name what it was made from.")
         # What the user declares stands in for what the files say of the same parent.
-        found = [p for p in entry.parents if not any(p.reference == d.reference for d in declared)]
+        found = [p for p in entry.parents if not any(_is_one(p, d) for d in declared)]
         with self._editing() as entries:
             _check_free(name, entries, overwrite)
             entries[name] = entry.model_copy(update={"parents": found + declared, "note": note})
@@ -115,6 +116,10 @@ def _declared(parent: str) -> Origin:
     return Origin(relation="declared", reference=reference, weights=weights)
 
 
+def _is_one(a: Origin, b: Origin) -> bool:
+    return a.reference == b.reference or bool(a.weights and a.weights == b.weights)
+
+
 def _same(origin: Origin, entry: Entry) -> bool:
     """By content where that is known, so that a parent is recognised after a move, and not after a retraining."""
     if origin.weights:
@@ -127,7 +132,9 @@ def _name_of(origin: Origin, entries: Mapping[str, Entry]) -> str | None:
     changes = (name for name, entry in entries.items() if entry.kind in ("adapter", "task vector"))
     applied = [name for name in changes if set(entries[name].weights) < set(origin.weights)]
     twins = [name for name, entry in entries.items() if _same(origin, entry)] or applied
-    return max(twins, key=lambda name: entries[name].reference == origin.reference, default=None)
+    return max(
+        twins, key=lambda name: public_name(entries[name].reference) == public_name(origin.reference), default=None
+    )
 
 
 def _ancestors(name: str, entries: Mapping[str, Entry]) -> tuple[Ancestor, ...]:

@@ -2,10 +2,10 @@
 
 import json
 import platform
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +14,15 @@ from pydantic import BaseModel, ValidationError
 
 from evomerge.errors import InputError
 from evomerge.files import make_folder, read_json, read_text, sweep, write_json, write_text
+from evomerge.ledger import Ledger
+from evomerge.store.comparison import Comparison
 from evomerge.store.summary import Summary
 
 _LIBRARIES = ("evomerge", "torch", "numpy", "transformers", "optuna", "cmaes", "jiwer")
+_DECODING_LIBRARIES = ("torch", "transformers")
+_INPUTS_FORMAT = 2
+_EARLIER_TABLES = ("dev", "test", "differences", "pareto", "comparison", "domains")
+_OWN_STATISTICS = re.compile(r"[0-9a-f]{16}\.safetensors")
 
 
 class RunRecord(BaseModel):
@@ -25,6 +31,9 @@ class RunRecord(BaseModel):
     format: Literal[1] = 1
     inputs: dict[str, Any]
     """All that the scores and the order of trials depend on, by its place in the study. Files appear as hashes."""
+
+    inputs_format: int = 1
+    """Rises when evomerge begins to record a further kind of input."""
 
     models: dict[str, str]
     """Where each model was last found. Trials name models, so that they survive a move."""
@@ -78,6 +87,12 @@ class RunFolder:
         """A summary of the standings while a search runs. `summary` is always that of `best/`."""
 
         self.report, self.tables, self.comparison = path / "report.html", path / "tables", path / "comparison.json"
+        self.recipes = path / "recipes"
+        self._ledger_file = path / ".written.json"
+        self.ledger = Ledger(path, self._ledger_file)
+        """Of the results that users read and may edit. `best/` has its own."""
+
+        self._earlier_statistics: set[Path] = set()
         self._record = path / "run.json"
         self._results = (self.database, self.best_recipe, self.best_model, self.summary, self.report, self.comparison)
 
@@ -96,9 +111,16 @@ class RunFolder:
         with lock:
             record = self._resume(inputs) if self._record.exists() else self._begin(inputs)
             self._sweep()
+            self.begin_ledger()
+            self._earlier_statistics = set(self.path.glob("statistics/*"))
             record.models = dict(models)
             self.save_record(record)
             yield record
+
+    def begin_ledger(self) -> None:
+        """If the folder has none. Nothing tells which of its results were edited, so a copy of them is kept."""
+        if not self._ledger_file.exists():
+            self.ledger.adopt([self.summary, self.report, self.comparison, *self._earlier_tables_and_recipes()])
 
     def record(self) -> RunRecord:
         if not self._record.is_file():
@@ -127,18 +149,15 @@ class RunFolder:
                     raise
         return None
 
-    def set_best_aside(self) -> None:
-        names = (self.path / f"best.earlier-{number}" for number in count(1))
-        self.best_model.rename(next(name for name in names if not name.exists()))
-
     def statistics_name(self, key: str) -> str:
         return f"statistics/{key[:16]}.safetensors"
 
     def drop_unpinned_statistics(self, record: RunRecord) -> None:
+        """Those that this command has computed, and that no trial has used."""
         pinned = {one.get("statistics") for one in record.calibrations.values()}
         pinned |= {one.get("corrections") for one in record.refits.values()}
-        for file in self.path.glob("statistics/*.safetensors"):
-            if f"statistics/{file.name}" not in pinned:
+        for file in set(self.path.glob("statistics/*")) - self._earlier_statistics:
+            if _OWN_STATISTICS.fullmatch(file.name) and f"statistics/{file.name}" not in pinned:
                 file.unlink()
 
     def results_name(self, fingerprint: str, part: str) -> str:
@@ -157,27 +176,41 @@ class RunFolder:
         write_text(self.path / self.results_name(fingerprint, part), text)
 
     def _sweep(self) -> None:
-        for path in (*self._results, self.interim, self._record):
+        for path in (*self._results, self.interim, self._record, self._ledger_file):
             sweep(self.path, path.name)
         for part in ("best", "recipes", "screening", "statistics", "tables", "utterances"):
             sweep(self.path / part, "*")
 
+    def _earlier_tables_and_recipes(self) -> list[Path]:
+        files = [self.tables / f"{name}.{suffix}" for name in _EARLIER_TABLES for suffix in ("csv", "md", "tex")]
+        with suppress(InputError, ValidationError):
+            entrants = Comparison.model_validate(read_json(self.comparison)).entrants
+            files += [self.recipes / Path(entrant.recipe).name for entrant in entrants if entrant.recipe]
+        return files
+
     def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
-        for path in (*self._results, self.tables, self.path / "utterances"):
+        recipes = [self.recipes] if "command" in inputs else []
+        for path in (*self._results, self.interim, self.tables, self.path / "utterances", *recipes):
             if path.exists():
                 raise InputError(f"{path} exists, and is not part of a run. Move it, or use another --out.")
         return self._new_record(inputs)
 
     def _new_record(self, inputs: Mapping[str, Any]) -> RunRecord:
         versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
-        return RunRecord(inputs=dict(inputs), models={}, versions=versions)
+        return RunRecord(inputs=dict(inputs), inputs_format=_INPUTS_FORMAT, models={}, versions=versions)
 
     def _resume(self, inputs: Mapping[str, Any]) -> RunRecord:
         record = self.record()
-        if changed := [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]:
-            if not (any(self.path.glob("utterances/*.jsonl")) or self.best_model.exists() or record.finalists):
-                self.database.unlink(missing_ok=True)  # Nothing was scored, perhaps for a fault that is mended now.
-                return self._new_record(inputs)
+        if record.inputs_format < _INPUTS_FORMAT:
+            record.inputs = {key: value for key, value in inputs.items() if _is_derived(key)} | record.inputs
+            record.inputs_format = _INPUTS_FORMAT
+        changed = [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]
+        upgraded = _other_libraries(record)
+        is_scored = any(self.path.glob("utterances/*.jsonl")) or self.best_model.exists() or record.finalists
+        if (changed or upgraded) and not is_scored:
+            self.database.unlink(missing_ok=True)  # Nothing was scored, perhaps for a fault that is mended now.
+            return self._new_record(inputs)
+        if changed:
             if "command" in changed:
                 other = "a comparison" if "command" in record.inputs else "a search"
                 raise InputError(f"{self.path} holds {other}. Use another --out.")
@@ -185,4 +218,25 @@ class RunFolder:
                 f"{self.path} holds a search with other settings or files: {', '.join(changed[:6])}. "
                 "Restore them to resume it, or use another --out."
             )
+        if upgraded:
+            raise InputError(
+                f"{self.path} was scored with {' and '.join(upgraded)}, and other releases may transcribe otherwise. "
+                "Install those to resume it, or use another --out. `search.start_from` carries a winner over."
+            )
         return record
+
+
+def _is_derived(key: str) -> bool:
+    """Whether it is a phrase such as "code of the space". A run that has no record of such an input adopts it.
+
+    Other keys are places in the study, and one that a record lacks is a setting that the user has added.
+    """
+    return " " in key.partition(".")[0] and not key.startswith("calibration of ")
+
+
+def _other_libraries(record: RunRecord) -> list[str]:
+    """Those that decoded for the run, if another release of them is installed now. A patch release is the same."""
+    if record.inputs.get("evaluator.command"):
+        return []
+    used = {name: record.versions[name] for name in _DECODING_LIBRARIES if name in record.versions}
+    return [f"{name} {one}" for name, one in used.items() if one.split(".")[:2] != version(name).split(".")[:2]]

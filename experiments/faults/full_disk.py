@@ -108,9 +108,7 @@ def starved_run(study: Path, folder: Path, only: Collection[str]) -> list[dict[s
 
 
 def _is_as_recorded(model: Path) -> bool:
-    with tempfile.TemporaryDirectory() as scratch:
-        rebuilt = evomerge.merge(read_json(model / "evomerge.json")["recipe"], Path(scratch, "model"))
-        return hash_file(rebuilt / "model.safetensors") == hash_file(model / "model.safetensors")
+    return read_json(model / "evomerge.json")["written"]["model.safetensors"] == hash_file(model / "model.safetensors")
 
 
 def main() -> None:

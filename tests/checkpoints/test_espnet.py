@@ -209,10 +209,10 @@ def test_a_split_that_fails_half_way_leaves_the_old_one(states, tmp_path, monkey
         write(part, out, **options)
 
     write, before = (
-        espnet.write_checkpoint,
+        espnet.write_scratch,
         {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")},
     )
-    monkeypatch.setattr(espnet, "write_checkpoint", fill_disk)
+    monkeypatch.setattr(espnet, "write_scratch", fill_disk)
     with pytest.raises(OSError, match="No space"):
         evomerge.espnet_split("A.pth", "B", overwrite=True)
     assert {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")} == before

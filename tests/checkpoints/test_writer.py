@@ -2,6 +2,7 @@ import json
 import resource
 import shutil
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -68,8 +69,7 @@ def copy_recipe(model):
 
 
 def test_a_model_is_replaced_only_on_request_and_leaves_no_stale_index(family, tmp_path):
-    out = evomerge.merge(copy_recipe(family / "a"), tmp_path / "out")
-    (out / "model.safetensors.index.json").write_text("{}")
+    out = evomerge.merge(copy_recipe(family / "a"), tmp_path / "out", max_shard_gib=1e-3)
     with pytest.raises(InputError, match="--overwrite"):
         evomerge.merge(copy_recipe(family / "b"), out)
     evomerge.merge(copy_recipe(family / "b"), out, overwrite=True)
@@ -123,7 +123,7 @@ def test_a_single_file_replaces_no_input_under_any_of_its_names(family, tmp_path
 @pytest.mark.parametrize("failure", ["disk", "tensor", "record"])
 def test_a_write_that_fails_leaves_the_old_output_and_nothing_else(tmp_path, name, options, failure):
     out = Destination(tmp_path / name, **options)
-    write_checkpoint(Computed(layers(1.0)), out, lambda: "old")
+    write_checkpoint(Computed(layers(1.0)), out, lambda: {"age": "old"})
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def record():
@@ -147,8 +147,8 @@ def test_tensors_are_read_once_and_held_one_at_a_time_and_give_the_same_bytes(tm
     for folder in ("first", "second"):
         model = Computed(values, {"head.weight": "layers.3.weight"})
         out = Destination(tmp_path / folder / name, **options)
-        write_checkpoint(model, out, model.reads.copy)
-    assert sorted(json.loads(out.record_path.read_text())) == list(layers(1.0))
+        write_checkpoint(model, out, partial(dict, reads=model.reads))
+    assert sorted(json.loads(out.record_path.read_text())["reads"]) == list(layers(1.0))
     assert model.held == [0] * 4
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
     written = ModelLoader()(str(out.path))
@@ -157,7 +157,7 @@ def test_tensors_are_read_once_and_held_one_at_a_time_and_give_the_same_bytes(tm
 
 
 def test_a_replaced_file_keeps_no_record_of_the_old_one(tmp_path):
-    write_checkpoint(Computed(layers(1.0)), tmp_path / "out.pt", lambda: "old")
+    write_checkpoint(Computed(layers(1.0)), tmp_path / "out.pt", lambda: {"age": "old"})
     write_checkpoint(Computed(layers(2.0)), tmp_path / "out.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["out.pt"]
 

@@ -72,8 +72,9 @@ def test_the_default_is_slerp_and_the_recorded_recipe_rebuilds_it(family, tmp_pa
     angle = torch.cosine_similarity(a.flatten(), b.flatten(), dim=0).acos()
     torch.testing.assert_close(weights(out)[Q], ((0.7 * angle).sin() * a + (0.3 * angle).sin() * b) / angle.sin())
     with safe_open(out / "model.safetensors", "pt") as file:
-        assert file.metadata().items() >= {"method": "slerp", "mlp_t": "0.5", "model_b": str(family / "b")}.items()
-    rebuilt = weights(evomerge.merge(record(out)["recipe"], tmp_path / "again"))
+        assert file.metadata().items() >= {"method": "slerp", "mlp_t": "0.5", "model_b": "b"}.items()
+    recorded = evomerge.Recipe.parse(record(out)["recipe"]).located([family])
+    rebuilt = weights(evomerge.merge(recorded, tmp_path / "again"))
     assert all(torch.equal(rebuilt[name], tensor) for name, tensor in weights(out).items())
     evomerge.blend(family / "a", family / "b", tmp_path / "twice")
     assert same_files(out, tmp_path / "twice")

@@ -101,4 +101,4 @@ def test_a_pre_trained_base_is_not_asked_to_transcribe(models, tmp_path):
     save_spoken(tmp_path / "a.jsonl", models[1], seed=0)
     content = recipe("task_arithmetic", models[1], base_model=base, reference=models[1])
     report = record(evomerge.merge(content, tmp_path / "out", data=tmp_path / "a.jsonl"))["validation"]["transcription"]
-    assert [parent["model"] for parent in report["parents"]] == [str(models[1])]
+    assert [parent["model"] for parent in report["parents"]] == [models[1].name]

@@ -20,7 +20,7 @@ from evomerge.store.summary import ModelResult, SplitResult, Summary
 from tiny import record
 
 MARKDOWN = MarkdownIt().enable("table")
-BARE = SimpleNamespace(config={}, espnet=None)
+BARE = SimpleNamespace(config={}, espnet=None, device="cpu")
 
 
 def soup(*models):
@@ -117,7 +117,7 @@ def test_a_card_has_no_scores_but_its_own(arguments, figures):
 
 @given(st.text("a *_`|\\<>&[]()#-:!'\"\né", min_size=1).filter(str.strip))
 @example("no")
-@example("<script>alert(1)</script>")
+@example("<img src=x onerror=alert(1)>")
 @example("x\n---\n```\n# y")
 @example("a\\|b")
 def test_names_stay_text(name):
@@ -130,4 +130,4 @@ def test_names_stay_text(name):
     spans = [c.content for t in MARKDOWN.parse(ours.text) for c in t.children or () if c.type == "code_inline"]
     assert spans.count(" ".join(name.split())) >= 4
     assert ours.data.eval_results[0].dataset_name == name
-    assert recipe_in(ours.text)["models"] == [{"model": f"/{name}"}]
+    assert recipe_in(ours.text)["models"] == [{"model": name}]

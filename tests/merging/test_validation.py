@@ -38,7 +38,7 @@ def test_the_record_has_the_recipe_the_parents_hashes_the_versions_and_the_repor
     assert stored["format"] == 1
     assert stored["parents"] == [
         {
-            "name": str(family / name),
+            "name": name,
             "fingerprint": ModelLoader()(str(family / name)).fingerprint,
             "files": {
                 "model.safetensors": hashlib.sha256((family / name / "model.safetensors").read_bytes()).hexdigest()
@@ -51,7 +51,7 @@ def test_the_record_has_the_recipe_the_parents_hashes_the_versions_and_the_repor
     assert (report["passed"], report["failures"], report["transcription"]) == (True, [], None)
     assert report["shapes"]["tensors"] == len(weights(tmp_path / "out")) > report["distributions"]["tensors"] > 20
 
-    again = evomerge.merge(stored["recipe"], tmp_path / "again")
+    again = evomerge.merge(evomerge.Recipe.parse(stored["recipe"]).located([family]), tmp_path / "again")
     assert {f.name: f.read_bytes() for f in again.iterdir()} == {
         f.name: f.read_bytes() for f in (tmp_path / "out").iterdir()
     }
@@ -83,7 +83,8 @@ def test_a_plug_in_merges_into_shards_or_one_file_with_the_record_beside_it(ligh
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
     assert cli("merge", recipe, tmp_path / "one.pt", "--format", "pytorch")[0] == 0
     assert "model.encoder.conv1.weight" in torch.load(tmp_path / "one.pt")
-    assert json.loads((tmp_path / "one.pt.evomerge.json").read_text()) == record(tmp_path / "out")
+    beside = json.loads((tmp_path / "one.pt.evomerge.json").read_text())
+    assert {key for key, value in record(tmp_path / "out").items() if beside[key] != value} == {"written", "seal"}
 
 
 def test_odd_weights_are_written_with_a_warning_unless_strict(light, tmp_path, cli, caplog):
@@ -166,7 +167,7 @@ def test_a_merge_is_heard_beside_a_parent_and_computed_only_once(terse, tmp_path
     out = evomerge.merge(recipe, tmp_path / "out", data=terse / "dev.jsonl", language="fr", strict=True)
     heard = record(out)["validation"]["transcription"]
     assert heard["passed"]
-    assert [parent["transcripts"] for parent in heard["parents"]] == [heard["merge"]["transcripts"]]
+    assert [(parent["model"], parent["cer"]) for parent in heard["parents"]] == [("a", 0)]
     assert heard["merge"]["cer"] == 0
     assert sorted(reads) == sorted(weights(out))
 

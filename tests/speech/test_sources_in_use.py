@@ -75,5 +75,4 @@ def test_merge_hears_its_clips_from_any_source(family, tmp_path, cli):
         tmp_path / "recipe.yaml"
     )
     status, *_ = cli("merge", tmp_path / "recipe.yaml", tmp_path / "out", "--data", json.dumps(source))
-    references = record(tmp_path / "out")["validation"]["transcription"]["references"]
-    assert (status, len(references), set(references) < set(corpora.TEXTS)) == (0, 2, True)
+    assert (status, record(tmp_path / "out")["validation"]["transcription"]["clips"]) == (0, 2)

@@ -157,7 +157,7 @@ soup
 │   └── made from start
 ├── merged from second
 │   └── applies to start
-└── merged from {c} (not registered)
+└── merged from {c.name} (not registered)
 """)
     shown = json.loads(cli("models", "show", "soup", "--json")[1])
     assert (shown["kind"], shown["parents"][1]["parents"][0]["name"]) == ("merge", "start")

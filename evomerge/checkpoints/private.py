@@ -1,0 +1,104 @@
+"""Keeping local paths and users' names out of a model's files, which may be published."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from evomerge.checkpoints.espnet_config import CONFIG_NAME, format_config, read_config
+from evomerge.checkpoints.sentencepiece_models import without_training_data
+from evomerge.checkpoints.sources import split_adapter
+from evomerge.checkpoints.views import as_companion
+from evomerge.files import read_json
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_ROOTED_PATH = re.compile(r"/[^/\n]+/[^/\n]|~\w*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file://")
+_RELATIVE_FILE = re.compile(r"[^\s:<>]+[/\\][^\s:<>]+\.(?!en$)[a-z][a-z0-9]{1,10}")
+"""`.en` ends the hub ids of the English Whispers."""
+
+_KEY_OF_A_PATH = re.compile(r"(^|[._])((file)?path|dir|folder|file|manifest|dataset|tokenizer_name)s?$")
+_KEY_OF_VOCABULARY = re.compile(r"(token|tokens|tokens_decoder|token_list|template|id2label)$|^tokenizer\.")
+_ESPNET_TRAINING_KEY = re.compile(r"^(config|init_param)$|^(wandb|dist)_|_(dir|file|scp)$|_path(_|$)")
+_ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
+
+
+def public_name(reference: str) -> str:
+    """For a located reference. A hub id stays, and of a path only the last name does."""
+    if parts := split_adapter(reference):
+        return "+".join(map(public_name, parts))
+    return reference if _HUB_ID.fullmatch(reference) else last_name(reference)
+
+
+def last_name(path: str) -> str:
+    """Of a path from any system, with `user` for the user's own name."""
+    name = re.split(r"[/\\]" if PureWindowsPath(path).drive else "/", path.rstrip("/"))[-1]
+    for user in filter(None, (os.environ.get("USER"), os.path.basename(os.path.expanduser("~")))):
+        name = re.sub(rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "user", name, flags=re.IGNORECASE)
+    return name
+
+
+def is_known_hub_id(text: str) -> bool:
+    """A relative path can look just like a hub id, so only a model that was downloaded counts."""
+    match = _HUB_ID.fullmatch(text)
+    return bool(match and try_to_load_from_cache(match["repository"], "config.json", revision=match["revision"]))
+
+
+def remove_private(folder: Path) -> None:
+    """From the files that were copied from a parent. One that has nothing private keeps its bytes."""
+    for file in folder.glob("*config.json"):
+        content = read_json(file)
+        public = _shortened(content, drop=_is_private)
+        if public != content:
+            file.write_bytes(as_companion(public))
+    if (folder / CONFIG_NAME).exists():
+        (folder / CONFIG_NAME).write_bytes(format_config(_public_espnet(read_config(folder / CONFIG_NAME).content)))
+    for file in folder.glob("*.model"):
+        file.write_bytes(without_training_data(file.read_bytes()))
+
+
+def blank_gguf_paths(file: Path) -> None:
+    """Spaces take their place in the header, so that every offset stays as it is."""
+    from gguf import GGUFReader, GGUFValueType  # The package is slow to import.
+
+    reader = GGUFReader(file, "r+")
+    for key, field in reader.fields.items():
+        if field.types[-1:] != [GGUFValueType.STRING] or _KEY_OF_VOCABULARY.search(key):
+            continue
+        for part in (field.parts[index] for index in field.data):
+            text = part.tobytes().decode(errors="replace")
+            if _is_private(key, text) or _is_path(text):
+                part[:] = ord(" ")
+    reader.data.flush()
+
+
+def _public_espnet(config: Mapping[str, Any]) -> Any:
+    """The trainer's settings are emptied, not removed, since ESPnet reads a config as its arguments."""
+    texts = {key: value for key, value in config.items() if isinstance(value, str | list)}
+    emptied = {key: [] if isinstance(texts[key], list) else None for key in texts if _ESPNET_TRAINING_KEY.search(key)}
+    return _shortened({**config, **emptied}, drop=lambda *_: False)
+
+
+def _shortened(content: Any, drop: Callable[[str, object], bool]) -> Any:
+    """With the last name of each path, and without the entries to `drop`."""
+    if isinstance(content, Mapping):
+        kept = {key: value for key, value in content.items() if not drop(key, value)}
+        return {key: one if _KEY_OF_VOCABULARY.search(str(key)) else _shortened(one, drop) for key, one in kept.items()}
+    if isinstance(content, list):
+        return [_shortened(one, drop) for one in content]
+    return last_name(content) if isinstance(content, str) and _is_path(content) else content
+
+
+def _is_path(text: str) -> bool:
+    return bool(_ROOTED_PATH.match(text) or (_RELATIVE_FILE.fullmatch(text) and not is_known_hub_id(text)))
+
+
+def _is_private(key: str, value: object) -> bool:
+    """Transformers saves the arguments that it loaded a model with, and sets them anew at the next loading."""
+    if isinstance(value, list):
+        return any(_is_private(key, one) for one in value)
+    if not (value and isinstance(value, str)):
+        return False
+    return bool(_ACCESS_TOKEN.fullmatch(value) or (_KEY_OF_A_PATH.search(key) and not is_known_hub_id(value)))
