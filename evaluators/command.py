@@ -33,7 +33,7 @@ from .command_processes import Ending, Scratch, run
 
 _REQUIRED = ("{model}", "{utterances}", "{output}")
 _PLACEHOLDER = re.compile(r"\{(model|utterances|output|device)\}")
-_SUFFIXES = {"safetensors": ".safetensors", "pytorch": ".pt", "openai": ".pt", "gguf": ".gguf"}
+_SUFFIXES = {"safetensors": ".safetensors", "pytorch": ".pt", "openai": ".pt", "gguf": ".gguf", "nemo": ".nemo"}
 _EXAMPLE = '[python, decode.py, "{model}", "{utterances}", "{output}"]'
 _DEFAULT_SECONDS = 3600.0
 

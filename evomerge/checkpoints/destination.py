@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.nemo_archives import write_nemo
 from evomerge.checkpoints.openai_whisper import write_openai
 from evomerge.checkpoints.pytorch_files import write_pytorch
 from evomerge.checkpoints.runtime_files import with_runtime_files
@@ -24,22 +25,24 @@ _NAME_IN_FOLDER = {
     "openai": "model.pt",
     "gguf": "model.gguf",
     "espnet": "model.pth",
+    "nemo": "model.nemo",
 }
 _SUFFIX_FORMATS = {
     ".safetensors": ("safetensors",),
     ".pt": ("pytorch", "openai"),
     ".pth": ("pytorch", "openai"),
     ".gguf": ("gguf",),
+    ".nemo": ("nemo",),
 }
 
 
 @dataclass(frozen=True)
 class Destination:
-    """A path that ends in .safetensors, .pt, .pth or .gguf is one file; any other is a folder."""
+    """A path that ends in .safetensors, .pt, .pth, .gguf or .nemo is one file; any other is a folder."""
 
     path: Path
     format: str | None = None
-    """safetensors, pytorch, openai, gguf or espnet. None chooses by the path and by how the reference is stored."""
+    """safetensors, pytorch, openai, gguf, espnet or nemo. None goes by the path and by how the reference is stored."""
 
     max_shard_gib: float = 5.0
 
@@ -69,13 +72,15 @@ class Destination:
             if self.format in (None, "espnet"):
                 return "espnet"
         # OpenAI's form carries over only to a file: a folder is expected to be one that Transformers loads.
-        inherited = stored in self._formats and (self.is_file or stored == "gguf")
+        inherited = stored in self._formats and (self.is_file or stored in ("gguf", "nemo"))
         chosen = self.format or (stored if inherited else self._formats[0])
         if chosen == "gguf" and stored != "gguf":
             raise InputError(
                 f"{self.path}: GGUF is written only from a reference that is a GGUF file, whose metadata it takes. "
                 "Write a folder, and convert that with the script of the program that is to run it."
             )
+        if chosen == "nemo":
+            _check_archive(checkpoint, self.path)
         return chosen
 
     @property
@@ -95,6 +100,19 @@ def _check_bundle(checkpoint: Checkpoint, folder: Path) -> None:
     checkpoint.espnet.files()
 
 
+def _check_archive(checkpoint: Checkpoint, path: Path) -> None:
+    if checkpoint.stored_as.format != "nemo":
+        raise InputError(
+            f"{path}: a NeMo archive takes its config and tokenizer from the reference. "
+            "Add a `reference` that is a .nemo file."
+        )
+    if {name: info.shape for name, info in checkpoint.tensors.items()} != checkpoint.stored_as.shapes:
+        raise InputError(
+            f"{path}: the merge has other layers or widths than the config in {checkpoint.stored_as.path} describes. "
+            "Write one .pt file instead, and load it into a model with a config to match."
+        )
+
+
 def write_weights(
     checkpoint: Checkpoint, out: Destination, format: str, staged: Path, metadata: Mapping[str, str]
 ) -> None:
@@ -109,6 +127,8 @@ def write_weights(
         from evomerge.checkpoints.gguf_files import write_gguf  # The package is slow to import.
 
         write_gguf(checkpoint, names, path)
+    elif format == "nemo":
+        write_nemo(checkpoint, names, path)
     elif format in ("pytorch", "espnet"):
         # A folder leaves out its tied head, which `load_state_dict` would miss.
         heads = {name: name for name in checkpoint.ties if name not in names} if checkpoint.folder else {}

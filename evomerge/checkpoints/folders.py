@@ -33,27 +33,27 @@ def _entry_points(source: Source) -> list[Path]:
     """An index, or files of tensors."""
     if source.path.is_file():
         return [source.path]
-
-    def matching(pattern: str) -> list[Path]:
-        return [path for path in sorted(source.path.glob(pattern)) if not path.name.startswith(".")]
-
     usual = next(filter(None, map(source.fetch, WEIGHT_NAMES)), None)
     if usual and (source.path / "config.json").is_file():
         return [usual]
-    if indexes := matching("*.safetensors.index.json"):
+    if indexes := source.matching("*.safetensors.index.json"):
         return indexes[:1]
-    if loose := matching("*.safetensors"):
+    if loose := source.matching("*.safetensors"):
         _check_none_is_missing(source, loose)
         return loose
     # Of the many files in an ESPnet experiment's folder, this is the one that its recipe decodes.
-    averages = matching("valid.acc.ave.pth") or matching("valid.*.ave.pth")
-    others = [usual] if usual else averages or matching("*.gguf") + matching("*.pt") + matching("*.pth")
+    averages = source.matching("valid.acc.ave.pth") or source.matching("valid.*.ave.pth")
+    bare = [path for pattern in ("*.gguf", "*.pt", "*.pth") for path in source.matching(pattern)]
+    others = [usual] if usual else averages or bare or source.matching("*.nemo", fetch=True)
+    others = others or source.matching("pytorch_model_fsdp.bin") or source.matching("*.ckpt")
     if len(others) > 1:
         raise InputError(f"{source.label} holds several weight files. Name one, such as {others[0]}.")
     if not others and source.repository and (cause := outage()):
         raise not_cached(source.label, cause)
     if not others:
-        raise InputError(f"{source.label}: no weights here. Name a model folder or a .safetensors, .pt or .gguf file.")
+        raise InputError(
+            f"{source.label}: no weights here. Name a model folder, or a .safetensors, .pt, .ckpt, .nemo or .gguf file."
+        )
     return others
 
 

@@ -24,7 +24,7 @@ _MODULES = {
 }
 
 _CTC_HEAD = re.compile(r"^lm_head\.|^\w+\.(adapter|intermediate_ffn)\.|\.adapter_layer\.")
-_TRAINING_AID = re.compile(r"masked_spec_embed$|^(quantizer\.(codevectors|weight_proj)|project_(q|hid)\.)")
+_TRAINING_AID = re.compile(r"masked_spec_embed$|^n_averaged$|^(quantizer\.(codevectors|weight_proj)|project_(q|hid)\.)")
 
 # The first match wins: `self_attn_layer_norm` is a norm, and `encoder_attn` is not self-attention.
 _ROLES = {
@@ -134,7 +134,7 @@ def is_ctc_head(name: str) -> bool:
 
 
 def is_training_aid(name: str) -> bool:
-    """wav2vec2's mask and quantiser, which transcription does not use, and which a checkpoint may or may not keep."""
+    """wav2vec2's mask and quantiser, and `AveragedModel`'s count. Transcription uses none, and a file may lack them."""
     return bool(_TRAINING_AID.search(name))
 
 

@@ -7,7 +7,7 @@ import torch
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.folders import WEIGHT_NAMES
 from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
-from evomerge.checkpoints.sources import Source, locate, open_source, source_at_hand, split_adapter
+from evomerge.checkpoints.sources import HUB_ID, Source, locate, open_source, source_at_hand, split_adapter
 from evomerge.checkpoints.stored import StoredCheckpoint
 from evomerge.checkpoints.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.errors import InputError
@@ -22,6 +22,7 @@ class ModelLoader:
     def __init__(self, base: str | None = None) -> None:
         self._base = base
         self._opened: dict[str, Checkpoint] = {}
+        self._stored: list[StoredCheckpoint] = []
 
     def __call__(self, reference: str) -> Checkpoint:
         if reference not in self._opened:
@@ -35,20 +36,26 @@ class ModelLoader:
         source = open_source(reference)
         header = read_header(source.path)
         if not (header or is_adapter(source)):
-            return StoredCheckpoint(source)
+            return self._store(source, self._is_base(reference))
         base = self._base_for(reference)
         if header:
-            base = base or _own_base(source, "task vector", header.base.reference)
+            base = base or self._own_base(source, "task vector", header.base.reference)
             return TaskVectorCheckpoint(base, source.path, header)
         if base is None or isinstance(base, LoraCheckpoint | TaskVectorCheckpoint):
-            return LoraCheckpoint(_own_base(source, "adapter", declared_base(source)), source)
+            return LoraCheckpoint(self._own_base(source, "adapter", declared_base(source)), source)
         _refuse_other_base(source, base)
         return LoraCheckpoint(base, source)
 
+    def _store(self, source: Source, is_base: bool) -> Checkpoint:
+        self._stored.append(StoredCheckpoint(source, self._stored, is_base))
+        return self._stored[-1]
+
+    def _is_base(self, reference: str) -> bool:
+        """Whether it is the base or its first part, as `A` is of `A+B`."""
+        return bool(self._base and f"{locate(self._base, [Path.cwd()])}+".startswith(f"{reference}+"))
+
     def _base_for(self, reference: str) -> Checkpoint | None:
-        """None for the base itself and for its first part, as `A` is of `A+B`."""
-        base = self._base and locate(self._base, [Path.cwd()])
-        return self(base) if base and not f"{base}+".startswith(f"{reference}+") else None
+        return self(self._base) if self._base and not self._is_base(reference) else None
 
     def _apply(self, change: Source, base: Checkpoint) -> Checkpoint:
         if header := read_header(change.path):
@@ -59,28 +66,40 @@ class ModelLoader:
             )
         return LoraCheckpoint(base, change)
 
-
-def _own_base(change: Source, kind: str, declared: str | None) -> Checkpoint:
-    remedy = f"Name the model that it applies to, as BASE+{change.label}."
-    if not declared:
-        raise InputError(f"{change.label}: this {kind} does not name its base. {remedy}")
-    try:
-        return StoredCheckpoint(open_source(declared)) if is_adapter(change) else ModelLoader()(declared)
-    except (InputError, RecursionError):  # Two task vectors may have come to name each other.
-        raise InputError(f"{change.label}: this {kind}'s base, '{declared}', cannot be found. {remedy}") from None
+    def _own_base(self, change: Source, kind: str, declared: str | None) -> Checkpoint:
+        remedy = f"Name the model that it applies to, as BASE+{change.label}."
+        if not declared:
+            raise InputError(f"{change.label}: this {kind} does not name its base. {remedy}")
+        try:
+            return self._store(open_source(declared), is_base=True) if is_adapter(change) else ModelLoader()(declared)
+        except (InputError, RecursionError):  # Two task vectors may have come to name each other.
+            raise InputError(f"{change.label}: this {kind}'s base, '{declared}', cannot be found. {remedy}") from None
 
 
 def _refuse_other_base(adapter: Source, base: Checkpoint) -> None:
-    """The base that an adapter names is often a path on another machine, so it counts only if it is at hand."""
+    """The base that an adapter names is often a path on another machine, so it is never downloaded."""
     declared = declared_base(adapter)
-    source = source_at_hand(declared) if declared else None
-    if source is None or source.path.resolve() == base.folder or not any(map(source.fetch, WEIGHT_NAMES)):
+    if not declared:
         return
-    if not _same_weights(StoredCheckpoint(source), base):
+    source = source_at_hand(declared)
+    if source and source.path.resolve() == base.folder:
+        return
+    if source and any(map(source.fetch, WEIGHT_NAMES)):
+        is_other, finding = not _same_weights(StoredCheckpoint(source), base), "whose weights are not those of"
+    else:
+        is_other, finding = _is_other_repository(declared, base), "which is another repository than"
+    if is_other:
         raise InputError(
-            f"{adapter.label} was trained on {declared}, whose weights are not those of the base, {base.label}. "
+            f"{adapter.label} was trained on {declared}, {finding} the base, {base.label}. "
             f"Say which model it applies to: write {declared}+{adapter.label} or {base.label}+{adapter.label}."
         )
+
+
+def _is_other_repository(declared: str, base: Checkpoint) -> bool:
+    """A copy of a hub model, by another owner or in a folder, usually keeps the name."""
+    own = base.source.repository if isinstance(base, StoredCheckpoint) else None
+    other = HUB_ID.fullmatch(declared)
+    return bool(own and other and Path(own).name.lower() != Path(other["repository"]).name.lower())
 
 
 def _same_weights(a: Checkpoint, b: Checkpoint) -> bool:

@@ -1,4 +1,4 @@
-"""A base with a PEFT LoRA adapter, merged one tensor at a time as it is read.
+"""A base with a PEFT LoRA or AdaLoRA adapter, merged one tensor at a time as it is read.
 
 The arithmetic keeps the order of operations of PEFT's `merge_and_unload`, so that the bits agree.
 """
@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evomerge.checkpoints.adapter_keys import KEY_PREFIX, as_peft_saves, is_factor
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
-from evomerge.checkpoints.lora_config import MERGE_IN_PEFT, LoraConfig, read_lora_config
+from evomerge.checkpoints.folders import WEIGHT_NAMES
+from evomerge.checkpoints.lora_config import MERGE_IN_PEFT, AdaLoraConfig, LoraConfig, read_lora_config
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
@@ -25,7 +27,6 @@ from evomerge.tensors.engine import fixed_order
 
 _CONFIG_NAME = "adapter_config.json"
 _WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
-_KEY_PREFIX = "base_model.model."
 _WRAPPER = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
 """What PEFT puts between a module's name and its own tensors. Some tensors are saved under several such names."""
 _SAVE_AGAIN = "Save the adapter again with PEFT's `save_pretrained`."
@@ -33,7 +34,14 @@ _OTHER_BASE = "Apply the adapter to the model that it was trained on."
 
 
 def is_adapter(source: Source) -> bool:
-    return source.path.name in _WEIGHT_NAMES if source.path.is_file() else (source.path / _CONFIG_NAME).is_file()
+    """An adapter's folder or weights, or a trainer's file with factors in it that lies beside an adapter's config."""
+    path = source.path
+    if not path.is_file():
+        return (path / _CONFIG_NAME).is_file()
+    if path.name in _WEIGHT_NAMES:
+        return True
+    may_be = path.suffix != ".json" and path.with_name(_CONFIG_NAME).is_file()
+    return may_be and any(map(is_factor, WeightFile(path).tensors))
 
 
 def declared_base(source: Source) -> str | None:
@@ -47,7 +55,8 @@ def declared_base(source: Source) -> str | None:
 
 def adapter_files(source: Source) -> tuple[Path, Path]:
     """Its configuration and its weights."""
-    path = source.path if source.path.is_file() else next(filter(None, map(source.fetch, _WEIGHT_NAMES)), None)
+    names = (*_WEIGHT_NAMES, *(name for name in WEIGHT_NAMES if not name.endswith(".json")))
+    path = source.path if source.path.is_file() else next(filter(None, map(source.fetch, names)), None)
     if path is None:
         raise InputError(f"{source.label}: no {' or '.join(_WEIGHT_NAMES)}. Copy or download the adapter again.")
     return _config_path(source), path
@@ -109,7 +118,22 @@ class _AddProduct:
         return merged.mul_(held[self.magnitude].float().reshape(length.shape) / length)
 
 
-_Step = _Replace | _ReplaceRows | _AddBias | _AddProduct
+@dataclass(frozen=True)
+class _AddSingularProduct:
+    """AdaLoRA's W + alpha/r·B·diag(E)·A, where r is the rank before pruning."""
+
+    a: str
+    b: str
+    e: str
+    alpha: float
+    rank: int
+
+    def apply(self, tensor: Tensor, held: Mapping[str, Tensor]) -> Tensor:
+        product = held[self.b].float() @ (held[self.a].float() * held[self.e].float())
+        return tensor.float() + product * self.alpha / (torch.tensor([float(self.rank)]) + 1e-5)
+
+
+_Step = _Replace | _ReplaceRows | _AddBias | _AddProduct | _AddSingularProduct
 """One change to a tensor. It holds keys, not values, so the factors stay in the mapped file."""
 
 
@@ -154,7 +178,7 @@ class LoraCheckpoint(Checkpoint):
         tensor = self._base.read(name)
         for step in self._steps[name]:
             with fixed_order():
-                tensor = step.apply(tensor, self._file.tensors)
+                tensor = step.apply(tensor, self._held)
         return tensor
 
     def identity(self, name: str) -> str:
@@ -167,8 +191,17 @@ class LoraCheckpoint(Checkpoint):
         return WeightFile(adapter_files(self._adapter)[1])
 
     @cached_property
+    def _held(self) -> Mapping[str, Tensor]:
+        keys = as_peft_saves(self._file.tensors, self._base.tensors, self._file.path)
+        return {key: self._file.tensors[own] for own, key in keys.items()}
+
+    @cached_property
     def _steps(self) -> Mapping[str, tuple[_Step, ...]]:
-        return _Planner(self._base, self._file, self._options).plan()
+        return _Planner(self._base, self._file.path, self._held, self._options).plan()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process maps the file for itself."""
+        return {key: value for key, value in vars(self).items() if key != "_held"}
 
 
 class _Planner:
@@ -177,9 +210,12 @@ class _Planner:
     A `module` is spelled as in the adapter, and a `name` as in the base.
     """
 
-    def __init__(self, base: Checkpoint, file: WeightFile, options: LoraConfig) -> None:
-        self._base, self._file, self._options = base, file, options
-        self._unclaimed = set(file.tensors)
+    def __init__(self, base: Checkpoint, path: Path, held: Mapping[str, Tensor], options: LoraConfig) -> None:
+        self._base = base
+        self._path = path
+        self._held = held
+        self._options = options
+        self._unclaimed = set(held)
         self._names = base.tensors.keys() | base.ties.keys()
         # PEFT merges in place, so a change to one name of a tied weight reaches the other.
         self._shared = base.ties if base.config.get("tie_word_embeddings", True) else {}
@@ -187,7 +223,7 @@ class _Planner:
         self._copies: dict[str, _Replace] = {}
 
         # An adapter of `WhisperModel` sees only what the generation model keeps under `model.`.
-        roots = {key.removeprefix(_KEY_PREFIX).partition(".")[0] for key in file.tensors}
+        roots = {key.removeprefix(KEY_PREFIX).partition(".")[0] for key in held}
         self._root = "" if roots & {name.partition(".")[0] for name in self._names} else "model."
 
     def plan(self) -> dict[str, tuple[_Step, ...]]:
@@ -210,8 +246,8 @@ class _Planner:
     def _claim_whole_tensors(self) -> None:
         """Trained biases, saved embeddings and `modules_to_save`."""
         for key in sorted(self._unclaimed):
-            name = self._root + _WRAPPER.sub("", key).removeprefix(_KEY_PREFIX)
-            if name not in self._names or not key.startswith(_KEY_PREFIX):
+            name = self._root + _WRAPPER.sub("", key).removeprefix(KEY_PREFIX)
+            if name not in self._names or not key.startswith(KEY_PREFIX):
                 continue
             step = _Replace(self._claim(key, name, self._base.info(name).shape))
             if ".original_module." not in key and self._is_copied(name):
@@ -226,7 +262,7 @@ class _Planner:
     def _claim_changes(self, name: str) -> None:
         module, _, kind = name.removeprefix(self._root).rpartition(".")
         if self._options.copies(module) and name not in self._copies:
-            raise self._refusal(self._lacks(f"{_KEY_PREFIX}{module}.{kind}", "modules_to_save"))
+            raise self._refusal(self._lacks(f"{KEY_PREFIX}{module}.{kind}", "modules_to_save"))
         if kind != "weight" or len(self._base.info(name).shape) < 2:
             return
         steps = self._steps[self._shared.get(name, name)]
@@ -234,12 +270,15 @@ class _Planner:
         if self._options.targets(module) or follows_embedding:
             if name in self._copies:
                 raise self._refusal(f"{name} is in both `target_modules` and `modules_to_save`. {MERGE_IN_PEFT}")
-            steps.append(self._claim_factors(name, module))
-            if follows_embedding:
-                self._check_tied_factors(steps)
+            if isinstance(self._options, AdaLoraConfig):
+                steps.append(self._claim_singular_factors(name, module, self._options))
+            else:
+                steps.append(self._claim_factors(name, module))
+                if follows_embedding:
+                    self._check_tied_factors(steps)
             if self._options.lora_bias:
                 self._claim_bias(module)
-        key = f"{_KEY_PREFIX}{module}.token_adapter.trainable_tokens_delta"
+        key = f"{KEY_PREFIX}{module}.token_adapter.trainable_tokens_delta"
         # A tied output layer follows the embedding's rows, and is in the file only if the embedding layers were saved.
         followed = next((step.rows for step in steps if isinstance(step, _ReplaceRows)), ())
         rows = self._options.tokens(module) or followed
@@ -250,14 +289,15 @@ class _Planner:
     def _check_one_method(self, name: str, steps: list[_Step]) -> None:
         """PEFT nests its wrappers when trained tokens meet another method, and its merge then leaves some in place."""
         kinds = {type(step) for step in steps}
-        if _ReplaceRows in kinds and (_AddProduct in kinds or {name, self._shared.get(name)} & self._copies.keys()):
+        has_factors = kinds & {_AddProduct, _AddSingularProduct}
+        if _ReplaceRows in kinds and (has_factors or {name, self._shared.get(name)} & self._copies.keys()):
             raise self._refusal(
                 f"`trainable_token_indices` and `target_modules` or `modules_to_save` both change {name}. "
                 "Train the adapter with only one of them on the embedding and the output layer."
             )
 
     def _claim_factors(self, name: str, module: str) -> _AddProduct:
-        stem, rank = _KEY_PREFIX + module, self._options.rank(module)
+        stem, rank = KEY_PREFIX + module, self._options.rank(module)
         outputs, inputs, *kernel = self._base.info(name).shape
         if len(kernel) > 1:
             raise self._refusal(f"{name} belongs to a {len(kernel)}-D convolution. {MERGE_IN_PEFT}")
@@ -275,6 +315,17 @@ class _Planner:
             magnitude = self._claim_magnitude(name, stem, (1, outputs, 1) if kernel else (outputs,))
         return _AddProduct(a, b, self._options.scale(module), magnitude, is_embedding)
 
+    def _claim_singular_factors(self, name: str, module: str, options: AdaLoraConfig) -> _AddSingularProduct:
+        outputs, inputs, *kernel = self._base.info(name).shape
+        if kernel:
+            raise self._refusal(f"{name} belongs to a convolution. {MERGE_IN_PEFT}")
+        a, b, e = (f"{KEY_PREFIX}{module}.lora_{letter}" for letter in "ABE")
+        kept = min(self._held[e].numel(), options.init_r) if e in self._held else options.init_r
+        for key, shape in (a, (kept, inputs)), (b, (outputs, kept)), (e, (kept, 1)):
+            self._claim(key, name, shape)
+        self._unclaimed.discard(f"{KEY_PREFIX}{module}.ranknum")  # It is `init_r`, in a model that was saved whole.
+        return _AddSingularProduct(a, b, e, options.lora_alpha, options.init_r)
+
     def _claim_magnitude(self, name: str, stem: str, shape: tuple[int, ...]) -> str:
         key = self._claim(f"{stem}.lora_magnitude_vector", name, shape, "use_dora")
         # Saving the embedding layers writes their magnitudes a second time.
@@ -289,7 +340,7 @@ class _Planner:
                 f"`lora_bias` is set, but {module} has no bias to add it to, so PEFT cannot merge it either. "
                 "Train the adapter without that option or without that module."
             )
-        key = self._claim(f"{_KEY_PREFIX}{module}.lora_B.bias", name, self._base.info(name).shape, "lora_bias")
+        key = self._claim(f"{KEY_PREFIX}{module}.lora_B.bias", name, self._base.info(name).shape, "lora_bias")
         self._steps[name].append(_AddBias(key, self._options.scale(module)))
 
     def _claim_rows(self, key: str, name: str, rows: tuple[int, ...]) -> _ReplaceRows:
@@ -303,7 +354,7 @@ class _Planner:
     def _claim(self, key: str, name: str, shape: tuple[int, ...], option: str = "target_modules") -> str:
         if key not in self._unclaimed:
             raise self._refusal(self._lacks(key, option))
-        tensor = self._file.tensors[key]
+        tensor = self._held[key]
         if tensor.shape != shape:
             raise self._refusal(
                 f"{key} has shape {tuple(tensor.shape)}, but {_CONFIG_NAME} and {name} of {self._base.label} "
@@ -316,7 +367,7 @@ class _Planner:
 
     def _check_tied_factors(self, steps: list[_Step]) -> None:
         """PEFT loads both pairs into the same memory, so it would discard one of two that differ."""
-        pairs, held = [step for step in steps if isinstance(step, _AddProduct)], self._file.tensors
+        pairs, held = [step for step in steps if isinstance(step, _AddProduct)], self._held
         first, last = pairs[0], pairs[-1]
         if not (torch.equal(held[first.a], held[last.b].T) and torch.equal(held[first.b], held[last.a].T)):
             raise self._refusal(f"`ensure_weight_tying` is set, but the tied factors differ. {MERGE_IN_PEFT}")
@@ -334,17 +385,17 @@ class _Planner:
         return self._options.copies(module) or (name in self._shared and self._options.ties_copies)
 
     def _equal(self, key: str, other: str) -> bool:
-        return key == other or torch.equal(self._file.tensors[key], self._file.tensors[other])
+        return key == other or torch.equal(self._held[key], self._held[other])
 
     def _lacks(self, key: str, option: str) -> str:
         return f"it lacks {key}, which `{option}` calls for on {self._base.label}. {_OTHER_BASE}"
 
     def _explain(self, key: str) -> str:
         """Why a key was left over."""
-        module = _WRAPPER.sub("", key).removeprefix(_KEY_PREFIX).partition(".lora_")[0]
+        module = _WRAPPER.sub("", key).removeprefix(KEY_PREFIX).partition(".lora_")[0]
         if {self._root + module, f"{self._root}{module}.weight"} & self._names or ".token_adapter." in key:
             return f"no option in {_CONFIG_NAME} accounts for {key}. {MERGE_IN_PEFT}"
         return f"{key} has no counterpart in {self._base.label}. {_OTHER_BASE}"
 
     def _refusal(self, message: str) -> InputError:
-        return InputError(f"{self._file.path}: {message}")
+        return InputError(f"{self._path}: {message}")

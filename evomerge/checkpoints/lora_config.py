@@ -7,7 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
 
 from evomerge.errors import InputError
 from evomerge.files import read_json
@@ -37,6 +46,12 @@ _WITHOUT_EFFECT = {
     *("init_lora_weights", "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
     # Details of refused options, which are written even when the option is off.
     *("megatron_core", "qalora_group_size"),
+}
+_WITHOUT_EFFECT_IN_ADALORA = {
+    # The schedule of pruning, and what it kept, which the factors' shapes tell.
+    *("target_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step", "rank_pattern"),
+    # LoRA's options, which PEFT accepts here and does not use.
+    *("r", "alpha_pattern", "use_rslora", "lora_bias"),
 }
 _PLAIN_INITIALISATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _CONVERTIBLE_INITIALISATIONS = ("pissa", "olora", "corda", "astra", "lora_ga")
@@ -129,19 +144,30 @@ class LoraConfig(BaseModel):
         return match is not None and int(match["layer"]) in ((layers,) if isinstance(layers, int) else layers)
 
 
+class AdaLoraConfig(LoraConfig):
+    """AdaLoRA trains B·diag(E)·A, and prunes entries of E. Its scale goes by the rank at which training began."""
+
+    init_r: PositiveInt = 12
+    lora_alpha: Annotated[FiniteFloat, Field(gt=0)] = 8
+
+
 def read_lora_config(path: Path) -> LoraConfig:
     """Refuses an adapter whose delta cannot be reproduced."""
     options = read_json(path)
-    if (kind := options.get("peft_type")) != "LORA":
-        raise InputError(f"{path}: `peft_type` is {json.dumps(kind)}, and only LORA can be read. {MERGE_IN_PEFT}")
+    kind = options.get("peft_type")
+    if kind not in ("LORA", "ADALORA"):
+        raise InputError(f"{path}: `peft_type` is {json.dumps(kind)}, not LORA or ADALORA. {MERGE_IN_PEFT}")
+    schema = AdaLoraConfig if kind == "ADALORA" else LoraConfig
+    if kind == "ADALORA":
+        options = {option: value for option, value in options.items() if option not in _WITHOUT_EFFECT_IN_ADALORA}
     _check_initialisation(path, options.get("init_lora_weights"))
     for option, value in options.items():
         is_set = value is not False and value not in (None, "", [], {})
-        if is_set and option not in LoraConfig.model_fields and option not in _WITHOUT_EFFECT:
+        if is_set and option not in schema.model_fields and option not in _WITHOUT_EFFECT:
             reason = _REFUSED.get(option, f"its effect on the weights is not reproduced. {MERGE_IN_PEFT}")
             raise InputError(f"{path}: `{option}` is set, and {reason}")
     try:
-        return LoraConfig.model_validate({key: value for key, value in options.items() if value not in (None, "")})
+        return schema.model_validate({key: value for key, value in options.items() if value not in (None, "")})
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(

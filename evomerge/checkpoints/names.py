@@ -22,7 +22,7 @@ Relation = Literal["declared", "base", "merged"]
 _FORMAT = 1
 _CONFIGS = ("config.json", "adapter_config.json")
 _MODEL_FILES = (*_CONFIGS, *COMPANIONS, "*.index.json", "model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
-_LOOSE_WEIGHTS = ("*.safetensors", "*.gguf", "*.pt", "*.pth")
+_LOOSE_WEIGHTS = ("*.safetensors", "*.gguf", "*.pt", "*.pth", "*.ckpt", "*.nemo")
 
 Stamp = tuple[int, int, int]
 

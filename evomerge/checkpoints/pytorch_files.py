@@ -46,11 +46,43 @@ _STORAGES = {
 _Storages = Callable[[str], torch.UntypedStorage]
 
 
-def read_pytorch(path: Path) -> tuple[dict[str, torch.Tensor], object]:
-    """The state dict, in its own order, and the `dims` that an OpenAI Whisper file has beside it."""
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    content, storages = _open_zip(path) if is_zip else _open_legacy(path)
+class _MappedFile(io.RawIOBase):
+    """Mapped bytes as a file, for `zipfile` and `pickle`. They may be one member of an archive."""
+
+    def __init__(self, mapped: torch.UntypedStorage) -> None:
+        self._content = torch.empty(0, dtype=torch.uint8).set_(mapped).numpy().data
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, len(self._content))[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._content[self._position : self._position + len(buffer)]
+        buffer[: len(chunk)] = chunk
+        self._position += len(chunk)
+        return len(chunk)
+
+
+def map_file(path: Path, start: int = 0, size: int | None = None) -> torch.UntypedStorage:
+    """The whole of it, or `size` bytes from `start`."""
+    mapped: Any = torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
+    return mapped if size is None else _part(mapped, start, size)
+
+
+def read_pytorch(mapped: torch.UntypedStorage, path: Path) -> tuple[dict[str, torch.Tensor], object]:
+    """The state dict, in its own order, and the `dims` that an OpenAI Whisper file has beside it.
+
+    `path` is what messages call the mapped file.
+    """
+    is_zip = _bytes(_part(mapped, 0, 2)) == b"PK"
+    content, storages = _open_zip(mapped, path) if is_zip else _open_legacy(mapped, path)
     tensors = {}
     for name, value in _state_dict(content, path).items():
         if (tensor := _tensor(value, storages)) is None:
@@ -79,7 +111,7 @@ def write_pytorch(
     with scratch.open("wb") as file:
         file.truncate(end)
     stream(checkpoint, {name: (scratch, offset) for name, offset in offsets.items()})
-    mapped, tensors = _map(scratch), {}
+    mapped, tensors = map_file(scratch), {}
     for name, offset in offsets.items():
         info = checkpoint.info(name)
         tensors[name] = torch.empty(0, dtype=info.dtype).set_(_part(mapped, offset, info.nbytes)).view(info.shape)
@@ -91,8 +123,8 @@ def write_pytorch(
     scratch.unlink()
 
 
-def _map(path: Path) -> Any:
-    return torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
+def _as_file(mapped: torch.UntypedStorage) -> io.BufferedReader:
+    return io.BufferedReader(_MappedFile(mapped))
 
 
 def _part(mapped: torch.UntypedStorage, start: int, size: int) -> Any:
@@ -101,9 +133,8 @@ def _part(mapped: torch.UntypedStorage, start: int, size: int) -> Any:
     return mapped[start : start + size]
 
 
-def _open_zip(path: Path) -> tuple[Any, _Storages]:
-    mapped = _map(path)
-    with zipfile.ZipFile(path) as archive:
+def _open_zip(mapped: torch.UntypedStorage, path: Path) -> tuple[Any, _Storages]:
+    with zipfile.ZipFile(_as_file(mapped)) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "constants.pkl" in entries or "data.pkl" not in entries:
         kind = "a TorchScript program" if "constants.pkl" in entries else "a zip archive that torch.save did not make"
@@ -118,7 +149,7 @@ def _open_zip(path: Path) -> tuple[Any, _Storages]:
                 lengths = struct.unpack("<HH", _bytes(_part(mapped, entry.header_offset + 26, 4)))
                 opened[name] = _part(mapped, entry.header_offset + 30 + sum(lengths), entry.file_size)
             else:
-                with zipfile.ZipFile(path) as archive:
+                with zipfile.ZipFile(_as_file(mapped)) as archive:
                     opened[name] = torch.UntypedStorage.from_buffer(archive.read(entry), dtype=torch.uint8)
         return opened[name]
 
@@ -127,10 +158,10 @@ def _open_zip(path: Path) -> tuple[Any, _Storages]:
     return load_inert(io.BytesIO(_bytes(record("data.pkl"))))[0], lambda key: record(f"data/{key}")
 
 
-def _open_legacy(path: Path) -> tuple[Any, _Storages]:
+def _open_legacy(mapped: torch.UntypedStorage, path: Path) -> tuple[Any, _Storages]:
     """Five pickles, the last of which lists the storages that follow, each after its length in elements."""
-    mapped, storages = _map(path), {}
-    with path.open("rb") as file:
+    storages = {}
+    with _as_file(mapped) as file:
         if load_inert(file)[0] != _LEGACY_MAGIC:
             raise InputError(f"{path}: this is a pickle that torch.save did not make. {_RESAVE}")
         _, _, (content, references), (keys, _) = (load_inert(file) for _ in range(4))

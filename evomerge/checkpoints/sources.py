@@ -10,7 +10,6 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import disable_progress_bars
 
 from evomerge.checkpoints.espnet_config import CONFIG_NAME
 from evomerge.checkpoints.hub import download
@@ -18,9 +17,9 @@ from evomerge.checkpoints.names import NAME, model_files, read_names
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _SMALL_FILES = ["*.json", "merges.txt"]
-_WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt", "*.gguf")
+_WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt", "*.gguf", "*.nemo")
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,12 @@ class Source:
         if self.repository and not os.path.exists(self.path / name):
             download(self.label, self.repository, revision=self.path.name, patterns=[escape(name)])
         return self.path / name if os.path.isfile(self.path / name) else None
+
+    def matching(self, pattern: str, fetch: bool = False) -> list[Path]:
+        """The folder's files with such names, but for hidden ones. With `fetch`, they are downloaded if need be."""
+        if fetch and self.repository:
+            download(self.label, self.repository, revision=self.path.name, patterns=[pattern])
+        return [path for path in sorted(self.path.glob(pattern)) if not path.name.startswith(".")]
 
 
 def locate(reference: str, folders: Sequence[Path]) -> str:
@@ -66,7 +71,7 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
     if parts := split_adapter(reference):
         return "+".join(locate(part, folders) for part in parts)
     remedy = "Correct the path, or give a hub id such as openai/whisper-tiny."
-    if _HUB_ID.fullmatch(reference) and not any(fnmatch(reference, pattern) for pattern in _WEIGHT_FILES):
+    if HUB_ID.fullmatch(reference) and not any(fnmatch(reference, pattern) for pattern in _WEIGHT_FILES):
         # Beside a folder of its owner's name, it is more likely a mistyped path, which is not sent to the hub.
         looks_local = any(os.path.isdir(folder / reference.partition("/")[0]) for folder in folders)
         if not looks_local or "@" in reference or source_at_hand(reference):
@@ -93,8 +98,7 @@ def open_source(reference: str) -> Source:
     if Path(reference).is_absolute():
         return Source(reference, Path(reference))
     repository, _, revision = reference.partition("@")
-    with disable_progress_bars():
-        return Source(reference, download(reference, repository, revision or None, _SMALL_FILES), repository)
+    return Source(reference, download(reference, repository, revision or None, _SMALL_FILES), repository)
 
 
 def source_at_hand(reference: str) -> Source | None:

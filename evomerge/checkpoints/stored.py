@@ -1,9 +1,11 @@
 """Checkpoints that lie in files: a model folder or a bare file of weights."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -15,29 +17,26 @@ from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.openai_whisper import transformers_config, transformers_names
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.spellings import standard, unwrapped
+from evomerge.checkpoints.tying import Home, Homes, find_ties, noted_ties, uneven_ties, with_first_names
 from evomerge.checkpoints.weight_files import WeightFile
+from evomerge.checkpoints.wrappers import as_transformers_loads, named_like
 from evomerge.errors import InputError
-
-
-class _Home(NamedTuple):
-    file: WeightFile
-    key: str
-    """The tensor's name in the file."""
-
-    spelling: str
-    """Its name in what is written from this checkpoint."""
-
-    def read(self) -> torch.Tensor:
-        return self.file.tensors[self.key]
+from evomerge.files import hash_values
 
 
 class StoredCheckpoint(Checkpoint):
-    """Its tensors have their standard names; `stored_as` keeps those of the files."""
+    """Its tensors have their standard names; `stored_as` keeps those of the files.
 
-    def __init__(self, source: Source) -> None:
+    `fellows` are the models that it is used with, as they stand when its tensors are first asked for. They show what a
+    trainer has put before its names, and which name of a tied tensor it has left out.
+    """
+
+    def __init__(self, source: Source, fellows: Sequence["StoredCheckpoint"] = (), is_base: bool = False) -> None:
         self.label = source.label
         self.folder = source.path if (source.path / "config.json").is_file() else None
         self.source = source
+        self._fellows = fellows
+        self._is_base = is_base
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -51,36 +50,24 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def ties(self) -> Mapping[str, str]:
-        homes, may_omit = self._homes, self.config.get("tie_word_embeddings", True)
-        ties = {
-            second: first
-            for second, first in TIED_NAMES.items()
-            if first in homes and (_equal(homes[second], homes[first]) if second in homes else may_omit)
-        }
-        # PyTorch files keep tied tensors as views of one storage.
-        owners: dict[object, str] = {}
-        for name in sorted(homes.keys() - ties.keys()):
-            if homes[name].file.format == "pytorch" and (tensor := homes[name].read()).numel():
-                owner = owners.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), name)
-                if owner != name:
-                    ties[name] = owner
-        return {second: ties.get(first, first) for second, first in ties.items()}
+        return find_ties(self._homes, TIED_NAMES | self._uneven_ties, self._may_tie)
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(dict.fromkeys(home.file.path for home in self._homes.values()))
+        return tuple(dict.fromkeys(file.path for file in self._files.values()))
 
     @cached_property
     def stored_as(self) -> Storage:
         spellings = {name: home.spelling for name, home in self._homes.items()}
-        espnet = None if self.folder else config_beside(self.source.path)
+        format = "openai" if self._is_openai else self._first.format
+        espnet = None if self.folder or format == "nemo" else config_beside(self.source.path)
         return Storage(
-            "openai" if self._is_openai else self._first.format,
-            self._first.path if self._first.format == "gguf" else None,
+            format,
+            self._first.path if format in ("gguf", "nemo") else None,
             spellings if list(spellings) != list(spellings.values()) else {},
             espnet.tokens if espnet else self._first.tokens,
             espnet,
-            {name: info.shape for name, info in self.tensors.items()} if espnet else {},
+            {name: info.shape for name, info in self.tensors.items()} if espnet or format == "nemo" else {},
         )
 
     def read(self, name: str) -> torch.Tensor:
@@ -89,12 +76,29 @@ class StoredCheckpoint(Checkpoint):
         return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
     def identity(self, name: str) -> str:
-        home = self._homes[self.ties.get(name, name)]
-        return f"{home.file.digest}:{home.key}"
+        return _identity(self._homes[self.ties.get(name, name)])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the files alone, so that a pin holds whichever models they are used with."""
+        homes = self._under(unwrapped(self._files))
+        ties = find_ties(homes, TIED_NAMES, may_omit=False)
+        return hash_values({name: _identity(homes[ties.get(name, name)]) for name in homes})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Once its names are settled, another process has no use for the fellows."""
+        return vars(self) | ({"_fellows": ()} if "_homes" in vars(self) else {})
+
+    @cached_property
+    def _files(self) -> Mapping[str, WeightFile]:
+        files = find_tensors(self.source)
+        if not files:
+            raise InputError(f"{self.label}: it holds no tensors. Name a model's weights.")
+        return files
 
     @property
     def _first(self) -> WeightFile:
-        return next(iter(self._homes.values())).file
+        return next(iter(self._files.values()))
 
     @property
     def _is_openai(self) -> bool:
@@ -102,21 +106,68 @@ class StoredCheckpoint(Checkpoint):
             return False
         return bool(transformers_names(set(unwrapped(self._first.tensors).values())))
 
+    @property
+    def _may_tie(self) -> bool:
+        return bool(self.config.get("tie_word_embeddings", True))
+
     @cached_property
-    def _homes(self) -> dict[str, _Home]:
-        files = find_tensors(self.source)
-        if not files:
-            raise InputError(f"{self.label}: it holds no tensors. Name a model's weights.")
-        bare = unwrapped(files)
+    def _homes(self) -> Homes:
+        pairs = self._uneven_ties
+        if any(name.startswith("model.decoder.layers.") for name in self._unwrapped):  # Whisper needs no fellow.
+            pairs = pairs | {"proj_out.weight": TIED_NAMES["proj_out.weight"]}
+        return with_first_names(self._unwrapped, pairs if self._may_tie else {})
+
+    @cached_property
+    def _uneven_ties(self) -> dict[str, str]:
+        return uneven_ties([self._unwrapped, *(fellow._unwrapped for fellow in self._readable_fellows())])
+
+    @cached_property
+    def _unwrapped(self) -> Homes:
+        guides = [fellow for fellow in self._readable_fellows() if fellow._rank < self._rank]
+        if self.folder:  # Only for one class of model must the names be the same.
+            kind = self.config.get("architectures")
+            guides = [fellow for fellow in guides if kind and fellow.config.get("architectures") == kind]
+        models = [fellow._unwrapped for fellow in sorted(guides, key=lambda fellow: fellow._rank)]
+        homes = self._under(self._bare_names)
+        names = named_like(homes, models)
+        return {
+            names[name]: home._replace(spelling=names[name]) if self.folder and names[name] != name else home
+            for name, home in homes.items()
+        }
+
+    @cached_property
+    def _bare_names(self) -> Mapping[str, str]:
+        """Each key without the wrappers that show in this model alone."""
+        return as_transformers_loads(self._files, self.config) if self.folder else unwrapped(self._files)
+
+    @cached_property
+    def _rank(self) -> tuple[bool, bool, float, str]:
+        """The first gives its names to the others: a model folder, else the base, else the least wrapped."""
+        is_bare = self.folder is None
+        return is_bare, is_bare and not self._is_base, _depth(self._bare_names.values()), self.label
+
+    def _readable_fellows(self) -> list["StoredCheckpoint"]:
+        readable = []
+        for fellow in self._fellows:
+            # A hub model may be named for its tokenizer alone, so a folder does not have it downloaded.
+            is_at_hand = fellow._is_base or not (self.folder and fellow.source.repository)
+            if fellow is not self and is_at_hand:
+                with suppress(InputError):  # It is refused if its own tensors are asked for.
+                    _ = fellow._rank
+                    readable.append(fellow)
+        return readable
+
+    def _under(self, bare: Mapping[str, str]) -> Homes:
         names = standard(dict.fromkeys(bare.values()))
         # Transformers would find no weights under a wrapper's prefix, so only a bare file keeps it.
-        homes = {names[bare[key]]: _Home(file, key, bare[key] if self.folder else key) for key, file in files.items()}
-        for second, first in TIED_NAMES.items():
-            # Of two tied tensors, safetensors' `save_model` may keep the second, and notes that in the metadata.
-            if first not in homes and second in homes and homes[second].file.metadata.get(first) == second:
-                homes[first] = homes[second]._replace(spelling=first)
-        return homes
+        spellings = bare if self.folder else {key: key for key in bare}
+        homes = {names[bare[key]]: Home(file, key, spellings[key]) for key, file in self._files.items()}
+        return with_first_names(homes, noted_ties(homes))
 
 
-def _equal(a: _Home, b: _Home) -> bool:
-    return a.file.info(a.key) == b.file.info(b.key) and torch.equal(a.read(), b.read())
+def _identity(home: Home) -> str:
+    return f"{home.file.digest}:{home.key}"
+
+
+def _depth(names: Collection[str]) -> float:
+    return fmean(name.count(".") for name in names)

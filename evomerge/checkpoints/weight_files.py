@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from evomerge.checkpoints.checkpoint import Format, TensorInfo
-from evomerge.checkpoints.pytorch_files import read_pytorch
+from evomerge.checkpoints.nemo_archives import is_archive, read_nemo
+from evomerge.checkpoints.pytorch_files import map_file, read_pytorch
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_file, staged
 
@@ -38,7 +39,7 @@ class _Content:
 
 
 class WeightFile:
-    """A safetensors, PyTorch or GGUF file, known by its first bytes.
+    """A safetensors, PyTorch, GGUF or NeMo file, known by its first bytes.
 
     Opening it maps the weights without reading them, and runs no pickled code. Names are as in the file.
     """
@@ -67,7 +68,7 @@ class WeightFile:
 
     @property
     def tokens(self) -> tuple[str, ...]:
-        """The vocabulary of a GGUF file."""
+        """The vocabulary of a GGUF or NeMo file."""
         return self._content.tokens
 
     def info(self, name: str) -> TensorInfo:
@@ -87,7 +88,7 @@ class WeightFile:
             return self._open()
         except FileNotFoundError:
             raise InputError(f"{self.path}: this weight file is missing. {_AGAIN}") from None
-        except InputError:
+        except (InputError, RunError):
             raise
         except Exception as error:  # Damaged bytes can make these parsers raise nearly anything.
             cause = str(error).partition("\n")[0] or type(error).__name__
@@ -95,7 +96,7 @@ class WeightFile:
 
     def _open(self) -> _Content:
         with self.path.open("rb") as file:
-            start = file.read(32)
+            start = file.read(512)
         for signatures, message in _LOOKALIKES.items():
             if start.startswith(signatures):
                 raise InputError(f"{self.path}: {message}")
@@ -109,9 +110,12 @@ class WeightFile:
                 tensors = {name: opened.get_tensor(name) for name in sorted(opened.keys())}
                 return _Content("safetensors", tensors, metadata=opened.metadata() or {})
         if start.startswith((b"PK", b"\x80")):
-            tensors, dims = read_pytorch(self.path)
+            tensors, dims = read_pytorch(map_file(self.path), self.path)
             return _Content("pytorch", tensors, dims=dims)
-        raise ValueError("it is not safetensors, PyTorch or GGUF" if start else "it is empty")
+        if is_archive(start):
+            tensors, tokens = read_nemo(self.path)
+            return _Content("nemo", tensors, tokens=tokens)
+        raise ValueError("it is not safetensors, PyTorch, GGUF or NeMo" if start else "it is empty")
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""

@@ -13,7 +13,7 @@ from evomerge.reporting.tables import TextTable
 
 app = typer.Typer()
 
-_Out = Annotated[Path, Argument(help="A folder, or one .safetensors, .pt, .pth or .gguf file.")]
+_Out = Annotated[Path, Argument(help="A folder, or one .safetensors, .pt, .pth, .gguf or .nemo file.")]
 _ShardSize = Annotated[float, Option(help="The largest file in a folder, in GiB.")]
 _Strict = Annotated[bool, Option("--strict", help="Write nothing if the weights or the transcripts look broken.")]
 
@@ -23,7 +23,7 @@ def merge(
     recipe: Annotated[Path, Argument(help="The recipe file.")],
     out: _Out,
     format: Annotated[
-        str | None, Option(help="safetensors, pytorch, openai or gguf. [default: by OUT and the reference model]")
+        str | None, Option(help="safetensors, pytorch, openai, gguf or nemo. [default: by OUT and the reference model]")
     ] = None,
     max_shard_gib: _ShardSize = 5.0,
     data: Annotated[

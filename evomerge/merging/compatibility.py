@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from evomerge.checkpoints.adapter_keys import is_factor
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.depths import DEPTH_KEYS
 from evomerge.checkpoints.layout import is_training_aid
@@ -73,11 +74,13 @@ class ModelCompatibilityAnalyzer:
 
     def check_tensors(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
         if (reference, reference) not in self._fitting:
+            _check_whole(reference)
             _check_unquantised(reference)
             if not isinstance(reference, View):
                 self._fitting.add((reference, reference))
         for model in models:
             if model is not reference and (reference, model) not in self._fitting:
+                _check_whole(model)
                 _check_tensors(reference, model)
                 _check_unquantised(model)
                 if not isinstance(reference, View) and not isinstance(model, View):  # A view serves one recipe.
@@ -113,6 +116,21 @@ def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
             raise InputError(
                 f"{model.label} has another vocabulary: token {row} is {token!r}, but in {reference.label} it is "
                 f"{repr(ours[row]) if row in ours else 'unused'}. {_BY_TOKEN}"
+            )
+
+
+def _check_whole(model: Checkpoint) -> None:
+    """What a trainer saves may be only the makings of the weights."""
+    for name, info in model.tensors.items():
+        if is_factor(name):
+            raise InputError(
+                f"{model.label} holds LoRA factors, such as {name}, but nothing that gives their scale. "
+                "Put the adapter's adapter_config.json beside the weights, or save the model after `merge_and_unload`."
+            )
+        if info.shape == (0,) and name.endswith("weight"):
+            raise InputError(
+                f"{model.label} has no values for {name}, as in a model that DeepSpeed's ZeRO-3 or FSDP has split. "
+                "Gather the weights, with zero_to_fp32.py or a full state dict, and name the result."
             )
 
 

@@ -9,12 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import WhisperForConditionalGeneration
 
+from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
 from evomerge.checkpoints.sources import open_source
 from evomerge.checkpoints.stored import StoredCheckpoint
 from evomerge.errors import InputError
+from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.tensors.engine import fixed_order
-from tiny import edit_json, save_whisper
+from tiny import WHISPER, edit_json, save_whisper
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern keys")
 
@@ -186,7 +188,6 @@ def test_an_adapter_from_an_early_release_is_read(base, plain, adapter):
 
 
 REFUSED = [
-    ("peft_type", "ADALORA"),
     ("peft_type", "IA3"),
     *(("init_lora_weights", m) for m in ("pissa_niter_4", "OLoRA", "corda", "astra", "lora_ga", "loftq", "future")),
     ("alora_invocation_tokens", [1]),
@@ -331,3 +332,65 @@ def test_it_pickles_without_its_tensors(base, plain):
     assert b"_rebuild_tensor" not in pickled
     copy = pickle.loads(pickled)
     assert all(torch.equal(copy.read(name), tensor) for name, tensor in expected.items())
+
+
+def adalora(base, pruning_steps, **options):
+    torch.manual_seed(1)
+    schedule = {"init_r": 4, "target_r": 1, "tinit": 0, "tfinal": 1, "total_step": 4, "deltaT": 1}
+    config = peft.AdaLoraConfig(**schedule, lora_alpha=7, target_modules=["q_proj", "fc1"], **options)
+    model = peft.get_peft_model(load_model(base), config)
+    train(model)
+    for step in range(pruning_steps):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn(parameter.shape) if parameter.requires_grad else None
+        model.base_model.update_and_allocate(step)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("steps", "options"),
+    [(0, {}), (4, {}), (4, {"modules_to_save": ["fc2"], "bias": "all"}), (0, {"use_rslora": True, "r": 2})],
+)
+def test_adalora_has_the_bits_of_pefts_merge(base, tmp_path, steps, options):
+    adalora(base, steps, **options).save_pretrained(tmp_path)
+    ranks = {len(tensor) for key, tensor in load_file(tmp_path / WEIGHTS).items() if key.endswith("lora_E")}
+    assert {0, 1} <= ranks if steps else ranks == {4}
+    assert_equals_peft(base, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("base_model.", "module.base_model."),
+        ("base_model.", "net._orig_mod.base_model."),
+        ("base_model.model.", "base_model.model._orig_mod."),
+        (".layers.1.", ".layers.1._fsdp_wrapped_module._checkpoint_wrapped_module."),
+        ("base_model.model.", ""),
+    ],
+)
+def test_an_adapter_under_a_wrapper_is_the_same_adapter(base, plain, adapter, old, new):
+    edit_weights(adapter, lambda held: {key.replace(old, new, 1): tensor for key, tensor in held.items()})
+    ours, expected = open_adapter(base, adapter), open_adapter(base, plain)
+    assert all(torch.equal(ours.read(name), expected.read(name)) for name in expected.tensors)
+
+
+@pytest.mark.parametrize("kind", ["lora", "adalora"])
+def test_a_trainers_state_of_an_adapted_model_needs_the_adapters_config_beside_it(base, tmp_path, kind):
+    config = peft.LoraConfig(r=2, target_modules=["fc1"], use_dora=True, modules_to_save=["encoder_attn", "proj_out"])
+    model = adalora(base, 4) if kind == "adalora" else peft.get_peft_model(load_model(base), config, "french")
+    train(model)
+    file = tmp_path / "last.ckpt"
+    torch.save({"state_dict": model.state_dict(prefix="net.")}, file)
+    with pytest.raises(InputError, match=r"holds LoRA factors.*adapter_config\.json"):
+        ModelCompatibilityAnalyzer().check(ModelLoader()(str(base)), [ModelLoader()(str(file))])
+    model.active_peft_config.save_pretrained(tmp_path)
+    ours, expected = ModelLoader(str(base))(str(file)), model.merge_and_unload().state_dict()
+    torch.testing.assert_close({name: ours.read(name) for name in ours.names}, dict(expected))
+
+
+def test_an_adapter_of_another_hub_model_is_refused_though_that_is_not_at_hand(adapter):
+    edit_json(adapter / CONFIG, base_model_name_or_path="someone/whisper-tiny-french")
+    with pytest.raises(InputError, match="another repository"):
+        ModelLoader(WHISPER)(str(adapter))
+    edit_json(adapter / CONFIG, base_model_name_or_path="models/whisper-tiny")
+    assert isinstance(ModelLoader(WHISPER)(str(adapter)), LoraCheckpoint)

@@ -161,7 +161,7 @@ def test_what_is_not_one_dense_state_dict_is_refused(tmp_path, content, message)
         (b"", "empty"),
         (b"lmgg" + bytes(60), "whisper.cpp"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"<!DOCTYPE html>", "not safetensors, PyTorch or GGUF"),
+        (b"<!DOCTYPE html>", "not safetensors, PyTorch, GGUF or NeMo"),
         (pickle.dumps({"w": [1.0]}), "torch.save did not make"),
     ],
 )
