@@ -9,7 +9,7 @@ from evomerge.documents import Keys, Mistake
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.calibration import Calibration
 from evomerge.merging.rules import Rule, parse_rules, value_for
-from evomerge.strategies.parameters import Parameter, Value
+from evomerge.strategies.parameters import RESTRAIN, Parameter, Value
 from evomerge.strategies.strategy import MergeStrategy, Settings
 
 Rules = Mapping[str, Sequence[Rule]]
@@ -100,6 +100,7 @@ def make_block(
     entries: Sequence[tuple[str, Level]],
     inner: Sequence[Level],
     top: Level,
+    format: int,
 ) -> Block:
     """`inner` are the levels between the models' entries and the top: a slice's, if it is one, and then a module's."""
     keys, shared = inner[0].keys, [*inner, top]
@@ -138,13 +139,15 @@ def make_block(
         layers[base] = next(iter(layers.values()))
 
     given = {name for level in (*(level for _, level in entries), *shared) for name in level.parameters}
-    per_model = [parameter for parameter in strategy.parameters if parameter.per_model]
+    # Leaving it out, and not just off, keeps the identities under which such a recipe's scores are stored.
+    parameters = [p for p in strategy.parameters if format > 1 or p.name in given or p is not RESTRAIN]
+    per_model = [parameter for parameter in parameters if parameter.per_model]
     return Block(
         strategy,
         base if has_origin else None,
         tuple(models),
         tuple({p.name: _rules(p, [level, *shared]) for p in per_model} for level in models.values()),
-        {p.name: _rules(p, shared) for p in strategy.parameters if not p.per_model},
+        {p.name: _rules(p, shared) for p in parameters if not p.per_model},
         tuple(level.calibration for level in models.values()),
         module,
         layers,

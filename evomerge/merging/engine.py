@@ -18,6 +18,7 @@ from evomerge.errors import InputError
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.merging.conforming import conformed, freedoms
 from evomerge.merging.heads import HeadFitter
+from evomerge.merging.listing import with_base_listed
 from evomerge.merging.matching import LayerMatcher
 from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
 from evomerge.merging.recipe import Recipe
@@ -58,6 +59,7 @@ class MergeEngine:
 
         A refit is checked, but has an effect only once it names its `corrections`.
         """
+        recipe = with_base_listed(recipe, self._resolve)
         blocks = recipe.blocks()
         named = [name for block in blocks.values() for name in block.sources]
         if recipe.vocabulary:

@@ -47,7 +47,7 @@ class FileMerge:
         self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
         planned = self._engine.build(unfitted.recalibrated(lambda *_: None))
-        self.inputs, self.doubts = planned.files, doubts(recipe, planned, load)
+        self.inputs, self.doubts = planned.files, doubts(recipe, load)
         self._sets: dict[str, CalibrationSet] = {}
         recipe.recalibrated(self._open_audio)
         if recipe.refit and not recipe.refit.corrections:

@@ -214,8 +214,8 @@ class Recipe(Section):
 
     unsupported: ClassVar[Mapping[str, str]] = {"chat_template": "Remove it: the template comes with the tokenizer."}
 
-    format: Literal[1] = 1
-    """The version of this format."""
+    format: Literal[1, 2] = 2
+    """The version of this format. In 1, `restrain` is off and `linear` averages only the models that it lists."""
 
     merge_method: MethodName | None = None
     """`evomerge methods` lists them."""
@@ -334,12 +334,12 @@ class Recipe(Section):
                     (entry.model, Level((*keys, "models", index), entry.parameters, entry.calibration))
                     for index, entry in enumerate(module.models)
                 ]
-                blocks[part] = make_block(strategies[part], part, base, entries, [level], top)
+                blocks[part] = make_block(strategies[part], part, base, entries, [level], top, self.format)
             for number, piece in enumerate(module.slices or ()):
                 own = Level((*keys, "slices", number), piece.parameters)
                 entries = self._sources(piece, own.keys)
                 blocks[part, number] = make_block(
-                    strategies[part], part, piece.base_model or base, entries, [own, level], top
+                    strategies[part], part, piece.base_model or base, entries, [own, level], top, self.format
                 )
         return blocks
 

@@ -57,7 +57,8 @@ class Candidate:
 
 
 def _alone(model: str, reference: str, out_dtype: str | None) -> Recipe:
-    content = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [model], "out_dtype": out_dtype}
+    entry = {"model": model, "parameters": {"weight": 1}}
+    content = {"merge_method": "linear", "models": [entry], "out_dtype": out_dtype}
     return Recipe.parse({**content, "base_model": BASE, "reference": reference})
 
 
@@ -179,7 +180,7 @@ class Problem:
             **{f"space.{key}": value for key, value in study.space.model_dump().items()},
             **{f"groups.{name}": group.model_dump() for name, group in study.groups.items()},
             "search.objectives": self.options.objectives,
-            "search.start_from": [hash_values(recipe.content()) for recipe in self._own_recipes.values()] or None,
+            "search.start_from": [hash_values(r.content() | {"format": 1}) for r in self._own_recipes.values()] or None,
             decoder: self.evaluator.fingerprint,
         }
         for name, keys in self._model_keys().items():
@@ -286,8 +287,12 @@ class Problem:
     def _merged(
         self, method: str, models: list[str], dtype: str | None, calibrated: Collection[str] = (), **parameters: float
     ) -> Recipe:
-        entries = [{"model": m, "calibration": {"statistics": m} if m in calibrated else None} for m in models]
-        content = {"merge_method": method, "base_model": BASE, "parameters": {"weight": 1, **parameters}}
+        # Each has its own weight, since one for all would bring the base into the soup.
+        entries = [
+            {"model": m, "parameters": {"weight": 1}, "calibration": {"statistics": m} if m in calibrated else None}
+            for m in models
+        ]
+        content = {"merge_method": method, "base_model": BASE, "parameters": parameters}
         headless = all(borrows_head(self.checkpoints[name], self.reference) for name in models)
         listed = {"modules": {"encoder": {"models": entries}}} if self._heads.kept or headless else {"models": entries}
         return self._finished(Recipe.parse({**content, **listed}), dtype)

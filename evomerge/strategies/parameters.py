@@ -56,3 +56,5 @@ class Parameter:
 
 
 LAMBDA = Parameter("lambda", "scale of the merged task vector", 1.0, search=SearchRange(0.3, 1, 2))
+RESTRAIN = Parameter("restrain", "depart from the published rule for parents that it would ruin", True)
+"""A recipe of format 1 has it only if it gives it."""

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from evomerge.errors import InputError
 from evomerge.strategies.interpolation import NEGLIGIBLE, SHARE, check_sum, shares
-from evomerge.strategies.parameters import LAMBDA, Parameter, SearchRange
+from evomerge.strategies.parameters import LAMBDA, RESTRAIN, Parameter, SearchRange
 from evomerge.strategies.parents import Chunk, Parents
 from evomerge.strategies.strategy import MergeStrategy, Settings
 
 _COLLINEAR = 0.9995
+_BACKWARDS = -0.5
+"""Independent task vectors give Model Stock a ratio near 0. Below this one they conflict, and it has no bound."""
+
 _T = Parameter("t", "0 gives the first model, 1 the second", limits=(0, 1), search=SearchRange(0, 0.5, 1))
 
 
@@ -31,8 +34,12 @@ def slerp_factors(aa: Tensor, ab: Tensor, bb: Tensor, t: float) -> tuple[Tensor,
 
 
 def along(a: Tensor, b: Tensor, axis: int) -> Tensor:
-    """Inner products in float64. Unlike `sum`, `cumsum` adds in one order, whatever the other axes hold."""
-    return (a.double() * b.double()).cumsum(axis).narrow(axis, -1, 1)
+    """Inner products in float64, added in one order whatever the other axes hold.
+
+    `sum` promises that on no device, and `cumsum` only on the CPU.
+    """
+    products = a.double() * b.double()
+    return products.cpu().cumsum(axis).narrow(axis, -1, 1).to(products.device)
 
 
 class Slerp(MergeStrategy):
@@ -187,6 +194,7 @@ class ModelStock(MergeStrategy):
     parameters = (
         Parameter("filter_wise", "one ratio for each vector of the last axis", False),
         Parameter("clip", "never go backwards where the task vectors oppose each other", False, in_search=True),
+        RESTRAIN,
         replace(LAMBDA, search=SearchRange(0.5, 1, 2)),
     )
 
@@ -200,6 +208,7 @@ class ModelStock(MergeStrategy):
             cosines = [(product / scale).clamp(-1, 1) for product, scale in zip(mixed, scales, strict=True)]
             c = sum(cosines[1:], cosines[0]) / len(pairs)
             t = torch.where((divisor := 1 + (count - 1) * c).abs() >= 1e-6, count * c / divisor, 0)
+            t = torch.where(t < _BACKWARDS, 0, t) if settings.shared.get("restrain") else t
             return (t.clamp(0, 1) if settings.shared["clip"] else t) * settings.shared["lambda"] / count
 
         def by_vector(chunk: Chunk) -> Tensor:

@@ -46,13 +46,16 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return result
 
 
-def leading(matrix: Tensor, count: int, cutoff: float, scale: float | None = None) -> Triplets:
-    """At most `count`. Directions no longer than `cutoff` times `scale`, or the longest, are arbitrary and left out."""
+def leading(matrix: Tensor, count: int, cutoff: float, scale: float | None = None, noise: float = 0.0) -> Triplets:
+    """At most `count`, without the arbitrary directions.
+
+    Those are no longer than `noise`, or than `cutoff` times `scale`, which by default is the longest.
+    """
     if len(matrix) < matrix.shape[1]:
-        v, s, u, spectrum = leading(matrix.T, count, cutoff, scale)
+        v, s, u, spectrum = leading(matrix.T, count, cutoff, scale, noise)
         return Triplets(u, s, v, spectrum)
     spectrum, v = _right_side(matrix)
-    kept = min(count, int((spectrum > cutoff * (scale or spectrum[0])).sum()))
+    kept = min(count, int(((spectrum > cutoff * (scale or spectrum[0])) & (spectrum > noise)).sum()))
     s, v = spectrum[:kept], v[:, :kept]
     return Triplets(product(matrix, v / s), s, v.to(matrix.dtype).contiguous(), spectrum)
 
@@ -74,6 +77,11 @@ def polar(matrix: Tensor) -> Tensor:
     return with_spectrum(matrix, lambda s: (s > 1e-6 * s[0]).to(s.dtype))
 
 
+def shrunk(matrix: Tensor) -> Tensor:
+    """Like `polar` in the directions that several unit columns share. Those in which they differ are not stretched."""
+    return with_spectrum(matrix, lambda s: s.clamp(max=1))
+
+
 def newton_schulz(matrix: Tensor) -> Tensor:
     """Near `polar`, but damps directions that the matrix hardly spans.
 
@@ -89,13 +97,40 @@ def newton_schulz(matrix: Tensor) -> Tensor:
     return with_spectrum(matrix, iterate)
 
 
+def singular_values(matrix: Tensor) -> Tensor:
+    """Largest first, in float64."""
+    gram = _gram(matrix.T if len(matrix) < matrix.shape[1] else matrix)
+    with fixed_order():
+        return torch.linalg.eigvalsh(gram).flip(0).clamp(min=0).sqrt()
+
+
+def rounding_noise(weights: Tensor) -> float:
+    """A bound on the singular values of the error that storing this matrix has made.
+
+    The precision is read from the values, since weights that were once saved in 16 bits are often widened again. An
+    entry's error has a deviation of a fifth of eps times its size, and a third allows for two roundings. Independent
+    errors have a spectral norm near that of their longest row plus that of their longest column.
+    """
+    exact_in = (half for half in (torch.bfloat16, torch.float16) if torch.equal(weights.to(half).to(weights), weights))
+    eps = torch.finfo(next(exact_in, weights.dtype)).eps
+    with fixed_order():
+        longest = [torch.linalg.vector_norm(weights, dim=axis).max() for axis in (0, 1)]
+    return eps / 3 * float(sum(longest))
+
+
 def _right_side(tall: Tensor) -> tuple[Tensor, Tensor]:
     """s and V, in float64."""
+    gram = _gram(tall)
+    with fixed_order():
+        values, vectors = torch.linalg.eigh(gram)
+    return values.flip(0).clamp(min=0).sqrt(), vectors.flip(1)
+
+
+def _gram(tall: Tensor) -> Tensor:
     gram = tall.new_zeros((tall.shape[1],) * 2, dtype=torch.float64)
     with fixed_order():
         for rows in tall.split(_ROWS):
             wide = rows.double()
             for first in range(0, len(gram), _PANEL):  # The lower triangle is all that `eigh` reads.
                 gram[first:, first : first + _PANEL].addmm_(wide[:, first:].T, wide[:, first : first + _PANEL])
-        values, vectors = torch.linalg.eigh(gram)
-    return values.flip(0).clamp(min=0).sqrt(), vectors.flip(1)
+    return gram

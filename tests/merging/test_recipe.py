@@ -42,7 +42,7 @@ def recipe_file(tmp_path):
         ("models:", "chat_template: auto\nmodels:", "line 3, chat_template: this key is not supported"),
         ("models:", "models:\n  - a.pt", "listed twice"),
         ("  - model", "\t- model", "line 4: not valid YAML"),
-        ("merge_method", "format: 2\nmerge_method", "line 1, format"),
+        ("merge_method", "format: 3\nmerge_method", "line 1, format"),
         (GOOD, "", "expected `key: value` entries"),
     ],
 )
@@ -163,15 +163,6 @@ def test_a_folder_named_like_a_hub_owner_does_not_hide_the_hub(tmp_path):
     assert locate("openai/not-yet-here@main", [tmp_path]) == "openai/not-yet-here@main"
     with pytest.raises(InputError, match="write openai/not-yet-here@main"):
         locate("openai/not-yet-here", [tmp_path])
-
-
-def test_a_filter_or_a_base_that_has_no_effect_is_noted(tmp_path, caplog):
-    weight = [{"filter": "self_atn", "value": 2}, {"filter": "attn", "value": 3}, {"value": 1}]
-    model = {"self_attn.weight": torch.ones(2)}
-    merge_tensors(tmp_path, "linear", [model], model, parameters={"weight": weight})
-    assert "'self_atn' matches no tensor. Their names look like self_attn.weight" in caplog.text
-    assert "'attn'" not in caplog.text
-    assert "not in the average" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn])

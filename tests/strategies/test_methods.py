@@ -218,10 +218,21 @@ def test_sce_weights_gentle_fine_tunes_only_without_the_floor(parameters, expect
     assert merged["w"].item() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("clip", "expected"), [(False, [-0.6, -1.2]), (True, [0, 0])])
-def test_model_stock_goes_backwards_unless_clipped(clip, expected, tmp_path):
-    merged = merge_tensors(tmp_path, "model_stock", [row(1, 0), row(-0.6, 0.8)], row(0, 0), parameters={"clip": clip})
-    assert merged["w"].tolist() == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("cosine", "recipe", "ratio"),
+    [
+        (-0.6, {}, 0),
+        (-0.6, {"parameters": {"filter_wise": True}}, 0),
+        (-0.6, {"parameters": {"restrain": False}}, -3),
+        (-0.6, {"format": 1}, -3),
+        (-0.04, {}, -1 / 12),
+        (-0.04, {"parameters": {"clip": True}}, 0),
+    ],
+)
+def test_model_stock_keeps_the_base_where_the_task_vectors_conflict(cosine, recipe, ratio, tmp_path):
+    models = [row(1, 0), row(cosine, math.sqrt(1 - cosine**2))]
+    merged = merge_tensors(tmp_path, "model_stock", models, row(0, 0), **recipe)
+    assert torch.allclose(merged["w"], ratio * (models[0]["w"] + models[1]["w"]) / 2, atol=1e-6)
 
 
 def test_karcher_of_two_is_slerp_by_their_weights(tmp_path):
