@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from evomerge.errors import InputError
-from evomerge.files import staged
+from evomerge.files import read_text, staged, write_text
 from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.reporting.page import write_report
 from evomerge.searching.exporting import export_trials
@@ -65,7 +65,7 @@ def demo(out: str | Path = DEMO_FOLDER, *, on_progress: Callable[[Progress], Non
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         with staged(out / "data") as data:
             shutil.copytree(_DEMO_DATA, data, ignore=shutil.ignore_patterns(study.name), copy_function=shutil.copyfile)
-        shutil.copyfile(_DEMO_DATA / study.name, study)
+        write_text(study, read_text(_DEMO_DATA / study.name))
     elif not (study.is_file() and (out / "data" / "experts").is_dir()):
         raise InputError(f"{out} already holds something other than the demo. Choose a new folder with --out.")
     return search(study, out, on_progress=on_progress)

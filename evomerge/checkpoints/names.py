@@ -66,7 +66,9 @@ class Origin(BaseModel):
     """The SHA-256 of its weight files, where they are known."""
 
 
-class Entry(BaseModel):
+class Entry(BaseModel, extra="allow"):
+    """Keys that a user has added are kept."""
+
     reference: str
     """Located, with hub ids pinned to a commit."""
 

@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from evomerge.checkpoints.espnet_config import CONFIG_NAME, format_config, read_config
+from evomerge.checkpoints.espnet_config import config_beside, format_config
 from evomerge.checkpoints.sentencepiece_models import without_training_data
 from evomerge.checkpoints.sources import split_adapter
 from evomerge.checkpoints.views import as_companion
@@ -34,7 +34,11 @@ def public_name(reference: str) -> str:
 
 def last_name(path: str) -> str:
     """Of a path from any system, with `user` for the user's own name."""
-    name = re.split(r"[/\\]" if PureWindowsPath(path).drive else "/", path.rstrip("/"))[-1]
+    is_posix = path.startswith("/") and not path.startswith("//")
+    return without_user((PurePosixPath if is_posix else PureWindowsPath)(path).name or "unnamed")
+
+
+def without_user(name: str) -> str:
     for user in filter(None, (os.environ.get("USER"), os.path.basename(os.path.expanduser("~")))):
         name = re.sub(rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "user", name, flags=re.IGNORECASE)
     return name
@@ -53,8 +57,8 @@ def remove_private(folder: Path) -> None:
         public = _shortened(content, drop=_is_private)
         if public != content:
             file.write_bytes(as_companion(public))
-    if (folder / CONFIG_NAME).exists():
-        (folder / CONFIG_NAME).write_bytes(format_config(_public_espnet(read_config(folder / CONFIG_NAME).content)))
+    if espnet := config_beside(folder):
+        espnet.path.write_bytes(format_config(_public_espnet(espnet.content)))
     for file in folder.glob("*.model"):
         file.write_bytes(without_training_data(file.read_bytes()))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from huggingface_hub import EvalResult
 
-from evomerge.checkpoints.private import is_known_hub_id, last_name
+from evomerge.checkpoints.private import is_known_hub_id, last_name, without_user
 from evomerge.merging.model_card import TASK, Scores, literal, table, yaml_block
 from evomerge.store.run_folder import RunRecord
 from evomerge.store.summary import Split, SplitResult, Summary
@@ -66,16 +66,18 @@ def _public(key: str, value: object) -> object:
     return value if is_choice or value is None or isinstance(value, int | float) else "not shown"
 
 
-def _baseline_name(name: str, summary: Summary) -> str:
+def _baseline_name(name: str) -> str:
     """A study may list a baseline by its path alone."""
-    return name if name in summary.parents or is_known_hub_id(name) else last_name(name)
+    if is_known_hub_id(name):
+        return name
+    return last_name(name) if "/" in name else without_user(name)
 
 
 def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
     results = [("**This model**", own)]
     for name, baseline in summary.baselines.items():
         if result := getattr(baseline, split):
-            results.append((literal(_baseline_name(name, summary)), result))
+            results.append((literal(_baseline_name(name)), result))
     yield table(
         ["Errors, %", *(f"{literal(domain)} {summary.metrics[domain].upper()}" for domain in own.domains), "Mean"],
         [

@@ -13,7 +13,7 @@ from evomerge.checkpoints.names import NAME, Entry, Kind, Names, Origin, Relatio
 from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.sources import locate, split_adapter
 from evomerge.errors import InputError, suggest
-from evomerge.files import hash_values, make_folder, write_json
+from evomerge.files import hash_values, make_folder, read_json, write_json
 from evomerge.store.model_entries import describe
 
 
@@ -92,7 +92,8 @@ class ModelRegistry:
         make_folder(path.parent)
         with FileLock(path.with_suffix(".lock")):
             yield (entries := read_names())
-            write_json(path, Names(models=dict(sorted(entries.items()))).model_dump())
+            stored = read_json(path) if path.exists() else {}
+            write_json(path, stored | Names(models=dict(sorted(entries.items()))).model_dump())
 
 
 def _check_free(name: str, entries: Mapping[str, Entry], overwrite: bool) -> None:

@@ -1,4 +1,5 @@
 import csv
+import shutil
 import signal
 
 import pytest
@@ -76,6 +77,25 @@ def test_a_search_and_a_comparison_keep_to_their_own_folders(compared, study):
         evomerge.search(study, study.parent / "out")
     with pytest.raises(InputError, match="compar"):
         evomerge.report(study.parent / "out")
+
+
+def test_a_folder_with_recipes_of_its_own_is_refused_before_any_work(study, tmp_path):
+    (tmp_path / "recipes").mkdir()
+    with pytest.raises(InputError, match="recipes exists"):
+        evomerge.compare(study, tmp_path, methods="ties", trials=0)
+
+
+def test_fewer_methods_leave_no_stale_recipe_and_lose_no_edit(compared, study, tmp_path):
+    recipes = shutil.copytree(study.parent / "out", tmp_path / "out") / "recipes"
+    for name in ("ties.yaml", "linear.yaml", "notes.txt"):
+        (recipes / name).write_text(name)
+    evomerge.compare(study, recipes.parent, methods="ties", trials=0)
+    assert evomerge.Recipe.load(recipes / "ties.yaml").pins.device == "cpu"
+    assert {file.name: file.read_text() for file in recipes.iterdir() if file.name != "ties.yaml"} == {
+        "ties.earlier-1.yaml": "ties.yaml",
+        "linear.earlier-1.yaml": "linear.yaml",
+        "notes.txt": "notes.txt",
+    }
 
 
 def test_an_unknown_method_is_refused_before_any_work(study, tmp_path):

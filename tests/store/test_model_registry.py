@@ -164,6 +164,16 @@ soup
     assert json.loads(cli("models", "list", "--json")[1])[2] == shown
 
 
+def test_keys_that_a_user_adds_to_the_registry_stay():
+    evomerge.add_model("first", bare("first", 0))
+    content = json.loads(names_path().read_text()) | {"team": "speech"}
+    content["models"]["first"]["licence"] = "MIT"
+    names_path().write_text(json.dumps(content))
+    evomerge.add_model("second", bare("second", 1))
+    content = json.loads(names_path().read_text())
+    assert (content["team"], content["models"]["first"]["licence"]) == ("speech", "MIT")
+
+
 def test_a_name_given_to_other_weights_is_no_longer_the_parent():
     evomerge.add_model("start", base := bare("base", 0))
     evomerge.add_model("tuned", bare("a"), parents=["start"])
