@@ -57,8 +57,10 @@ def test_a_calibrated_and_heard_merge_tells_nothing_and_still_loads(family, proj
     edit_json(a / "preprocessor_config.json", cache_dir=r"C:\Users\mallory\cache")
     edit_json(a / "generation_config.json", max_length=8, origin={"runs": [f"{project}/fr"]})
     clips = str(save_clips(project / "speaker-17.jsonl", ["born third of may"] * 2, speaker="speaker-17"))
-    model = {"model": str(a), "calibration": {"audio": clips, "language": "en"}}
-    out = evomerge.merge({"merge_method": "regmean", "models": [model, model]}, "out", data=clips, language="en")
+    twin, _ = (shutil.copytree(a, project / name) for name in ("twin", "base"))
+    models = [{"model": str(one), "calibration": {"audio": clips, "language": "en"}} for one in (a, twin)]
+    recipe = {"merge_method": "regmean", "base_model": "base", "models": models}
+    out = evomerge.merge(recipe, "out", data=clips, language="en")
     assert leaks(*out.iterdir()) == []
     assert (record(out)["device"], record(out)["validation"]["transcription"]["clips"]) == ("cpu", 2)
     assert "built on the device `cpu`" in (out / "README.md").read_text()
