@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from evomerge.errors import InputError
 from evomerge.speech.audio import Waveform, placed, read_samples, resampled
+from evomerge.speech.fingerprints import Fingerprint, fingerprint
 from evomerge.speech.utterance import Utterance
 
 FIRST_CLIPS = 1000
@@ -32,7 +33,14 @@ class Clips:
         self.sounds: dict[int, Sound] = {}
         """Of those that have been decoded."""
 
+        self.fingerprints: dict[int, Fingerprint] = {}
+        """Of those that have been inspected."""
+
         self.faults: dict[int, str] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """Workers have no use for fingerprints, which take megabytes."""
+        return {**vars(self), "fingerprints": {}}
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -40,6 +48,8 @@ class Clips:
     def take(self, other: "Clips", index: int) -> None:
         """Add one that `other` has decoded."""
         self.sounds[len(self)] = other.sounds[index]
+        if index in other.fingerprints:
+            self.fingerprints[len(self)] = other.fingerprints[index]
         self.utterances.append(other.utterances[index])
 
     def only(self, indices: Iterable[int]) -> "Clips":
@@ -47,6 +57,7 @@ class Clips:
         kept = list(indices)
         part = Clips([self.utterances[old] for old in kept])
         part.sounds = {new: self.sounds[old] for new, old in enumerate(kept) if old in self.sounds}
+        part.fingerprints = {new: self.fingerprints[old] for new, old in enumerate(kept) if old in self.fingerprints}
         part.faults = {new: self.faults[old] for new, old in enumerate(kept) if old in self.faults}
         return part
 
@@ -60,9 +71,9 @@ class Clips:
 
     def inspect(self, index: int) -> Sound | None:
         """None if it is unreadable. `faults` then has the cause."""
-        if index not in self.faults:
+        if index not in self.faults and index not in self.fingerprints:
             try:
-                self.digest(index)
+                self.fingerprints[index] = fingerprint(*self._decode(index))
             except InputError as error:
                 self.faults[index] = str(error)
         return self.sounds.get(index)
@@ -88,8 +99,9 @@ class Clips:
         return marks
 
     def inspect_all(self) -> None:
+        remaining = [index for index in range(len(self)) if index not in self.fingerprints]
         with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
-            for _ in threads.map(self.inspect, range(len(self))):
+            for _ in threads.map(self.inspect, remaining):
                 pass
 
     def refuse_faults(self) -> None:

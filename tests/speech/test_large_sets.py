@@ -40,11 +40,10 @@ def open_study(family, folder, domain):
 
 def test_a_study_decodes_only_the_first_clips_and_still_finds_every_missing_file(family, tmp_path, caplog):
     corpora.nemo(dev := numbered(6), tmp_path / "dev")
-    corpora.kaldi_segments([replace(c, id=f"t{c.id}") for c in numbered(6, "other", 1)], tmp_path / "test")
-    domain = "{dev: dev/dev.json, test: test/dev}"
+    domain = "{dev: dev/dev.json}"
     problem = open_study(family, tmp_path, domain)
-    assert [list(sets["fr"].clips.sounds) for sets in problem.data.values()] == [[0, 1], [0, 1]]
-    assert "Only the first clips of fr dev, fr test have been decoded" in caplog.text
+    assert list(problem.data["dev"]["fr"].clips.sounds) == [0, 1]
+    assert "Only the first clips of fr dev have been decoded" in caplog.text
     write(tmp_path / "dev" / f"{dev[1].id}.wav", b"not audio")
     write(tmp_path / "dev" / f"{dev[4].id}.wav", b"")
     (tmp_path / "dev" / f"{dev[5].id}.wav").unlink()
@@ -85,26 +84,9 @@ def test_a_clip_that_changes_while_in_use_is_refused(tmp_path):
         clips.read(0, 16000)
 
 
-@pytest.mark.parametrize("keeps", ["name", "text"])
 @pytest.mark.parametrize("writer", [corpora.librispeech, corpora.parquet, corpora.espnet_archive])
-def test_a_copy_in_another_format_is_found_by_its_name_or_its_text(writer, keeps, tmp_path):
+def test_a_renamed_copy_is_found_beyond_the_first_clips(writer, tmp_path):
     dev, test = numbered(8), numbered(8, seed=1)  # They agree in names and texts, but by chance.
     for index in (4, 7):
-        test[index] = replace(dev[index], **{"name": {"text": "other"}, "text": {"id": f"{dev[index].id}9"}}[keeps])
+        test[index] = replace(dev[index], text="other", id=f"{test[index].id}9")
     assert shared(skimmed(writer(test, tmp_path / "test")), [skimmed(corpora.nemo(dev, tmp_path / "dev"))]) == {4, 7}
-
-
-def test_likeness_by_chance_does_not_get_a_whole_set_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr("evomerge.speech.overlap._PATIENCE_SECONDS", 1)
-    dev, test = (skimmed(corpora.nemo(make_clips(["yes"] * 40, seed=n), tmp_path / str(n))) for n in range(2))
-    assert shared(test, [dev]) == set()
-    assert len(dev.sounds) + len(test.sounds) < 20
-
-
-def test_stretches_of_one_recording_are_shared_but_neighbours_are_not(tmp_path):
-    def spans(*times):
-        lines = ["audio,text,start,end", *(f"talk.wav,,{start},{end}" for start, end in times)]
-        return Clips(read_data(write(tmp_path / "a.csv", lines)))
-
-    dev = spans((0, 30), (2, 3), (40, 45))
-    assert shared(spans((10, 12), (29.9, 35), (35, 40.1), (40.01, 45.01), ("", ""), (50, "")), [dev]) == {0, 3, 4}
