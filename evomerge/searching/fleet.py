@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evomerge.errors import Halted, InputError
+from evomerge.searching.ray_start import has_broken_down
 from evomerge.searching.seating import Room
 from evomerge.searching.shipping import Cargo, Courier, Guest
 from evomerge.searching.worker import Equipment, Task, Transcribe, Worker
@@ -17,6 +18,11 @@ _LOOK_SECONDS = 1
 _START_ATTEMPTS = 4
 _WAIT_SECONDS = 900
 """With no worker, and no file on its way to one."""
+
+_HOME_LOST = (
+    "Ray has stopped on this machine, perhaps since memory ran out and the system ended one of its processes. "
+    "No trial is lost: the same command goes on."
+)
 
 
 @dataclass(eq=False)
@@ -72,7 +78,8 @@ class Fleet:
 
     def tend(self) -> None:
         """Follow the nodes as they come and go, send them what they lack, and start their actors. It does not wait."""
-        if time.monotonic() - self._looked > _LOOK_SECONDS:
+        self.check_home()
+        if not self._is_private and time.monotonic() - self._looked > _LOOK_SECONDS:
             self._look()
         for node in [node for node in self._nodes.values() if node.seats]:
             self._stock(node)
@@ -85,6 +92,10 @@ class Fleet:
                 f"Ray has had no room for a worker for {_WAIT_SECONDS // 60} minutes. "
                 "Add a node, or free its processors; the same command then goes on."
             )
+
+    def check_home(self) -> None:
+        if self._is_private and has_broken_down(self._ray):
+            raise Halted(_HOME_LOST)
 
     def can_take(self, seat: Seat, task: Task) -> bool:
         """Not while its node lacks a file that only the task names."""
@@ -112,12 +123,21 @@ class Fleet:
         seat.actor, seat.starting, seat.warm = None, None, False
 
     def close(self) -> None:
-        for node in self._nodes.values():
+        """A private Ray takes its actors with it, and may be past answering."""
+        for node in () if self._is_private else self._nodes.values():
             self._vacate(node)
+
+    def _alive(self) -> dict[str, dict[str, Any]]:
+        """Ray's entries, by id. The driver reaches the other nodes only through its own."""
+        self.check_home()
+        alive = {entry["NodeID"]: entry for entry in self._ray.nodes() if entry["Alive"]}
+        if self._home not in alive:
+            raise Halted(_HOME_LOST)
+        return alive
 
     def _look(self, first: bool = False) -> None:
         self._looked = time.monotonic()
-        alive = {entry["NodeID"]: entry for entry in self._ray.nodes() if entry["Alive"]}
+        alive = self._alive()
         for id in self._nodes.keys() - alive.keys():
             self._vacate(node := self._nodes.pop(id))
             _say(f"The node {node.name} has left.")
@@ -127,8 +147,11 @@ class Fleet:
         if self._is_private and not self._nodes and self._refused:
             raise InputError(f"no worker can be started: {next(iter(self._refused.values()))}.")
         if first and self._is_private and self._wanted and 0 < len(self.seats) < self._wanted:
-            need = next(iter(self._nodes.values())).room.least_memory
-            _say(f"Memory holds {len(self.seats)} workers of {need / 1e9:.1f} GB, and not {self._wanted}.")
+            room, workers = self.seats[0].node.room, len(self.seats)
+            if room.most < self._wanted:
+                _say(f"Memory holds {workers} workers of {room.least_memory / 1e9:.1f} GB, and not {self._wanted}.")
+            else:
+                _say(f"{workers} workers are started, since {self._wanted} would leave some of {room.gpus} GPUs idle.")
 
     def _admit(self, id: str, entry: dict[str, Any], quietly: bool) -> None:
         resources, name = entry["Resources"], f"{entry['NodeManagerHostname']} ({id[:8]})"
@@ -157,9 +180,11 @@ class Fleet:
         while not self._wanted or len(self.seats) < self._wanted:
             free = [node for node in fresh if len(node.seats) < self._most_on(node.room)]
             if not free:
-                return
+                break
             node = min(free, key=lambda node: (len(node.seats) / node.room.cores, node.id != self._home))
             node.seats.append(Seat(node))
+        for node in fresh:
+            del node.seats[node.room.spread(len(node.seats)) :]
 
     def _most_on(self, room: Room) -> int:
         if not self._wanted:
@@ -201,7 +226,7 @@ class Fleet:
                 self._fail(node, error)
 
     def _fail(self, node: _Node, error: Exception) -> None:
-        node.failures += any(entry["Alive"] and entry["NodeID"] == node.id for entry in self._ray.nodes())
+        node.failures += node.id in self._alive()
         if node.failures < _START_ATTEMPTS + len(node.seats):
             return
         self._vacate(node)

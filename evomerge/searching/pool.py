@@ -198,6 +198,7 @@ class WorkerPool:
             self._ray.wait(awaited, timeout=_TICK_SECONDS)
         else:
             time.sleep(_TICK_SECONDS / 5)
+        fleet.check_home()  # Before any batch is blamed.
         ready = self._ray.wait(promises, num_returns=len(promises), timeout=0)[0] if promises else []
         for seat, errand in list(self._errands.items()):
             allowed = self._patience.seconds_for(errand.batch.task)

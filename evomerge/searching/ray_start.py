@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,8 @@ _LONGEST_TEMP_PATH = 24
 """Ray puts Unix sockets some 80 characters below the temporary folder, and their paths may have only 107."""
 
 _KNOCK_SECONDS = 5
+_VITAL_PROCESSES = ("gcs_server", "raylet")
+"""A raylet also ends when one of its agents does."""
 
 
 def cluster_address(given: str | None) -> str | None:
@@ -68,6 +71,14 @@ def cluster_address(given: str | None) -> str | None:
 
 def is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def has_broken_down(ray: Any) -> bool:
+    """Whether a Ray that this process started has lost a part that it cannot do without.
+
+    This asks the operating system. A question to Ray itself would wait a minute, and then end this process.
+    """
+    return any(kind in _VITAL_PROCESSES for kind, _ in ray._private.worker._global_node.dead_processes())
 
 
 @contextmanager
@@ -124,10 +135,14 @@ def _private() -> Iterator[ModuleType]:
 
 
 def _init(ray: Any, **options: Any) -> None:
-    """Ray would take over SIGTERM, both in Python and in its compiled part."""
+    """Ray would take over SIGTERM, in Python and in its compiled part, and print advice that is not for our users."""
     ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     handler = signal.getsignal(signal.SIGTERM)
-    with patch.object(ray._private.utils, "set_sigterm_handler"):
+    with (
+        patch.object(ray._private.utils, "set_sigterm_handler"),
+        patch.object(ray._private.worker, "listen_error_messages"),  # It prints them whatever `log_to_driver` says.
+        warnings.catch_warnings(action="ignore"),
+    ):
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)

@@ -45,9 +45,20 @@ class Room:
         comfortable = max(min(1, self.most), int(self.memory // (self.least_memory + _MEMO_BYTES)))
         if self.gpus:
             fitting = int(self.gpu_memory // (2 * self.model_bytes + _GPU_OVERHEAD))
-            return min(comfortable, self.gpus * max(1, min(_MOST_PER_GPU, self.cores // self.gpus, fitting)))
+            each = max(1, min(_MOST_PER_GPU, self.cores // self.gpus, fitting))
+            return self.spread(min(comfortable, self.gpus * each))
         most = min(self.cores, _MOST_WORKERS, comfortable)
         return most and self.cores // math.ceil(self.cores / most)
+
+    def spread(self, workers: int) -> int:
+        """The most of these workers that leave no GPU idle while another is shared.
+
+        Ray fills one GPU with fractions before it takes the next, so nine workers on eight would use only five.
+        """
+        if workers <= self.gpus or not self.gpus:
+            return workers
+        sharers = math.ceil(workers / self.gpus)
+        return workers if math.ceil(workers / sharers) == self.gpus else workers - workers % self.gpus
 
     def share(self, workers: int) -> Share:
         threads = max(1, self.cores // workers)

@@ -33,3 +33,20 @@ def test_ray_can_grant_what_any_number_of_workers_claim(workers):
     claim = Room(4, 64 * GIB, GIB, gpus=2).claim(workers)
     for units, each in ((4, claim["num_cpus"]), (2, claim["num_gpus"])):
         assert (units // each if each >= 1 else units * int(1 / each)) >= workers
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 8])
+def test_no_gpu_is_idle_while_another_is_shared(gpus):
+    room = Room(64, 512 * GIB, GIB, gpus, 80 * GIB)
+    for wanted in range(1, 4 * gpus + 1):
+        workers, free = room.spread(wanted), [1000] * gpus
+        claim = round(1000 * room.claim(workers)["num_gpus"])
+        for _ in range(workers):  # Ray takes the fullest GPU that has room.
+            free[free.index(min(part for part in free if part >= claim))] -= claim
+        assert gpus - free.count(1000) == min(wanted, gpus)
+        assert wanted - gpus < workers <= wanted
+
+
+def test_workers_that_memory_limits_are_spread_too():
+    room = Room(64, 9.5 * 3.5 * GIB, GIB, 8, 80 * GIB)
+    assert (room.usual, room.spread(9), room.spread(15)) == (8, 8, 15)
