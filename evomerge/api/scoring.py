@@ -21,6 +21,8 @@ from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
 
+_FIRST_KEY = b'{"data": '
+
 
 class _Asked(Section):
     evaluator: EvaluatorOptions = EvaluatorOptions()
@@ -106,8 +108,18 @@ def _reference_of(study: object) -> str | None:
 def _check_output(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
     if path.is_dir() or path.resolve() in [file.resolve() for file in inputs]:
         raise InputError(f"{path} is a folder or an input. Name a new file for the hypotheses.")
+    if path.exists() and not _begins_as_hypotheses(path):
+        raise InputError(f"{path} exists, and is not a file of hypotheses. Name a new file.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Name a new file, or replace it with --overwrite.")
     make_folder(path.parent)
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent}: cannot write here. Choose another place.")
+
+
+def _begins_as_hypotheses(path: Path) -> bool:
+    """Any other file may be one that a set or a study needs. One of these that was edited is set aside, not lost."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return _FIRST_KEY.startswith(file.read(len(_FIRST_KEY)))

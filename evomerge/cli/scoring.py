@@ -41,7 +41,7 @@ def evaluate(
     evaluator: Annotated[Path | None, Option(help="Decode as the `evaluator:` section of this study says.")] = None,
     reference: Annotated[str | None, Option(help="A model that has the tokenizer, if MODEL lacks it.")] = None,
     hypotheses: Annotated[Path | None, Option(help="Write each transcript and its errors here, as JSON Lines.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file of hypotheses.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier file of hypotheses.")] = False,
     worst: Annotated[int, Option(min=0, help="Show so many utterances of each set, with their errors aligned.")] = 0,
     device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,

@@ -29,6 +29,22 @@ def test_hypotheses_and_the_worst_utterances_agree_with_the_totals(family, study
     assert "an input" in cli(*command[:-1], command[2], "--overwrite")[2]
 
 
+def test_hypotheses_never_take_the_place_of_a_users_file(family, tmp_path, cli):
+    manifest = save_clips(tmp_path / "set.jsonl", ["a b"])
+    command = ["evaluate", family / "b", manifest, *OPTIONS, "--overwrite", "--hypotheses"]
+    other = save_clips(tmp_path / "other.jsonl", ["c"])
+    for file in (manifest, other, tmp_path / "set-0.wav"):
+        before = file.read_bytes()
+        assert (cli(*command, file)[0], file.read_bytes()) == (2, before)
+
+    heard = tmp_path / "heard.jsonl"
+    assert cli(*command, heard)[0] == 0
+    annotated = heard.read_text().replace("}\n", ', "note": "mumbled"}\n')
+    heard.write_text(annotated)
+    assert cli(*command, heard)[0] == 0
+    assert (tmp_path / "heard.earlier-1.jsonl").read_text() == annotated != heard.read_text()
+
+
 def test_flags_describe_the_data(family, study, tmp_path, cli):
     table = tmp_path / "takes.txt"
     table.write_text("take;said\n" + "".join(f"{study.parent}/f-dev-{n}.wav;a b\n" for n in range(3)))
