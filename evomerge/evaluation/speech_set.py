@@ -14,9 +14,13 @@ from evomerge.evaluation.scripts import likely_language
 from evomerge.files import hash_values
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
+from evomerge.speech.gaps import SILENCE, is_noise_manifest, transcribed
 from evomerge.speech.languages import find_language
+from evomerge.speech.pauses import has_speech
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
+
+_EXAMINED_CLIPS = 9
 
 
 class SpeechSet:
@@ -32,7 +36,12 @@ class SpeechSet:
 
         If it is `thorough` it decodes all, and leaves the bad ones in `clips.faults` for the caller to report.
         """
-        self.utterances = read_data(source, language)
+        source = DataSource.of(source)
+        listed = read_data(source.model_copy(update={"blank_text": "silence"}), language)
+        self.utterances = transcribed(listed, source)
+        self.untranscribed = len(listed) - len(self.utterances)
+        """How many clips are left out for want of a transcript."""
+
         check_languages(self.utterances, evaluator)
         self._evaluator = evaluator
         self.normalize = normalize
@@ -48,6 +57,8 @@ class SpeechSet:
             self.clips.inspect_all()
         else:
             self.clips.refuse_faults()
+        if source.blank_text != "silence" and is_noise_manifest(self.utterances):
+            self._refuse_speech()
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -86,6 +97,17 @@ class SpeechSet:
         reference = self.utterances[index].text
         scored = score(reference, transcript.text, transcript.tokens, self.normalize, self._language(index))
         return scored.per_clip() if self.wordless else scored
+
+    def _refuse_speech(self) -> None:
+        """Manifests of speech that is still to be transcribed look just like those of noise."""
+        rate = self._evaluator.sample_rate
+        examined = list(self.clips.sounds)[:_EXAMINED_CLIPS]
+        spoken = [index for index in examined if has_speech(self.clips.read(index, rate), rate)]
+        if 2 * len(spoken) > len(examined):
+            raise InputError(
+                f"{self.utterances[spoken[0]].place}: every transcript of the set is empty, but its clips sound like "
+                f"speech. Transcribe them. {SILENCE}"
+            )
 
     def _language(self, index: int) -> str | None:
         own = self.utterances[index].language

@@ -32,12 +32,14 @@ def data_warnings(problem: Problem, sets: Sequence[SetReport]) -> list[str]:
             "are in a dev set too": report.clips_in_dev,
         }
         found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]
+        if data.untranscribed:
+            found.append(f"{name} {split}: {data.untranscribed} more clips have no transcript, and are left out.")
         if report.speakers_in_dev:
             found.append(
                 f"{name} test: {report.speakers_in_dev} of {report.speakers} speakers are in dev too, so its figures "
                 "may not hold for new voices."
             )
-        words = sum(len(utterance.text.split()) for utterance in data.utterances)
+        words = sum(len(data.compared(index, "")[0].split()) for index in range(len(data)))
         if split == "dev" and 0 < words < _FEW_WORDS and problem.metrics[name] == "wer":
             found.append(f"{name} dev has {words} words, so one error moves its rate by {100 / words:.1f} points.")
     if not problem.data["test"]:

@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from evomerge.speech.recordings import AudioFile, Recording, Unreadable, stem_of
+
+_FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 
 
 class ArkEntry(Recording):
@@ -40,8 +43,8 @@ class ArkEntry(Recording):
                 end = start + 8 + int.from_bytes(head[4:], "little")
             elif head.startswith(b"fLaC"):
                 # It states no length in bytes. The decoder stops before the next entry's key.
-                following = content.find(b" fLaC", start)
-                end = len(content) if following < 0 else following
+                following = _FLAC.search(content, start + 1)
+                end = following.start() if following else len(content)
             else:
                 kind = "a pickle, which could run code" if head.startswith(b"PKL") else "not an audio file"
                 raise Unreadable(f"{self} is {kind}. Dump the audio as wav, flac, wav.ark or flac.ark.")

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import soundfile
 import soxr
 from numpy.typing import NDArray
 
 from evomerge.errors import InputError
-from evomerge.limits import CLIP_HOURS, CLIP_SAMPLES
+from evomerge.speech.decoding import REPLACE, Span, decode
 from evomerge.speech.recordings import Unreadable
 from evomerge.speech.utterance import Utterance
 
@@ -20,7 +19,12 @@ Waveform = NDArray[np.float32]
 _OVERSHOOT_SECONDS = 0.5
 """By which a segment may pass its recording's end, as in Kaldi."""
 
-_REPLACE = "Replace it with WAV, FLAC, MP3, Ogg or Opus, or remove the line."
+_PADDING_SECONDS = 0.25
+"""By which programs may differ over the length of a compressed file."""
+
+_OTHER_UNIT = 90
+"""A stated duration so many times too long is in frames, milliseconds or samples."""
+
 _TIMES = (
     "Times are seconds from the file's start. If the file is cut already, set `columns: {offset: none, end: none}`."
 )
@@ -46,7 +50,7 @@ def read_samples(utterance: Utterance) -> tuple[Waveform, int]:
             raise Unreadable(f"{audio} has no channel {max(channels)}, counting from 0. Correct the line.")
         mono = (samples[:, list(channels)] if channels else samples).mean(axis=1)
         if not (mono.size and np.isfinite(mono).all()):
-            raise Unreadable(f"{audio} holds no usable samples. {_REPLACE}")
+            raise Unreadable(f"{audio} holds no usable samples. {REPLACE}")
     return mono, rate
 
 
@@ -64,31 +68,20 @@ def placed(utterance: Utterance) -> Iterator[None]:
 def _segment(track: Path | BinaryIO, utterance: Utterance) -> tuple[Waveform, int]:
     """Frames by channels, and the rate."""
     audio, offset, duration = utterance.audio, utterance.offset, utterance.duration
-    try:
-        with soundfile.SoundFile(track) as file:
-            rate = file.samplerate
-            start = round(offset * rate)
-            frames = file.frames - start
-            if frames <= 0:
-                raise Unreadable(f"{audio} has no audio from second {offset:g} on. {_TIMES if start else _REPLACE}")
-            if duration is not None:
-                if duration > frames / rate + _OVERSHOOT_SECONDS:
-                    ends = f"ends at second {file.frames / rate:g}, and the clip at {offset + duration:g}"
-                    raise Unreadable(f"{audio} {ends}. {_TIMES}")
-                frames = min(frames, round(duration * rate))
-            if frames > CLIP_HOURS * 3600 * rate or frames * file.channels > CLIP_SAMPLES:
-                raise Unreadable(
-                    f"by its header, {audio} gives a clip of {frames / rate / 3600:.3g} hours and "
-                    f"{frames * file.channels:,} samples. The limits are {CLIP_HOURS} hours and {CLIP_SAMPLES:,} "
-                    "samples. Cut it up with `offset` and `duration`, or if the header is wrong, save it again."
-                )
-            # An MP3 frame borrows bits from earlier ones, so the first few after a seek come out silent.
-            lead = min(start, rate) if file.format == "MP3" else 0
-            if start > lead:
-                file.seek(start - lead)
-            samples = file.read(lead + frames, dtype="float32", always_2d=True)[lead:]
-    # TypeError is for a .raw file, which has no header. The others are for absurd times and lengths.
-    except (soundfile.SoundFileError, TypeError, ValueError, OverflowError, MemoryError) as error:
-        cause = str(error).rpartition(": ")[2].rstrip(".")
-        raise Unreadable(f"{audio} is not readable audio ({cause}). {_REPLACE}") from None
-    return samples, rate
+    decoded = decode(track, Span(str(audio), offset, duration))
+    seconds = decoded.end / decoded.rate
+    if offset >= seconds:
+        raise Unreadable(f"{audio} has no audio from second {offset:g} on. {_TIMES if offset else REPLACE}")
+    if duration is not None and offset + duration > seconds + _OVERSHOOT_SECONDS:
+        raise Unreadable(f"{audio} ends at second {seconds:g}, and the clip at {offset + duration:g}. {_TIMES}")
+    if utterance.stated_seconds and _falls_short(seconds, utterance.stated_seconds):
+        raise Unreadable(
+            f"{audio} lasts {seconds:g} seconds and its `duration` is {utterance.stated_seconds:g}, so it may be cut "
+            "short. Restore it, or if the durations are wrong, correct them or set `columns: {duration: none}`."
+        )
+    return decoded.samples, decoded.rate
+
+
+def _falls_short(seconds: float, stated: float) -> bool:
+    rounding = 1 if stated.is_integer() else _PADDING_SECONDS
+    return seconds + rounding < stated < _OTHER_UNIT * seconds

@@ -2,10 +2,13 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from evomerge.errors import InputError
+from evomerge.speech.gaps import is_gap
 from evomerge.speech.recordings import Recording
 from evomerge.speech.source import Columns
 from evomerge.speech.utterance import Utterance
@@ -86,11 +89,24 @@ def text_of(row: Row, role: str, place: str) -> str:
     value = row.get(role)
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return str(value)
-    if value is None or (role == "audio" and isinstance(value, str) and not value.strip()):
+    if is_gap(value, role):
         raise InputError(f"{place}: `{role}` has no value. Give it one, or remove the line.")
     if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
         raise InputError(f"{place}: `{role}` is wrong: {value!a:.60} is not text. Correct it.")
     return value
+
+
+def transcript_of(row: Row, place: str) -> str:
+    """Empty if it is missing. Blanks stay as they are, since a set's digest is of its texts."""
+    value = row.get("text")
+    if is_gap(value, "text"):
+        return value if isinstance(value, str) and value.isspace() else ""
+    return text_of(row, "text", place)
+
+
+def label_of(row: Row, role: str, place: str) -> str | None:
+    """A speaker, a language or an id."""
+    return None if is_gap(row.get(role), role) else text_of(row, role, place).strip()
 
 
 def seconds(value: Any, role: str, place: str) -> float:
@@ -113,42 +129,56 @@ def language_of(written: str | None) -> str | None:
 
 
 def with_offsets(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
-    """A file that has segments is not read whole for a row that lacks its offset. NeMo leaves out a first one."""
+    """A blank time is neither a file's start nor its end. NeMo leaves out a first offset, key and all."""
     listed = list(rows)
-    cut_up = {str(row["audio"]) for _, row in listed if _is_given(row.get("offset"))}
+    segments = Counter(str(row["audio"]) for _, row in listed if _has(row, "offset"))
     for place, row in listed:
-        timed = _is_given(row.get("duration")) or _is_given(row.get("end"))
-        if timed and not _is_given(row.get("offset")) and str(row["audio"]) in cut_up:
-            if "offset" in row:
-                raise InputError(f"{place}: `offset` has no value, unlike in other rows of that file. Give it one.")
+        cut_up = str(row["audio"]) in segments
+        if _has(row, "offset"):
+            ends = [role for role in ("end", "duration") if role in row]
+            whole = segments[str(row["audio"])] == 1 and seconds(row["offset"], "offset", place) == 0
+            if ends and not (whole or _has(row, "end") or _has(row, "duration")):
+                raise _blank_time(ends[0], place)
+        elif "offset" in row and (cut_up or _has(row, "end")):
+            raise _blank_time("offset", place)
+        elif cut_up and (_has(row, "duration") or _has(row, "end")):
             row = {**row, "offset": 0}
         yield place, row
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None and bool(str(value).strip())
+def _has(row: Row, role: str) -> bool:
+    return not is_gap(row.get(role), role)
+
+
+def _blank_time(role: str, place: str) -> InputError:
+    return InputError(
+        f"{place}: `{role}` has no value, so it is not known which part of the file is meant. Give it one, or remove "
+        "the line."
+    )
 
 
 def utterance_of(row: Row, audio: Recording, name: str, place: str, labelled: bool) -> Utterance:
     """`name` is its id, if the row has none."""
-    given = {role: value for role, value in row.items() if _is_given(value)}
-    offset, duration = 0.0, None
-    # Without an offset or an end, a duration only describes the file, and is often rounded down.
-    if "offset" in given or "end" in given:
-        times = {role: seconds(given[role], role, place) for role in _TIMES if role in given}
+    offset = 0.0
+    duration = stated = None
+    if _has(row, "offset") or _has(row, "end"):
+        times = {role: seconds(row[role], role, place) for role in _TIMES if _has(row, role)}
         offset, duration = times.get("offset", 0.0), times.get("duration") or None
         if "end" in times and (duration := times["end"] - offset) <= 0:
             raise InputError(f"{place}: it ends at second {times['end']:g}, and starts at {offset:g}. Correct that.")
-    speaker, language, own_id = (
-        text_of(given, role, place).strip() if role in given else None for role in ("speaker", "language", "id")
-    )
+    elif _has(row, "duration"):
+        # It only describes the file. It is often rounded down, and need not be a number.
+        with suppress(InputError):
+            stated = seconds(row["duration"], "duration", place)
+    speaker = label_of(row, "speaker", place)
     return Utterance(
-        id=own_id or name + (f"@{offset}" if offset else ""),
-        text=text_of(row, "text", place) if labelled else "",
+        id=label_of(row, "id", place) or name + (f"@{offset}" if offset else ""),
+        text=transcript_of(row, place) if labelled else "",
         audio=audio,
         place=place,
         offset=offset,
         duration=duration,
-        language=language_of(language),
+        language=language_of(label_of(row, "language", place)),
         speaker=speaker and speaker.removesuffix(".0"),  # pandas writes numbers so, if one is missing.
+        stated_seconds=stated,
     )

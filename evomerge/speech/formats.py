@@ -12,6 +12,7 @@ from evomerge.limits import MANIFEST_LINES, TRANSCRIPT_CHARACTERS
 from evomerge.speech.audiofolder import METADATA, find_metadata, read_audiofolder, read_bare_audio
 from evomerge.speech.common_voice import read_common_voice
 from evomerge.speech.fleurs import read_fleurs
+from evomerge.speech.gaps import transcribed
 from evomerge.speech.kaldi import read_kaldi
 from evomerge.speech.lhotse import read_lhotse
 from evomerge.speech.librispeech import SUFFIX, find_transcripts, read_librispeech
@@ -61,6 +62,8 @@ def read_data(source: DataSource | Path | str, language: str | None = None, labe
         utterances = subsample(utterances, source.limit, source.seed)
     if source.part and source.test_share:
         utterances = split(utterances, source.test_share, source.seed)[source.part]
+    if labelled:  # After the split, which must be the same for whoever reads the audio alone.
+        utterances = transcribed(utterances, source)
     language = source.language or language
     return [replace(one, language=language) for one in utterances] if language else utterances
 

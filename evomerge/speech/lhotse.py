@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, ValidationError, model_validator
 
 from evomerge.errors import InputError
-from evomerge.speech.columns import language_of, text_of
+from evomerge.speech.columns import label_of, language_of, transcript_of
 from evomerge.speech.kaldi import command_folder
 from evomerge.speech.recordings import AudioFile, Channels, Command, Recording
 from evomerge.speech.records import read_records
@@ -97,16 +97,19 @@ def read_lhotse(path: Path, source: DataSource, labelled: bool) -> Iterator[Utte
             parts, channels = _tracks(whole.sources, said.channel or cut.channel, place)
             audio = [recording(whole.id, part, place) for part in parts]
             to_end = start < _ROUNDING_SECONDS and abs(said.duration - whole.duration) < _ROUNDING_SECONDS
+            row = vars(said)
             yield Utterance(
-                id=said.id,
-                text=text_of({"text": said.text}, "text", place) if labelled else "",
+                id=label_of(row, "id", place) or f"{whole.id}@{start:g}",
+                text=transcript_of(row, place) if labelled else "",
                 audio=audio[0] if len(audio) == 1 else Channels(audio),
                 place=place,
                 offset=max(start, 0.0),
                 duration=None if to_end else said.duration,
-                language=language_of(said.language),
-                speaker=said.speaker or None,
+                language=language_of(label_of(row, "language", place)),
+                speaker=label_of(row, "speaker", place),
                 channels=channels,
+                stated_seconds=said.duration if to_end else None,
+                empty_string=said.text == "",
             )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evomerge.errors import InputError
+from evomerge.speech.columns import transcript_of
 from evomerge.speech.manifest_text import read_manifest_text
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
 from evomerge.speech.source import DataSource
@@ -29,6 +30,6 @@ def read_librispeech(path: Path, source: DataSource, labelled: bool) -> Iterator
                 key, place = fields[0], f"{file}, line {number}"
                 if "-" not in key:
                     raise InputError(f"{place}: expected SPEAKER-CHAPTER-NUMBER and its text. Correct the line.")
-                text = "".join(fields[1:]).strip() if labelled else ""
+                text = transcript_of({"text": "".join(fields[1:]).strip()}, place) if labelled else ""
                 recording = AudioFile(audio.get(key, f"{key}.flac"), [home])
                 yield Utterance(key, text, recording, place, speaker=key.partition("-")[0])

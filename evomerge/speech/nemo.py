@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evomerge.files import find_path
 from evomerge.speech.archives import Tar, TarMember
-from evomerge.speech.columns import Row, choose_columns, text_of, utterance_of, with_offsets
+from evomerge.speech.columns import Row, choose_columns, label_of, text_of, utterance_of, with_offsets
 from evomerge.speech.manifest_text import read_manifest_text
 from evomerge.speech.recordings import AudioFile, Recording
 from evomerge.speech.records import read_records
@@ -30,16 +30,15 @@ def read_nemo(path: Path, source: DataSource, labelled: bool, cut: bool = False)
         if row["shard"] and (archive := shard(str(row["shard"]))) and not file.found:
             # Further segments of a member are listed as NAME-sub1 and so on.
             audio = TarMember(archive, written, re.sub(r"-sub\d+(?=\.\w+$|$)", "", written))
-        yield utterance_of(row, audio, written, place, labelled)
+        utterance = utterance_of(row, audio, written, place, labelled)
+        yield replace(utterance, empty_string=True) if row.get("text") == "" else utterance
 
 
 def _rows(path: Path, source: DataSource, labelled: bool, cut: bool) -> Iterator[tuple[str, Row]]:
     layouts: dict[tuple[str, ...], dict[str, int]] = {}
     for place, record in read_records(path):
         if labelled and "text_filepath" in record and "text" not in record:
-            written = text_of(record, "text_filepath", place)
-            file = find_path(written, [path.parent, Path.cwd()]) or path.parent / written
-            record["text"] = read_manifest_text(file).strip()
+            record["text"] = _text_in(label_of(record, "text_filepath", place), path.parent)
         if (keys := tuple(record)) not in layouts:
             # NeMo reads no time but `offset`, so its manifests may carry others that mean something else.
             own = any(key.lower() in ("audio_filepath", "audio_filename") for key in keys)
@@ -48,6 +47,12 @@ def _rows(path: Path, source: DataSource, labelled: bool, cut: bool) -> Iterator
         if isinstance(row["audio"], dict):
             row["audio"] = row["audio"].get("path")
         yield place, {**row, "shard": record.get("shard_id")}
+
+
+def _text_in(written: str | None, folder: Path) -> str | None:
+    if not written:
+        return None
+    return read_manifest_text(find_path(written, [folder, Path.cwd()]) or folder / written).strip() or None
 
 
 def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from evomerge.errors import InputError
 from evomerge.limits import MANIFEST_LINES
-from evomerge.speech.columns import choose_columns, find_columns, text_of, utterance_of
+from evomerge.speech.columns import Row, choose_columns, find_columns, text_of, utterance_of, with_offsets
 from evomerge.speech.manifest_text import SMALLER
 from evomerge.speech.recordings import AudioFile, Recording, Unreadable, kept, stem_of
 from evomerge.speech.source import DataSource
@@ -63,19 +63,25 @@ def _read_file(path: Path, table: Any, source: DataSource, labelled: bool, cut: 
     elif audio not in leaves:
         raise InputError(f"{path}: `{audio}` holds neither audio files nor their paths. Cast it to datasets.Audio.")
 
-    number, inner = 0, embedded.get(audio, "")
+    rows = _rows(path, table, chosen, embedded[audio] if inside else None)
+    for number, (place, row) in enumerate(rows if inside else with_offsets(rows), 1):
+        written = str(row.get("audio") or "") if inside else text_of(row, "audio", place)
+        file = AudioFile(written, folders)
+        recording = _Cell(row["group"], row["at"], number, file if written else None) if inside else file
+        yield utterance_of(row, recording, written or f"{path.stem}/{number}", place, labelled)
+
+
+def _rows(path: Path, table: Any, chosen: dict[str, str], embedded: str | None) -> Iterator[tuple[str, Row]]:
+    """Each with its place. A row also has its `group`, and where it is `at` in that."""
+    number = 0
     for index in range(table.num_row_groups):
         cells = table.read_row_group(index, columns=list(dict.fromkeys(chosen.values()))).flatten().to_pydict()
         about = table.metadata.row_group(index)
-        group = (_LargeGroup if about.total_byte_size > _LARGE_GROUP_BYTES else _Group)(path, index, inner)
+        group = (_LargeGroup if about.total_byte_size > _LARGE_GROUP_BYTES else _Group)(path, index, embedded or "")
         for at in range(about.num_rows):
             number += 1
-            place = f"{path}, row {number}"
             row = {role: cells[name][at] if name in cells else None for role, name in chosen.items()}
-            written = str(row.get("audio") or "") if inside else text_of(row, "audio", place)
-            file = AudioFile(written, folders)
-            recording = _Cell(group, at, number, file if written else None) if inside else file
-            yield utterance_of(row, recording, written or f"{path.stem}/{number}", place, labelled)
+            yield f"{path}, row {number}", {**row, "group": group, "at": at}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Where to cut a recording that is too long for a model."""
+"""Where a recording has speech, and where to cut one that is too long for a model."""
 
 import math
 import warnings
@@ -7,10 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import soxr
 import torch
 
-from evomerge.speech.audio import Waveform
+from evomerge.speech.audio import Waveform, resampled
 from evomerge.tensors.threads import fixed_order
 
 _RATE, _FRAME = 16000, 512
@@ -18,6 +17,9 @@ _RATE, _FRAME = 16000, 512
 
 _PAUSE_FRAMES = 11
 """A pause is judged over so many frames, a third of a second, so that the closure of a stop does not count."""
+
+_WORD_FRAMES = 8
+_EXAMINED_SECONDS = 10
 
 
 def split_at_pauses(audio: Waveform, rate: int, longest: float) -> list[Waveform]:
@@ -31,9 +33,17 @@ def split_at_pauses(audio: Waveform, rate: int, longest: float) -> list[Waveform
     return [audio[start:end] for start, end in pairwise([*cuts, len(audio)])]
 
 
+def has_speech(audio: Waveform, rate: int) -> bool:
+    heard = torch.tensor(resampled(audio[: _EXAMINED_SECONDS * rate], rate, _RATE))
+    if len(heard) < _WORD_FRAMES * _FRAME:
+        return False
+    with fixed_order(), torch.inference_mode():
+        return int((_detector().audio_forward(heard[None], _RATE) > 0.5).sum()) >= _WORD_FRAMES
+
+
 def _quietest(audio: Waveform, rate: int) -> int:
     """The sample round which speech is least likely."""
-    heard = torch.tensor(audio if rate == _RATE else soxr.resample(audio, rate, _RATE))
+    heard = torch.tensor(resampled(audio, rate, _RATE))
     if len(heard) < _PAUSE_FRAMES * _FRAME:
         return len(audio) // 2
     with fixed_order(), torch.inference_mode():

@@ -15,7 +15,11 @@ from cachetools import LRUCache
 from evomerge.errors import InputError
 from evomerge.files import find_path
 
-AUDIO_SUFFIXES = (".aif", ".aiff", ".flac", ".m4a", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav")
+AUDIO_SUFFIXES = (
+    *(".3g2", ".3ga", ".3gp", ".3gpp", ".aac", ".aif", ".aifc", ".aiff", ".amr", ".asf", ".au", ".awb", ".caf"),
+    *(".flac", ".m4a", ".m4b", ".mka", ".mkv", ".mov", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".rf64", ".sph"),
+    *(".w64", ".wav", ".weba", ".webm", ".wma", ".wmv"),
+)
 
 _COMMAND_SECONDS = 600
 _KEPT_BYTES = 2**29

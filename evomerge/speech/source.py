@@ -54,13 +54,14 @@ class Columns(Section):
     """The second of the file at which the clip starts."""
 
     duration: str | None = None
-    """The clip's length in seconds. It counts only with an offset."""
+    """The clip's length in seconds. Without an offset, the file must be so long."""
 
     end: str | None = None
     """The second of the file at which the clip ends."""
 
 
 class DataSource(Section):
+    # A run is known by a dump of its sources, so a default that stored runs lack stays out of that.
     path: str
     """A file or folder, or a pattern such as `data/test-*.parquet`."""
 
@@ -75,6 +76,9 @@ class DataSource(Section):
 
     language: str | None = None
     """Of all its clips, whatever the data says."""
+
+    blank_text: Literal["missing", "silence"] = Field("missing", exclude_if=lambda meaning: meaning == "missing")
+    """What a blank transcript means. A clip whose transcript is missing is left out."""
 
     limit: PositiveInt | None = None
     """Use only so many clips, drawn at random."""

@@ -23,3 +23,9 @@ class Utterance:
     speaker: str | None = None
     channels: tuple[int, ...] | None = None
     """Those to average, from 0. None is all."""
+
+    stated_seconds: float | None = None
+    """How long the list says that a recording is, where all of it is read."""
+
+    empty_string: bool = False
+    """Whether the transcript is JSON's empty string, which was written on purpose as an empty cell was not."""

@@ -65,11 +65,12 @@ def test_a_recipe_gets_its_output_size_and_a_forecast_of_validation(family, tmp_
 
 
 def test_a_study_gets_doubts_about_its_data_and_estimates_that_follow_its_limits(study, tmp_path, cli):
-    save_clips(tmp_path / "gappy.jsonl", ["a b", "", "c"], seed=9)
+    save_clips(tmp_path / "gappy.jsonl", ["a b", "[noise]", "c", ""], seed=9)
     changed = edited(study, tmp_path, str(study.parent / "i-dev.jsonl"), str(tmp_path / "gappy.jsonl"))
     report = evomerge.check(edited(changed, tmp_path, "seed: 0", "minutes: 600"))
     assert report.utterances == {"fr": {"dev": 5, "test": 5}, "it": {"dev": 3, "test": 5}}
     assert "it dev: 1 of 3 clips have an empty transcript." in report.warnings
+    assert "it dev: 1 more clips have no transcript, and are left out." in report.warnings
     assert "it dev has 3 words, so one error moves its rate by 33.3 points." in report.warnings
     assert [(e.low, e.high) for e in report.estimates if e.what == "time to fix the winner"] == [(36000, 36000)]
     assert "10 h" in cli("check", changed)[1]

@@ -105,8 +105,9 @@ def test_kaldi_channels_are_averaged_and_its_placeholders_understood(tmp_path):
     write(tmp_path / "r.wav", encoded(0 * even))
     clip.speaker = clip.id
     save_kaldi([clip], tmp_path, {clip.id: "l.wav r.wav"})
-    assert heard(tmp_path) == [(even // 2).tolist()]
-    assert [(one.text, one.speaker) for one in read_data(tmp_path / "wav.scp")] == [("", None)]
+    silent = DataSource(path=str(tmp_path / "wav.scp"), blank_text="silence")
+    assert heard(silent) == [(even // 2).tolist()]
+    assert [(one.text, one.speaker) for one in read_data(silent)] == [("", None)]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_lhotse_takes_a_supervision_once_and_from_its_own_channel(tmp_path):
         (lambda cut: cut["recording"]["sources"][0].update(type="url"), "of the type 'url'"),
         (lambda cut: cut.update(tracks=[{"cut": {}}, {"cut": {}}]), "a mix of several"),
         (lambda cut: cut.update(supervisions=[]), "no supervision"),
-        (lambda cut: cut["supervisions"][0].pop("text"), "`text` has no value"),
+        (lambda cut: [said.pop("text") for said in cut["supervisions"]], "`text` has no value"),
         (lambda cut: cut["supervisions"][0].update(channel=2), r"no source for the channels \[2\]"),
         (lambda cut: cut.pop("recording"), "`recording` is missing"),
     ],

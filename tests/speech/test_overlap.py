@@ -1,6 +1,7 @@
 """The speech here is the demo's, which is synthetic: one voice, and many words that recur."""
 
 import pickle
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -165,9 +166,9 @@ def test_stretches_of_one_recording_are_shared_but_neighbours_are_not(tmp_path):
     soundfile.write(tmp_path / "talk.wav", sung(["do", "ré", "mi"] * 150), RATE)  # Only its times can tell.
 
     def spans(*times):
-        lines = ["audio,text,start,end", *(f"talk.wav,,{start},{end}" for start, end in times)]
-        return Clips(read_data(write(tmp_path / "a.csv", lines)))
+        [whole] = listed(tmp_path, ["talk.wav"]).utterances
+        return Clips([replace(whole, offset=start, duration=end and end - start) for start, end in times])
 
-    ours = spans((10, 12), (29.9, 35), (35, 40.1), (40.01, 45.01), ("", ""), (50, ""), (31, 46), (32, ""))
+    ours = spans((10, 12), (29.9, 35), (35, 40.1), (40.01, 45.01), (0, None), (50, None), (31, 46), (32, None))
     assert shared(ours, [spans((0, 30), (2, 3), (40, 45))]) == {0, 3, 4, 6, 7}
-    assert shared(ours, [spans((55, ""))]) == {4, 5, 7}
+    assert shared(ours, [spans((55, None))]) == {4, 5, 7}

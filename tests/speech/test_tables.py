@@ -127,7 +127,8 @@ def test_a_usual_column_can_be_ignored(tmp_path):
 def test_any_text_survives_any_separator(texts, separator):
     with tempfile.TemporaryDirectory() as folder:
         rows = [("text", "audio"), *((text, f"{number}.wav") for number, text in enumerate(texts))]
-        assert [one.text for one in read_data(save_table(Path(folder, "a.csv"), rows, delimiter=separator))] == texts
+        table = save_table(Path(folder, "a.csv"), rows, delimiter=separator)
+        assert [one.text for one in read_data(DataSource(path=str(table), blank_text="silence"))] == texts
 
 
 @pytest.mark.parametrize("name", ["kaldi_segments", "nemo_offsets", "tsv_segments", "plain_csv", "fleurs"])
