@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.views import View
+from evomerge.checkpoints.whisper_prompt import is_whisper, prompt_of, prompted
 from evomerge.checkpoints.writer import write_scratch
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
@@ -48,7 +49,8 @@ class _AsReference(View):
     """A candidate's weights, with the reference's names, format and other files."""
 
     def __init__(self, candidate: Checkpoint, reference: Checkpoint) -> None:
-        super().__init__(candidate, reference.config, reference.companions())
+        described = prompted(reference, prompt_of(candidate, reference)) if is_whisper(reference) else reference
+        super().__init__(candidate, described.config, described.companions())
         self._storage = reference.stored_as
 
     @property

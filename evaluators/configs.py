@@ -1,14 +1,17 @@
-"""A model's `config.json`, as Transformers may be given it."""
+"""A model's `config.json` and other small files, as Transformers may be given them."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
+from evomerge.files import write_json
 
 _PROVENANCE = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
 """Keys that have no say in a transcript."""
@@ -19,6 +22,19 @@ _KERNEL = re.compile("_?(attn|experts)_implementation(_internal)?")
 
 def architecture_of(reference: Checkpoint) -> dict[str, Any]:
     return {key: value for key, value in reference.config.items() if not (key in _PROVENANCE or _KERNEL.fullmatch(key))}
+
+
+@contextmanager
+def gathered(model: Checkpoint) -> Iterator[Path]:
+    """One folder with its tokenizer and feature extractor, which may lie in several folders, or in none yet."""
+    with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
+        write_json(Path(scratch, "config.json"), architecture_of(model))
+        for name, content in model.companions().items():
+            if isinstance(content, bytes):
+                Path(scratch, name).write_bytes(content)
+            else:
+                Path(scratch, name).symlink_to(content.absolute())
+        yield Path(scratch)
 
 
 @contextmanager

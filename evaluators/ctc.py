@@ -27,7 +27,7 @@ from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 
-from .configs import architecture_of, trying_config
+from .configs import architecture_of, gathered, trying_config
 from .ctc_heads import Head, Heads
 from .encodings import Encodings
 from .grams import GramRecorder
@@ -71,9 +71,8 @@ class CtcEvaluator:
             _build(architecture)
         self._heads = Heads(reference, device)
         try:
-            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(
-                reference.folder, trust_remote_code=False
-            )
+            with gathered(reference) as folder:
+                self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError):
             raise InputError(
                 f"{reference.label} has no usable preprocessor_config.json. Copy in that of the model that it was "
@@ -87,10 +86,10 @@ class CtcEvaluator:
         """The identity of the convolutions that hear the waveform, and a hash of their values."""
 
     def check_language(self, language: str | None) -> None:
-        self._heads.check(language)
+        self._heads.code(language)
 
     def prepare(self, audio: Waveform, language: str | None) -> Prepared:
-        self._heads.check(language)
+        language = self._heads.code(language)
         audio = np.pad(audio, (0, max(0, round(_SHORTEST_CLIP * self.sample_rate) - len(audio))))
         inputs = self._extractor(audio, sampling_rate=self.sample_rate, return_tensors="np")
         return Prepared(dict(inputs), hashlib.sha256(audio.tobytes()).hexdigest(), language)

@@ -15,6 +15,7 @@ from evomerge.checkpoints.ctc import Reheaded, find_adapter, has_head, head_laye
 from evomerge.checkpoints.views import Companions, as_companion, read_companion
 from evomerge.errors import InputError, suggest
 from evomerge.files import hash_values
+from evomerge.speech.language_codes import own_code
 
 _TOKENIZER_FILES = ("vocab.json", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
 _WEIGHTS = ("lm_head.weight", "lm_head.bias")
@@ -56,24 +57,28 @@ class Heads:
         self._kept: LRUCache[str, Any] = LRUCache(_KEPT)
         self.fingerprint = hash_values({name: read_companion(self._files, name) for name in self._files})
 
-    def check(self, language: str | None) -> None:
-        """A model with one vocabulary is not asked for a language, so it takes any."""
-        if language is None or not self._switches or language in (self._own, *self._adapters):
-            return
+    def code(self, written: str | None) -> str | None:
+        """The model's own for a language. One with a single vocabulary is not asked for a language, so it takes any."""
+        if written is None or not self._switches:
+            return None
         label, known = self._reference.label, self._vocabularies
-        if language not in known:
-            listed = suggest(language, known)
+        language = own_code(written, known)
+        if language is None:
+            listed = suggest(written, known)
             remedy = listed if len(known) <= _MOST_LISTED or listed.endswith("?") else "Its vocab.json lists them."
             raise InputError(
-                f"{label} has no language '{language}'. Give the code that it has, such as `fra`, as the domain's "
-                f"`language` or with --language. {remedy}"
+                f"{label} has no language '{written}', or several that it may mean. Give the code that it has, such "
+                f"as `fra`, as the domain's `language` or with --language. {remedy}"
             )
+        if language in (self._own, *self._adapters):
+            return language
         if not (adapter := find_adapter(self._reference, language)):
             raise InputError(
                 f"{label} has its weights for '{self._own}', and no adapter.{language}.safetensors. "
                 "Copy that file in from the model that it was tuned from."
             )
         self._adapters[language] = adapter
+        return language
 
     def take(self, candidate: Checkpoint) -> None:
         self._candidate, self._heads = candidate, dict[str | None, Head]()
@@ -88,7 +93,7 @@ class Heads:
         if language not in self._heads:
             model, files = self._candidate, self._candidate_files
             if language:
-                self.check(language)
+                self.code(language)
                 if not (language in languages(files)[1] and (adapter := find_adapter(model, language))):
                     adapter, files = self._adapters.get(language, self._reference), self._files
                 model = Reheaded(model, adapter, self._reference)

@@ -1,9 +1,9 @@
 """A study's decoding options, checked against ESPnet's `Speech2Text`, and the building of one."""
 
 import inspect
+import re
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,15 @@ from evomerge.errors import InputError, suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path, hash_file, hash_values
 from evomerge.limits import BEAM_SIZE
+from evomerge.speech.language_codes import own_code
 
 from .espnet_toolkit import check_buildable, espnet_module, quietly
 
 _PROGRAMS = {"asr": "bin.asr_inference", "s2t": "bin.s2t_inference", "s2t_ctc": "bin.s2t_inference_ctc"}
 _FILES = ("lm_train_config", "lm_file", "ngram_file")
+_LANGUAGE = re.compile(r"<(?!(?:asr|eos|na|sop|sos|unk)>)[a-zA-Z][\w-]*>")
+"""OWSM's other symbols look alike, and some are the codes of languages too."""
+
 _REFUSED = {
     **dict.fromkeys(
         ("asr_train_config", "asr_model_file", "s2t_train_config", "s2t_model_file", "token_type", "bpemodel"),
@@ -37,6 +41,7 @@ class Decoding:
     def __init__(self, config: EspnetConfig, options: EvaluatorOptions) -> None:
         check_buildable(config)
         self._config, self._files, self._tokens = config, config.files(), frozenset(config.tokens)
+        self._languages = list(filter(_LANGUAGE.fullmatch, config.tokens))
         given = {key: value for key, value in options.decoding.items() if value is not None}
         if options.beam_size and given.setdefault("beam_size", options.beam_size) != options.beam_size:
             raise InputError("`beam_size` and `decoding.beam_size` differ. Remove one.")
@@ -70,17 +75,12 @@ class Decoding:
         """OWSM's token for it: `<eng>`, or in early versions `<en>`. None for a model that is told no language."""
         if self._config.task == "asr":
             return None
-        import langcodes  # It comes with the extra.
-
-        codes = [(language or self.settings["lang_sym"]).strip("<>")]
-        with suppress(ValueError, LookupError):
-            known = langcodes.Language.get(codes[0])
-            codes += [known.to_alpha3(), str(known.language)] if language else []
-        for symbol in (f"<{code}>" for code in codes):
-            if symbol in self._tokens:
-                return symbol
+        written = language or self.settings["lang_sym"]
+        if symbol := own_code(written, self._languages):
+            return symbol
         raise InputError(
-            f"{self._config.path} has no token for the language '{codes[0]}'. Give a `language` that it has one for."
+            f"{self._config.path} has no token for the language '{written.strip('<>')}'. "
+            "Give a `language` that it has one for."
         )
 
     def build(self, device: str) -> Any:
@@ -119,6 +119,8 @@ class Decoding:
             if not ((path := find_path(str(value), [folder, *self._config.path.parents])) and path.is_file()):
                 raise InputError(f"{place}: there is no file '{value}' (looked from {folder}). Correct the path.")
             return path
+        if key == "lang_sym":
+            value = own_code(str(value), self._languages) or value
         if key in ("lang_sym", "task_sym"):
             value = f"<{str(value).strip('<>')}>"
             if value not in self._tokens:

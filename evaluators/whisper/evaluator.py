@@ -15,15 +15,17 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Grams
+from evomerge.checkpoints.views import read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
+from evomerge.checkpoints.whisper_prompt import GENERATION, PROMPT_KEYS, Prompt, is_whisper, prompt_of
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Shortfall, Transcript, in_batches
-from evomerge.files import hash_values, read_json
+from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 from evomerge.tensors.keeping import set_apart
 
-from ..configs import architecture_of, trying_config
+from ..configs import architecture_of, gathered, trying_config
 from ..drafts import runaway_period
 from ..encodings import Encodings
 from ..grams import GramRecorder
@@ -51,6 +53,7 @@ class Prepared:
     """(mel bins, frames), without the repeats of the last frame that fill the 30-second window."""
 
     language: str | None
+    """Its token. None leaves it to the model's configs, or else to detection."""
 
     @property
     def digest(self) -> str:
@@ -97,6 +100,13 @@ def _is_foreign(name: str) -> bool:
     return not name.startswith(("model.", "proj_out."))
 
 
+def _unstated(forced: Prompt, generation: Mapping[str, Any]) -> list[str | None]:
+    """The prompt, unless it is transcription in whatever language the generation config names."""
+    named = generation.get("language") or dict(generation.get("forced_decoder_ids") or ()).get(1)
+    is_stated = forced.task == "transcribe" and bool(forced.language) == bool(named)
+    return [] if is_stated else [forced.language, forced.task]
+
+
 def _counted_rows(clip: Prepared, weight: str, x: torch.Tensor) -> torch.Tensor:
     if not (".encoder." in weight or weight.endswith(("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight"))):
         return x
@@ -109,24 +119,31 @@ class WhisperEvaluator:
 
     @staticmethod
     def accepts(reference: Checkpoint) -> bool:
-        return reference.config.get("model_type") == "whisper"
+        return is_whisper(reference)
 
     def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         folder, label = reference.folder, reference.label
         if folder is None or not self.accepts(reference):
             raise InputError(f"{label} is not a Hugging Face Whisper folder. Name one.")
         remedy = "Copy in those files of the model that it was tuned from, or name that model as the reference."
-        if not (vocabulary := read_vocabulary(folder)):
+        if not (vocabulary := read_vocabulary(reference)):
             raise InputError(f"{label} has no tokenizer (tokenizer.json, or vocab.json and merges.txt). {remedy}")
-        try:
-            self._tokenizer = transformers.WhisperTokenizer.from_pretrained(folder)
-        except (OSError, ValueError):
-            raise InputError(f"{label} has an incomplete or damaged tokenizer. {remedy}") from None
-        try:
-            self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
-            self._generation = transformers.GenerationConfig.from_pretrained(folder)
-        except OSError:
-            raise InputError(f"{label} needs preprocessor_config.json and generation_config.json. {remedy}") from None
+        with gathered(reference) as files:
+            try:
+                self._tokenizer = transformers.WhisperTokenizer.from_pretrained(files)
+            except (OSError, ValueError):
+                raise InputError(f"{label} has an incomplete or damaged tokenizer. {remedy}") from None
+            try:
+                self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(files)
+            except OSError:
+                raise InputError(f"{label} needs preprocessor_config.json. {remedy}") from None
+        self._reference = reference
+        forced = prompt_of(reference, reference)
+        if not (generation := read_companion(reference.companions(), GENERATION)):
+            raise InputError(f"{label} needs {GENERATION}. {remedy}")
+        # Each candidate brings its own prompt. Under the flag, Transformers would discard Whisper's own keys.
+        unprompted = {key: generation[key] for key in generation if key not in (*PROMPT_KEYS, "_from_model_config")}
+        self._generation = transformers.GenerationConfig.from_dict(unprompted)
         architecture = architecture_of(reference)
         with trying_config(reference):
             self._config = transformers.WhisperConfig.from_dict(dict(architecture))
@@ -144,14 +161,16 @@ class WhisperEvaluator:
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
         self._beams: int = options.beam_size or self._generation.num_beams or 1
         self._sketcher: tuple[str, Sketcher] | None = None
-        self.fingerprint = hash_values(
-            vocabulary, architecture, self._extractor.to_dict(), read_json(folder / "generation_config.json")
-        )
+        self._calibration_prompt = Prompt(forced.language)
+        """A model's statistics are known by its weights, so they must not depend on its own generation config."""
+
+        unstated = _unstated(forced, generation) if self._prompts.multilingual else []
+        self.fingerprint = hash_values(vocabulary, architecture, self._extractor.to_dict(), generation, *unstated)
         self.sample_rate: int = self._extractor.sampling_rate
         self.longest_clip: float = self._extractor.chunk_length
 
     def check_language(self, language: str | None) -> None:
-        self._prompts.language_token(language)
+        self._prompts.language_token(language or self._calibration_prompt.language)
 
     def prepare(self, audio: Waveform, language: str | None) -> Prepared:
         # Once the analysis window has passed the audio, all frames are alike.
@@ -163,6 +182,7 @@ class WhisperEvaluator:
         return Prepared(features[:, : varying.max(initial=-1) + 2].copy(), self._prompts.language_token(language))
 
     def load(self, candidate: Checkpoint) -> None:
+        self._forced = prompt_of(candidate, self._reference)
         self._resident.load(candidate)
         self._encoder_identity = self._resident.identity(lambda name: ".encoder." in name)
 
@@ -187,7 +207,7 @@ class WhisperEvaluator:
             return self._transcripts(self._decode(prepared, drafts, beams=1))
         model, encoded = self._resident.model(shortcut.dtype), self._encode(prepared, shortcut)
         rules = replace(self._prompts.rules, stops_runaways=True)
-        decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, rules)
+        decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded, self._forced), drafts, rules)
         for tokens in decoded:
             # A runaway is charged for the words that it would have gone on to repeat.
             if period := runaway_period(tokens):
@@ -224,7 +244,8 @@ class WhisperEvaluator:
             return [self._generate(clip, beams, input_features=self._window(clip)) for clip in prepared]
         model, encoded = self._resident.model(), self._encode(prepared, _EXACT)
         if beams == 1:
-            decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded), drafts, self._prompts.rules)
+            prompts = self._prompts_for(model, prepared, encoded, self._forced)
+            decoded = decode(model, encoded, prompts, drafts, self._prompts.rules)
         else:
             decoded = [self._search_beams(*pair, beams) for pair in zip(prepared, encoded, strict=True)]
         # Timestamps, which a model can emit unasked, make `generate` cut the clip there and decode the rest anew.
@@ -247,7 +268,7 @@ class WhisperEvaluator:
         # The study's token limit and beams have no say, so that a recipe alone gives the same weights.
         rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
         model, size = self._resident.model(), self.batch_size
-        prompts, decoded = self._prompts_for(model, prepared, encoded), []
+        prompts, decoded = self._prompts_for(model, prepared, encoded, self._calibration_prompt), []
         for batch, starts in zip(in_batches(encoded, size), in_batches(prompts, size), strict=True):
             decoded += decode(model, batch, starts, [()] * len(batch), rules)
         return [prompt + tokens for prompt, tokens in zip(prompts, decoded, strict=True)]
@@ -279,21 +300,25 @@ class WhisperEvaluator:
         missing = self._extractor.nb_max_frames - clip.features.shape[1]
         return torch.from_numpy(np.pad(clip.features, ((0, 0), (0, missing)), mode="edge"))[None].to(self._device)
 
-    def _prompts_for(self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
+    def _prompts_for(
+        self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded], forced: Prompt
+    ) -> list[list[int]]:
         def language(clip: Prepared, heard: Encoded) -> int | None:
-            if clip.language:
-                return self._generation.lang_to_id[clip.language]
+            if token := clip.language or self._prompts.language_token(forced.language):
+                return self._generation.lang_to_id[token]
             return detect_language(model, heard) if self._prompts.multilingual else None
 
-        return [self._prompts.prompt(language(*pair)) for pair in zip(prepared, encoded, strict=True)]
+        return [self._prompts.prompt(language(*pair), forced.task) for pair in zip(prepared, encoded, strict=True)]
 
     def _transcripts(self, decoded: Sequence[list[int]]) -> list[Transcript]:
         texts = self._tokenizer.batch_decode(decoded, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [Transcript(text, tuple(tokens)) for text, tokens in zip(texts, decoded, strict=True)]
 
     def _generate(self, clip: Prepared, beams: int, **inputs: Any) -> list[int]:
-        asked = {"language": clip.language, "task": "transcribe"} if self._prompts.multilingual else {}
+        language = clip.language or self._prompts.language_token(self._forced.language)
+        asked = {"language": language, "task": self._forced.task} if self._prompts.multilingual else {}
         limit = self._prompts.rules.max_new_tokens
+        # Whisper's `generate` logs warnings about the arguments that it passes on itself.
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:

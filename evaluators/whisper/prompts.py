@@ -5,6 +5,7 @@ from typing import Any
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from evomerge.errors import InputError, suggest
+from evomerge.speech.language_codes import own_code
 
 from .decoding import GreedyRules
 
@@ -51,31 +52,24 @@ class Prompts:
         self.is_argmax = all(getattr(generation, key, None) in (None, off) for key, off in _BEYOND_ARGMAX.items())
 
     def language_token(self, language: str | None) -> str | None:
-        """Such as `<|fr|>` for `fr`, `French` or `fr-CA`. None if it is left to the model."""
-        language = language or self._default_language()
-        if language is None:
+        """Such as `<|fr|>` for `fr`, `fra`, `French` or `fr-CA`. None if it is left to the model."""
+        if not language:
             return None
         name = language.strip("<|> ").lower()
-        code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+        tokens = self._generation.lang_to_id if self.multilingual else ["<|en|>"]
+        token = own_code(TO_LANGUAGE_CODE.get(name, language), tokens)
         if not self.multilingual:
-            if code != "en":
+            if not token:
                 raise InputError(f"{self._label} knows English only, not '{language}'. Use a multilingual model.")
             return None
-        if f"<|{code}|>" not in self._generation.lang_to_id:
-            codes = [token.strip("<|>") for token in self._generation.lang_to_id]
+        if not token:
+            codes = [token.strip("<|>") for token in tokens]
             names = [name for name, known in TO_LANGUAGE_CODE.items() if known in codes]
             remedy = "Leave it out to have it detected." if name == "auto" else suggest(name, codes + names)
             raise InputError(f"{self._label} has no language '{language}'. {remedy}")
-        return f"<|{code}|>"
+        return token
 
-    def prompt(self, language_id: int | None) -> list[int]:
+    def prompt(self, language_id: int | None, task: str) -> list[int]:
         generation = self._generation
-        task = [] if language_id is None else [language_id, generation.task_to_id["transcribe"]]
-        return [generation.decoder_start_token_id, *task, generation.no_timestamps_token_id]
-
-    def _default_language(self) -> str | None:
-        """Fine-tunes from Transformers 4 keep it as the forced token at position 1."""
-        generation = self._generation
-        forced = dict(getattr(generation, "forced_decoder_ids", None) or ()).get(1)
-        tokens = {row: token for token, row in (getattr(generation, "lang_to_id", None) or {}).items()}
-        return getattr(generation, "language", None) or tokens.get(forced)
+        asked = [] if language_id is None else [language_id, generation.task_to_id[task]]
+        return [generation.decoder_start_token_id, *asked, generation.no_timestamps_token_id]

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from evomerge.checkpoints.espnet_config import EspnetConfig
+from evomerge.checkpoints.side_files import find_side_files
 from evomerge.files import hash_values
 
 Format = Literal["safetensors", "pytorch", "openai", "gguf", "nemo"]
@@ -85,7 +86,7 @@ class Checkpoint(ABC):
     """What messages call it."""
 
     folder: Path | None
-    """Where its tokenizer, feature extractor and generation config lie. None for a bare file of weights."""
+    """Where its config lies. None for a bare file of weights. `companions` finds its other files."""
 
     @property
     @abstractmethod
@@ -131,7 +132,7 @@ class Checkpoint(ABC):
             return self.espnet.bundle()
         if self.folder is None:
             return {}
-        return {name: self.folder / name for name in COMPANIONS if (self.folder / name).is_file()}
+        return find_side_files(self.folder, COMPANIONS)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -47,7 +47,7 @@ def head_layers(model: Checkpoint) -> tuple[bool, bool]:
 
 def head_tokens(model: Checkpoint) -> dict[int, str]:
     """By row. Empty if it has no head or no tokenizer."""
-    return read_vocabulary(model.folder) if model.folder and has_head(model) else {}
+    return read_vocabulary(model) if has_head(model) else {}
 
 
 def alphabet(model: Checkpoint) -> set[str]:
@@ -55,7 +55,7 @@ def alphabet(model: Checkpoint) -> set[str]:
 
 
 def same_rows(model: Checkpoint, reference: Checkpoint) -> bool:
-    """Whether their heads' rows mean the same. A trainer's checkpoint, which has no tokenizer, goes by its size."""
+    """Whether their heads' rows mean the same. One with no tokenizer goes by its size, until a merge tests it."""
     ours, theirs = head_tokens(model), head_tokens(reference)
     sizes = {one.config.get("vocab_size") for one in (model, reference)} - {None}
     return len(sizes) <= 1 and (ours == theirs or not (ours and theirs))

@@ -10,7 +10,7 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.nemo_archives import write_nemo
 from evomerge.checkpoints.openai_whisper import write_openai
 from evomerge.checkpoints.pytorch_files import write_pytorch
-from evomerge.checkpoints.runtime_files import with_runtime_files
+from evomerge.checkpoints.runtime_files import with_runtime_files, with_text_context
 from evomerge.checkpoints.shards import write_safetensors, write_shards
 from evomerge.errors import InputError, suggest
 from evomerge.files import write_json
@@ -140,11 +140,11 @@ def write_weights(
 
 
 def write_companions(checkpoint: Checkpoint, folder: Path) -> None:
-    if checkpoint.config:
-        write_json(folder / "config.json", checkpoint.config)
-    companions = checkpoint.companions()
-    if checkpoint.config.get("model_type") == "whisper":
-        companions = with_runtime_files(companions)
+    config, companions = checkpoint.config, checkpoint.companions()
+    if config.get("model_type") == "whisper":
+        config, companions = with_text_context(config), with_runtime_files(companions)
+    if config:
+        write_json(folder / "config.json", config)
     for name, content in companions.items():
         if isinstance(content, bytes):
             (folder / name).write_bytes(content)

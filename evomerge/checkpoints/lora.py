@@ -18,6 +18,7 @@ from torch import Tensor
 from evomerge.checkpoints.adapter_keys import KEY_PREFIX, as_peft_saves, is_factor
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.folders import WEIGHT_NAMES
+from evomerge.checkpoints.head_rows import with_own_letters
 from evomerge.checkpoints.lora_config import MERGE_IN_PEFT, AdaLoraConfig, LoraConfig, read_lora_config
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.weight_files import WeightFile
@@ -158,7 +159,7 @@ class LoraCheckpoint(Checkpoint):
         return self._base.stored_as
 
     def companions(self) -> Mapping[str, Path | bytes]:
-        return self._base.companions()
+        return with_own_letters(self._base, _config_path(self._adapter).parent)
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:

@@ -1,9 +1,12 @@
-"""The two files that faster-whisper needs beside a converted Whisper. Without them it assumes whisper-tiny's.
+"""The files that faster-whisper and whisper.cpp's converter read in a Whisper's folder.
 
-Transformers 5 saves no `preprocessor_config.json`, and the default tokenizer of Transformers 4 no `tokenizer.json`.
+Transformers 5 saves no `preprocessor_config.json`, `vocab.json` or `added_tokens.json`, and the default tokenizer of
+Transformers 4 no `tokenizer.json`.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -21,7 +24,29 @@ def with_runtime_files(companions: Companions) -> Companions:
         files.setdefault("preprocessor_config.json", as_companion(extractor))
     if "tokenizer.json" not in files and {"vocab.json", "merges.txt"} <= files.keys():
         files["tokenizer.json"] = _tokenizer(files).to_str().encode()
+    if "tokenizer.json" in files and not {"vocab.json", "added_tokens.json", "merges.txt"} <= files.keys():
+        files = {**_older_files(files), **files}
     return files
+
+
+def with_text_context(config: Mapping[str, Any]) -> dict[str, Any]:
+    """whisper.cpp's converter takes `max_length` for the number of the decoder's positions."""
+    return {**config, "max_length": config.get("max_target_positions", 448)}
+
+
+def _older_files(files: Companions) -> dict[str, bytes]:
+    """`tokenizer.json`, as the three files that it has replaced."""
+    tokenizer = read_companion(files, "tokenizer.json")
+    vocabulary, merges = (tokenizer.get("model", {}).get(key) for key in ("vocab", "merges"))
+    if not (isinstance(vocabulary, dict) and isinstance(merges, list)):
+        return {}
+    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
+    rules = [rule if isinstance(rule, str) else " ".join(rule) for rule in merges]
+    return {
+        "vocab.json": as_companion(vocabulary),
+        "added_tokens.json": as_companion({token: row for token, row in added.items() if token not in vocabulary}),
+        "merges.txt": "\n".join(["#version: 0.2", *rules, ""]).encode(),
+    }
 
 
 def _tokenizer(files: Companions) -> Tokenizer:

@@ -3,26 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from evomerge.checkpoints.side_files import TOKENIZER_FILES
 from evomerge.checkpoints.views import Companions, as_companion, read_companion
 from evomerge.checkpoints.vocabulary import own_language
 
-_TOKENIZER_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-)
 _PLAIN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 
 
 def with_tokenizer_of(companions: Companions, host: Companions) -> dict[str, Any]:
-    kept = {name: file for name, file in companions.items() if name not in _TOKENIZER_FILES}
-    return kept | {name: file for name, file in host.items() if name in _TOKENIZER_FILES}
+    kept = {name: file for name, file in companions.items() if name not in TOKENIZER_FILES}
+    return kept | {name: file for name, file in host.items() if name in TOKENIZER_FILES}
 
 
 def with_tokens(companions: Companions, tokens: Mapping[int, str], owners: Sequence[Companions]) -> dict[str, Any]:

@@ -1,31 +1,32 @@
 """Which token each row of a model's embedding stands for."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from evomerge.files import read_json
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.side_files import VOCABULARY_FILES
+from evomerge.checkpoints.views import read_companion
 
 # Whisper's tokenizers spell one special token in two ways.
 _SPELLINGS = {"<|nocaptions|>": "<|nospeech|>"}
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+def has_tokenizer(model: Checkpoint) -> bool:
+    return bool(model.folder and model.companions().keys() & VOCABULARY_FILES)
 
 
-def read_vocabulary(folder: Path) -> dict[int, str]:
-    """Empty if the folder has no tokenizer. Like Transformers, this prefers `tokenizer.json`."""
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = read_json(folder / "tokenizer.json")
+def read_vocabulary(model: Checkpoint) -> dict[int, str]:
+    """Empty if it has no tokenizer. Like Transformers, this prefers `tokenizer.json`."""
+    files = model.companions() if model.folder else {}
+    if "tokenizer.json" in files:
+        tokenizer = read_companion(files, "tokenizer.json")
         vocabulary = tokenizer.get("model", {}).get("vocab", {})
         # A unigram model lists (token, score) pairs in the order of the rows.
         rows = dict(vocabulary) if isinstance(vocabulary, dict) else {p[0]: i for i, p in enumerate(vocabulary)}
         rows |= {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
     else:
         plain, added, settings = (
-            read_json(file) if (file := folder / name).is_file() else {}
-            for name in ("vocab.json", "added_tokens.json", "tokenizer_config.json")
+            read_companion(files, name) for name in ("vocab.json", "added_tokens.json", "tokenizer_config.json")
         )
         rows = {**own_language(plain, settings), **added}
     return {row: _SPELLINGS.get(token, token) for token, row in rows.items() if isinstance(row, int)}

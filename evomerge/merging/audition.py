@@ -10,6 +10,7 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_headless
 from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.views import View
+from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import score
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
@@ -86,7 +87,8 @@ class Audition:
 
     def _evaluator_for(self, parent: Checkpoint, merge: Checkpoint) -> Evaluator:
         """The merge's own, unless it has other layers, widths or tokens than this parent."""
-        realigned = parent.folder is not None and _has_new_companions(merge)
+        tokens = read_vocabulary(merge)
+        realigned = any(tokens.get(row, token) != token for row, token in read_vocabulary(parent).items())
         if realigned or _shapes(parent) != _shapes(merge):
             return open_evaluator(parent, EvaluatorOptions(), self._device)
         return self._evaluator

@@ -98,7 +98,7 @@ def _check_config(reference: Checkpoint, model: Checkpoint, free: frozenset[str]
 
 
 def _has_tokens(model: Checkpoint) -> bool:
-    return has_tokenizer(model.folder) if model.folder else bool(model.stored_as.tokens)
+    return has_tokenizer(model) if model.folder else bool(model.stored_as.tokens)
 
 
 def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
@@ -106,9 +106,9 @@ def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
         tokens = reference.stored_as.tokens, model.stored_as.tokens
         if all(tokens) and tokens[0] != tokens[1]:
             raise InputError(f"{model.label} has another vocabulary than {reference.label}. {_REMEDY}")
-    if not (reference.folder and model.folder) or reference.folder == model.folder:
+    if not (reference.folder and model.folder) or reference.companions() == model.companions():
         return
-    ours, theirs = read_vocabulary(reference.folder), read_vocabulary(model.folder)
+    ours, theirs = read_vocabulary(reference), read_vocabulary(model)
     if not (ours and theirs):
         return
     for row, token in sorted(theirs.items()):

@@ -14,7 +14,9 @@ from evomerge.checkpoints.layout import is_statistic
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
+from evomerge.checkpoints.whisper_prompt import agreed_prompt, in_language, is_whisper, prompted
 from evomerge.errors import InputError
+from evomerge.merging.blocks import Block
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.merging.conforming import conformed, freedoms
 from evomerge.merging.heads import HeadFitter
@@ -66,7 +68,7 @@ class MergeEngine:
             named += recipe.vocabulary.models(recipe.base_model)
         teachers = [self._resolve(teacher.model) for teacher in recipe.refit.teachers] if recipe.refit else []
         models = {name: self._resolve(name) for name in (recipe.reference_model(), *named)}
-        originals, models = list(models.values()), self._heads.fit(recipe, blocks, models)
+        originals, models = list(models.values()), self._heads.fit(recipe, blocks, models, self._resolve)
         inputs = list(dict.fromkeys(models.values()))
         if recipe.vocabulary and not has_head(inputs[0]) and any(any(one.calibrations) for one in blocks.values()):
             raise InputError("calibration needs models of one shape, so it cannot go with `tokenizer_source`.")
@@ -94,7 +96,8 @@ class MergeEngine:
             if plans[v].step and plans[g].step:
                 plans[v] = replace(plans[v], sources=tuple(Multiplied(one, v, g) for one in plans[v].sources))
                 plans[v], plans[g] = (replace(plans[name], factors=(v, g)) for name in (v, g))
-        planned = partial(MergedCheckpoint, reference, used, plans, ties, self._tensors, self._memo)
+        described = self._prompted(reference, recipe, blocks.values())
+        planned = partial(MergedCheckpoint, described, used, plans, ties, self._tensors, self._memo)
         if not recipe.refit:
             return planned()
         key = recipe.refit.key(planned().fingerprint, [teacher.fingerprint for teacher in teachers])
@@ -103,6 +106,17 @@ class MergeEngine:
         corrections = Corrections(Path(recipe.refit.corrections))
         corrections.check(key, shapes)
         return planned(key, corrections)
+
+    def _prompted(self, reference: Checkpoint, recipe: Recipe, blocks: Iterable[Block]) -> Checkpoint:
+        """A Whisper forces the language and task on which its parents agree. The base has a say only if it is alone."""
+        if not is_whisper(reference):
+            if recipe.language:
+                raise InputError(f"{reference.label} is not a Whisper, so it cannot force a `language`. Remove that.")
+            return reference
+        names = dict.fromkeys(name for block in blocks for name in block.sources)
+        parents = [name for name in names if name != recipe.base_model] or list(names)
+        prompt = agreed_prompt(list(map(self._resolve, parents)), self._resolve(recipe.reference_model()))
+        return prompted(reference, in_language(prompt, recipe.language, reference) if recipe.language else prompt)
 
     def _plan(self, name: str, recipe: Recipe, splice: Splice) -> TensorPlan:
         reference = splice.reference
@@ -135,9 +149,9 @@ def _widest(inputs: Iterable[Checkpoint], name: str) -> torch.dtype:
 
 def _check_tokenizer_is_kept(reference: Checkpoint, inputs: Sequence[Checkpoint]) -> None:
     """A trainer's checkpoint often has no tokenizer, and a folder made from it would load with an empty one."""
-    if reference.folder and not has_tokenizer(reference.folder):
+    if reference.folder and not has_tokenizer(reference):
         for model in inputs:
-            if model.folder and has_tokenizer(model.folder):
+            if has_tokenizer(model):
                 raise InputError(
                     f"{reference.label} has no tokenizer, so the merge would have none. Add `reference: {model.label}`."
                 )

@@ -253,6 +253,9 @@ class Recipe(Section):
     tokenizer_source: Reference | None = None
     """Short for `tokenizer: {source: ...}`: union, base or a model."""
 
+    language: Annotated[str, Field(min_length=1)] | None = None
+    """That a Whisper's output forces, or `auto` for none. By default the one that all the parents force."""
+
     match_layers: Annotated[Literal["proportional", "similarity"], ANY_CASE] | None = None
     """How layers are paired in models of different depths."""
 

@@ -94,7 +94,7 @@ class _Vocabulary:
     def __init__(self, model: Checkpoint, owner: Checkpoint) -> None:
         """`owner` has the tokenizer."""
         self.model, self.files = model, owner.companions()
-        self.listed = read_vocabulary(owner.folder) if owner.folder else {}
+        self.listed = read_vocabulary(owner)
         sizes = {model.info(name).shape[0] for name in token_tensors(model)}
         if len(sizes) != 1:
             raise InputError(f"{model.label}: cannot tell which tensors have a row for each token. Remove `tokenizer`.")

@@ -16,6 +16,7 @@ from evomerge.errors import InputError, suggest
 from evomerge.evaluation.counts import Metric, usual_metric
 from evomerge.evaluation.evaluator import Calibrates, Traces, open_evaluator
 from evomerge.evaluation.normalizers import Normalizer, OwnNormalizer, open_normalizer
+from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import find_path, hash_values
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import identity_note
@@ -25,6 +26,7 @@ from evomerge.searching.calibrating import Calibrator, assign_calibration
 from evomerge.searching.domains import open_data
 from evomerge.searching.earlier import read_recipe, starts_from
 from evomerge.searching.modules import borrows_head, default_modules, has_own_head, own_reference, plan_heads
+from evomerge.searching.own_decoding import own_inputs, own_letters, own_prompts, study_language
 from evomerge.searching.space import (
     ALL_METHODS,
     BASE,
@@ -92,6 +94,7 @@ class Problem:
         self.references, self.checkpoints = self._open_models()
         self._heads = plan_heads(study, self.checkpoints, file)
         self.reference = reference = self.checkpoints[self._heads.reference]
+        self._language = study_language([self.checkpoints[name] for name in study.models], reference)
         with blame(file, "evaluator"):
             self.evaluator = open_evaluator(reference, study.evaluator.seen_from(file.parent), self.device)
         calibrations = assign_calibration(study) if isinstance(self.evaluator, Calibrates) else {}
@@ -148,6 +151,15 @@ class Problem:
         """The base comes first. Calibration must be complete."""
         return {name: self._candidate(name, recipe) for name, recipe in self.baseline_recipes.items()}
 
+    @cached_property
+    def own_decoding(self) -> dict[str, Any]:
+        """What decides some model's transcripts, and is in neither its weights nor the evaluator's fingerprint."""
+        return own_prompts(self.checkpoints, self.reference, self._sets) | own_letters(self.checkpoints, self.reference)
+
+    @property
+    def _sets(self) -> list[SpeechSet]:
+        return [data for domains in self.data.values() for data in domains.values()]
+
     def open_space(self, options: SpaceOptions) -> SearchSpace:
         with blame(self.file, "space"):
             kind = load_plugin(SEARCH_SPACES, options.kind)
@@ -185,6 +197,7 @@ class Problem:
         }
         for name, keys in self._model_keys().items():
             inputs[".".join(map(str, keys))] = self.checkpoints[name].fingerprint
+        inputs |= own_inputs({name: self.checkpoints[name] for name in self._model_keys()}, self.reference, self._sets)
         methods = study.space.methods or []
         for strategy in all_strategies() if methods == ALL_METHODS else map(find_strategy, methods):
             if strategy.version:
@@ -300,6 +313,7 @@ class Problem:
     def _finished(self, recipe: Recipe, out_dtype: str | None) -> Recipe:
         reference = self._heads.reference
         added = {"reference": None if reference == BASE == recipe.base_model else reference, "out_dtype": out_dtype}
+        added |= {"language": self._language}
         added |= {"tokenizer_source": reference} if self._heads.realigned else {}
         return recipe.model_copy(update={**added, "seed": self.options.seed})
 

@@ -93,9 +93,8 @@ class Results:
     def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
         problem = self._problem
         decoding = problem.evaluator.fingerprint, problem.study.evaluator.model_dump(exclude={"normalizer", "timeout"})
-        return hash_values(
-            "transcripts", candidate.fingerprint, problem.data[split][domain].digest, decoding, problem.device
-        )
+        clips, own = problem.data[split][domain].digest, sorted(problem.own_decoding.items())
+        return hash_values("transcripts", candidate.fingerprint, clips, decoding, problem.device, *own)
 
     def _rows(self, split: Split, results: Mapping[Key, Scored], shortcut: Shortcut | None) -> Iterator[dict[str, Any]]:
         for (domain, index), scored in sorted(results.items()):

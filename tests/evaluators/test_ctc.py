@@ -120,8 +120,9 @@ def test_mms_hears_each_clip_with_the_adapter_of_its_language(tmp_path):
     expected = [stock_texts(model, clips, target_lang=language)[0] for language in ("fra", "eng", "ita")]
     assert texts(opened(model), clips * 4, ["fra", "eng", "ita", None]) == [*expected, expected[1]]
     assert len(set(expected)) == 3
+    assert texts(opened(model), clips * 3, ["fr-CA", "English", "it_it"]) == expected
     with pytest.raises(InputError, match="Did you mean 'fra'"):
-        opened(model).check_language("fr")
+        opened(model).check_language("frq")
     (model / "adapter.ita.safetensors").unlink()
     with pytest.raises(InputError, match=r"no adapter\.ita\.safetensors"):
         opened(model).check_language("ita")

@@ -154,7 +154,7 @@ def test_an_untied_head_is_used(family, noises, tmp_path):
     assert Listener(model, noises, "fr", 10).texts() == stock_transcripts(model, noises, "fr", 10)
 
 
-@pytest.mark.parametrize(("language", "token"), [("fr", 50265), ("Italian", 50274), ("fr-CA", 50265), ("no", 50288)])
+@pytest.mark.parametrize(("language", "token"), [("fr", 50265), ("Italian", 50274), ("fr-CA", 50265), ("nb_no", 50288)])
 def test_the_prompt_has_the_language_asked_for(language, token, family, noises):
     listener = Listener(family / "a", noises, language, 1)
     fed = []
@@ -163,12 +163,6 @@ def test_the_prompt_has_the_language_asked_for(language, token, family, noises):
     )
     listener.hear()
     assert fed[0].tolist() == [50258, token, 50359, 50363] * 2
-
-
-def test_a_language_forced_by_an_older_generation_config_is_the_default(family, noises, tmp_path):
-    model = shutil.copytree(family / "a", tmp_path / "a")
-    edit_json(model / "generation_config.json", forced_decoder_ids=[[1, 50274], [2, 50359], [3, 50363]])
-    assert {clip.language for clip in Listener(model, noises, None, 1).prepared} == {"<|it|>"}
 
 
 def test_what_calibration_and_a_refit_hear_does_not_depend_on_the_decoding_options(noises, tmp_path):

@@ -174,3 +174,19 @@ def test_a_tokenizer_made_from_the_older_files_is_the_original(family, tmp_path)
     (old / "merges.txt").write_text("no suchtoken\n")
     with pytest.raises(InputError, match=r"merges\.txt does not fit"):
         evomerge.merge(recipe, tmp_path / "other")
+
+
+def test_an_export_has_what_whisper_cpps_converter_reads(family, tmp_path):
+    ignored = shutil.ignore_patterns("vocab.json", "added_tokens.json", "merges.txt", "special_tokens_map.json")
+    model = shutil.copytree(family / "a", tmp_path / "a", ignore=ignored)
+    WhisperProcessor.from_pretrained(model).save_pretrained(model)
+    edit_json(model / "config.json", max_length=None)
+    out = evomerge.merge(
+        {"merge_method": "linear", "parameters": {"weight": 1}, "models": [str(model)]}, tmp_path / "1"
+    )
+    for name in ("vocab.json", "added_tokens.json"):
+        assert read_json(out / name) == read_json(whisper_files() / name)
+    assert (out / "merges.txt").read_text().splitlines() == (whisper_files() / "merges.txt").read_text().splitlines()
+    assert read_json(out / "config.json")["max_length"] == 448
+    ours, theirs = (WhisperProcessor.from_pretrained(folder).tokenizer for folder in (out, model))
+    assert (ours.get_vocab(), set(ours.all_special_ids)) == (theirs.get_vocab(), set(theirs.all_special_ids))

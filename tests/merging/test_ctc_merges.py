@@ -79,7 +79,7 @@ def test_a_pre_trained_base_needs_a_reference_from_whose_head_the_task_vectors_s
     assert stock_texts(out, noises(0.3))
 
 
-@pytest.mark.parametrize("tokens", [LETTERS[::-1], [*LETTERS, "é", "ç"]], ids=["permuted", "longer"])
+@pytest.mark.parametrize("tokens", [[*LETTERS[:-1], "é"], [*LETTERS, "é", "ç"]], ids=["as long", "longer"])
 def test_encoders_merge_under_the_references_head_whatever_their_vocabularies(tokens, models, tmp_path):
     base, a, _ = models
     other = save(make("wav2vec2", 3, vocab_size=len(tokens)), tmp_path / "other", tokens)

@@ -43,12 +43,15 @@ def heads(tmp_path_factory):
     return [save_ctc(folder / name, tokens, ord(name)) for name, tokens in zip("abc", vocabularies, strict=True)]
 
 
-@pytest.mark.parametrize("other", [1, 2])
-def test_other_vocabularies_are_refused_until_the_recipe_aligns_them(other, heads, tmp_path):
-    a, b = heads[0], heads[other]
+def test_other_letters_are_refused_until_the_recipe_aligns_them(heads, tmp_path):
     with pytest.raises(InputError, match="add `tokenizer"):
-        evomerge.merge(soup(a, b), tmp_path / "out")
-    out = evomerge.merge(soup(a, b, tokenizer={"source": "union"}), tmp_path / "out")
+        evomerge.merge(soup(heads[0], heads[2]), tmp_path / "out")
+
+
+@pytest.mark.parametrize(("other", "keys"), [(1, {}), (1, {"tokenizer": {}}), (2, {"tokenizer": {"source": "union"}})])
+def test_rows_are_merged_by_their_tokens(other, keys, heads, tmp_path):
+    a, b = heads[0], heads[other]
+    out = evomerge.merge(soup(a, b, **keys), tmp_path / "out")
     merged, ours, theirs = rows(out), rows(a), rows(b)
     assert merged.keys() == theirs.keys()
     assert all(close(row, (ours.get(token, theirs[token]) + theirs[token]) / 2) for token, row in merged.items())
@@ -126,7 +129,7 @@ def test_identities_tell_apart_what_differs_and_no_more(heads):
 def test_a_request_that_cannot_be_met_is_refused(heads, tmp_path):
     a, _, c = heads
     for recipe, message in [
-        (soup(a, c / "model.safetensors", tokenizer={}), "no tokenizer.json or vocab.json"),
+        (soup(a, c / "model.safetensors", tokenizer={}), "no vocab.json"),
         (soup(a, tokenizer={"tokens": {"é": {"source": str(a)}}}), "has no token 'é'"),
         (soup(a, tokenizer={"tokens": {"é": {"source": {"kind": "model_token"}}}}), "tokens.é.source: write a model"),
         (soup(a, tokenizer={"sorce": "base"}), "Did you mean 'source'"),
