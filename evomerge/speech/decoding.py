@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from evomerge.limits import CLIP_HOURS, CLIP_SAMPLES
 from evomerge.speech import ffmpeg
 from evomerge.speech.recordings import Unreadable, kept
-from evomerge.speech.wholeness import CUT_SHORT, OVERRUN, Content, logged_fault, states_mp3_length, unreported_fault
+from evomerge.speech.wholeness import (
+    CUT_SHORT,
+    OVERRUN,
+    Content,
+    is_joined_mp3,
+    logged_fault,
+    states_mp3_length,
+    unreported_fault,
+)
 
 REPLACE = "Replace it with a whole file in a usual format, or remove the line."
 
@@ -77,6 +85,8 @@ def decode(track: Path | BinaryIO, span: Span) -> Decoded:
 
 def _by_libsndfile(track: Path | BinaryIO, content: Content, span: Span) -> Decoded | None:
     """None if it does not know the format, or the length."""
+    if span.duration is None and is_joined_mp3(content):  # Its decoder would print a warning.
+        return None
     try:
         file = soundfile.SoundFile(track)
     except soundfile.SoundFileError:

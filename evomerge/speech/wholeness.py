@@ -43,6 +43,10 @@ def states_mp3_length(content: Content) -> bool:
     return _MP3_COUNT.search(content, 0, _TAG_BYTES) is not None
 
 
+def is_joined_mp3(content: Content) -> bool:
+    return content[:3].startswith((b"ID3", b"\xff")) and len(_MP3_COUNT.findall(content)) > 1
+
+
 def logged_fault(content: Content, log: str, frames: int) -> str | None:
     """Of a file in which libsndfile finds so many frames. Where it mends a header, it says so only in its log."""
     data = _LOGGED_DATA.search(log)

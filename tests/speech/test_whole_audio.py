@@ -182,8 +182,9 @@ def test_a_cut_is_found_behind_many_tags(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.mp3", "tagged.mp3", "no-length.mp3", "bare.aac"])
-def test_bare_frames_that_were_joined_are_read_whole(name, tmp_path):
+def test_bare_frames_that_were_joined_are_read_whole(name, tmp_path, capfd):
     samples = heard(tmp_path, name, 2 * whole(name))
+    assert capfd.readouterr().err == ""
     assert len(samples) / RATE == pytest.approx(2 * SECONDS, abs=0.25)
     assert second_of(samples[-RATE:]) == pytest.approx(SECONDS - 0.5, abs=0.06)
 
