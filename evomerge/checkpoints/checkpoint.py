@@ -49,13 +49,13 @@ class Storage:
     """What the files call each tensor. Empty if that is what `tensors` calls it."""
 
     tokens: tuple[str, ...] = ()
-    """The vocabulary of a GGUF file or an ESPnet model, which have no tokenizer beside them."""
+    """The vocabulary of a GGUF file, a NeMo archive or an ESPnet model, which have no tokenizer beside them."""
 
     espnet: EspnetConfig | None = None
     """The config that lay beside an ESPnet model."""
 
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Of the tensors that `espnet` describes."""
+    """Of the tensors that `espnet`, or a NeMo archive's config, describes."""
 
     def spell(self, name: str) -> str:
         """A tensor in a layer that the files do not have is spelled like its fellow in another layer."""
