@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-espnet lint install
+.PHONY: demo test test-slow test-lowest test-espnet lint install
 
 demo: install
 	$(BIN)/evomerge demo
@@ -14,6 +14,16 @@ test: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+# The core of the tests, which calls every dependency.
+CORE := tests/lower_bounds.py tests/test_documents.py tests/test_schemas.py tests/cli/test_commands.py \
+	tests/store/test_stored_work.py tests/searching/test_sampler.py tests/tensors/test_selection.py \
+	tests/evaluation tests/speech/test_audio.py tests/speech/test_formats.py tests/checkpoints/test_gguf_files.py \
+	tests/checkpoints/test_pytorch_files.py tests/evaluators/test_ctc.py \
+	tests/evaluators/test_whisper.py::test_whisper_tiny_gives_the_transcripts_of_generate
+
+test-lowest: .venv-lowest/installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/python -m pytest -q -m 'not slow' $(CORE)
 
 # ESPnet needs an older torch, so it has an environment of its own.
 test-espnet: .venv-espnet/installed
@@ -31,6 +41,14 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("evomerge needs Python 3.11 or newer. Try: make PYTHON=python3.12 $(MAKECMDGOALS)")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Every dependency at its lower bound, beside current test tools.
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install uv
+	.venv-lowest/bin/uv pip install --python .venv-lowest --upgrade --resolution lowest-direct --editable .
+	.venv-lowest/bin/uv pip install --python .venv-lowest hypothesis jsonschema peft pytest
 	touch $@
 
 .venv-espnet/installed: pyproject.toml tests/espnet/constraints.txt
