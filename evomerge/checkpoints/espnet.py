@@ -10,10 +10,11 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.destination import Destination
+from evomerge.checkpoints.espnet_config import config_beside
 from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
 from evomerge.checkpoints.layout import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.sources import Source
-from evomerge.checkpoints.weight_files import WeightFile
+from evomerge.checkpoints.weight_files import TOKENS_KEY, WeightFile
 from evomerge.checkpoints.writer import write_scratch
 from evomerge.errors import InputError
 from evomerge.files import hash_values
@@ -88,10 +89,14 @@ def split(file: WeightFile, out: Path, min_size: int, overwrite: bool) -> dict[s
             "checkpoint, or lower --min-size. To merge parts of another kind of model, use a recipe's `modules`."
         )
     header = _Header(format=1, checkpoint=file.digest, min_size=min_size, parts=[p for p in PARTS if p in groups])
+    config = config_beside(file.path)
     with Ledger(out).replacing(out) as folder:
         for part in header.parts:
             tensors, path = StateDict(str(file.path), groups[part]), _path(folder, part)
-            write_scratch(tensors, Destination(path), metadata={_HEADER_KEY: header.model_dump_json()})
+            metadata = {_HEADER_KEY: header.model_dump_json()}
+            if config and part in ("decoder", "ctc"):
+                metadata[TOKENS_KEY] = "\n".join(config.tokens)
+            write_scratch(tensors, Destination(path), metadata=metadata)
     return {part: _path(out, part) for part in header.parts}
 
 
@@ -171,6 +176,8 @@ def _check_fit(new: StateDict, old: StateDict, part: str) -> None:
         if lacking := sorted(holder.homes.keys() - other.homes.keys()):
             others = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
             raise InputError(f"{holder.label} has {lacking[0]}{others}, but {other.label} does not. {remedy}")
+    if len({home.tokens for one in (new, old) for home in set(one.homes.values())} - {()}) > 1:
+        raise InputError(f"{new.label} has another token list than {old.label}. {remedy}")
     for name in old.homes:
         if (shape := new.info(name).shape) != (expected := old.info(name).shape):
             raise InputError(f"{name} is {shape} in {new.label}, but {expected} in {old.label}. {remedy}")

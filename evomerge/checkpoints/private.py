@@ -22,6 +22,7 @@ _RELATIVE_FILE = re.compile(r"[^\s:<>]+[/\\][^\s:<>]+\.(?!en$)[a-z][a-z0-9]{1,10
 _KEY_OF_A_PATH = re.compile(r"(^|[._])((file)?path|dir|folder|file|manifest|dataset|tokenizer_name)s?$")
 _KEY_OF_VOCABULARY = re.compile(r"(token|tokens|tokens_decoder|token_list|template|id2label)$|^tokenizer\.")
 _ESPNET_TRAINING_KEY = re.compile(r"^(config|init_param)$|^(wandb|dist)_|_(dir|file|scp)$|_path(_|$)")
+_ESPNET_PART_PATH = re.compile(r"(^|_)(dir|file|scp|(?<!or_)path)$")
 _ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
 
 
@@ -82,7 +83,14 @@ def _public_espnet(config: Mapping[str, Any]) -> Any:
     """The trainer's settings are emptied, not removed, since ESPnet reads a config as its arguments."""
     texts = {key: value for key, value in config.items() if isinstance(value, str | list)}
     emptied = {key: [] if isinstance(texts[key], list) else None for key in texts if _ESPNET_TRAINING_KEY.search(key)}
-    return _shortened({**config, **emptied}, drop=lambda *_: False)
+    return _shortened(_with_bare_paths({**config, **emptied}), drop=lambda *_: False)
+
+
+def _with_bare_paths(content: Any, key: str = "") -> Any:
+    """A part's settings may name a relative folder, which only its key tells from a hub id."""
+    if isinstance(content, Mapping):
+        return {name: _with_bare_paths(value, str(name)) for name, value in content.items()}
+    return last_name(content) if isinstance(content, str) and _ESPNET_PART_PATH.search(key) else content
 
 
 def _shortened(content: Any, drop: Callable[[str, object], bool]) -> Any:

@@ -27,6 +27,9 @@ _LOOKALIKES = {
     (b"version https://git-lfs",): "this is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
 }
 
+TOKENS_KEY = "evomerge.tokens"
+"""In a safetensors header, the tokens that its rows stand for, one on each line."""
+
 
 @dataclass(frozen=True)
 class _Content:
@@ -68,7 +71,7 @@ class WeightFile:
 
     @property
     def tokens(self) -> tuple[str, ...]:
-        """The vocabulary of a GGUF or NeMo file."""
+        """The vocabulary of a GGUF or NeMo file, or of a part of an ESPnet model."""
         return self._content.tokens
 
     def info(self, name: str) -> TensorInfo:
@@ -108,7 +111,9 @@ class WeightFile:
         if start[4:9] == b"\0\0\0\0{":
             with safe_open(self.path, "pt") as opened:
                 tensors = {name: opened.get_tensor(name) for name in sorted(opened.keys())}
-                return _Content("safetensors", tensors, metadata=opened.metadata() or {})
+                metadata = opened.metadata() or {}
+            tokens = tuple(metadata[TOKENS_KEY].split("\n")) if TOKENS_KEY in metadata else ()
+            return _Content("safetensors", tensors, metadata=metadata, tokens=tokens)
         if start.startswith((b"PK", b"\x80")):
             tensors, dims = read_pytorch(map_file(self.path), self.path)
             return _Content("pytorch", tensors, dims=dims)

@@ -216,3 +216,16 @@ def test_a_split_that_fails_half_way_leaves_the_old_one(states, tmp_path, monkey
     with pytest.raises(OSError, match="No space"):
         evomerge.espnet_split("A.pth", "B", overwrite=True)
     assert {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")} == before
+
+
+def test_decoders_with_other_token_lists_of_one_length_are_not_mixed(states, tmp_path):
+    for name, letters in {"base": "abcdefghijkl", "A": "abcdefghijkl", "B": "bacdefghijkl"}.items():
+        (tmp_path / "config.yaml").write_text(f"encoder: conformer\ntoken_list: [{', '.join(letters)}]\n")
+        evomerge.espnet_split(f"{name}.pth", name, overwrite=True)
+    soup = {"merge_method": "linear", "parameters": {"weight": 1}}
+    with pytest.raises(InputError, match="another vocabulary"):
+        evomerge.merge(soup | {"models": ["A/decoder.safetensors", "B/decoder.safetensors"]}, "decoder")
+    with pytest.raises(InputError, match="another token list"):
+        evomerge.espnet_rebuild(encoder="merged", source="base", decoder_from="B", out="out.pth")
+    assert evomerge.merge(soup | {"models": ["A/encoder.safetensors", "B/encoder.safetensors"]}, "encoder").exists()
+    assert evomerge.espnet_rebuild(encoder="merged", source="base", decoder_from="A", out="out.pth").exists()

@@ -116,7 +116,8 @@ def test_an_espnet_config_loses_what_only_the_trainer_read(project):
         "wandb_entity": "mallory",
         "init_param": ["acme.pth:encoder"],
         "train_data_path_and_name_and_type": [["dump/speaker-17/wav.scp", "speech", "sound"]],
-        "preprocessor_conf": {"rir_scp": "data/acme/rirs.scp"},
+        "preprocessor_conf": {"rir_scp": "data/acme/rirs.scp", "noise_scp": "data/acme/noises"},
+        "frontend_conf": {"download_dir": "exp/acme/hub"},
     }
     (project / "config.yaml").write_bytes(format_config(model | training))
     remove_private(project)

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -210,3 +212,16 @@ def test_a_folder_without_its_decoding_files_is_refused(missing, cause, family, 
     model = shutil.copytree(family / "a", tmp_path / "a", ignore=shutil.ignore_patterns(*missing))
     with pytest.raises(InputError, match=cause):
         evomerge.evaluate(model, noises)
+
+
+def test_nothing_from_a_library_reaches_the_terminal(family, noises, tmp_path):
+    """In a process of its own, since Transformers says most things only once."""
+    timed = shutil.copytree(family / "a", tmp_path / "timed")
+    edit_json(timed / "generation_config.json", return_timestamps=True)
+    script = f"""
+import evomerge
+for model, beams in ({str(family / "a")!r}, 2), ({str(timed)!r}, 1):
+    evomerge.evaluate(model, {str(noises)!r}, max_new_tokens=3, beam_size=beams)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
