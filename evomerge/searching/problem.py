@@ -23,6 +23,7 @@ from evomerge.merging.from_files import identity_note
 from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration
+from evomerge.searching.decoder_check import code_files
 from evomerge.searching.domains import open_data
 from evomerge.searching.earlier import read_recipe, starts_from
 from evomerge.searching.modules import borrows_head, default_modules, has_own_head, own_reference, plan_heads
@@ -144,7 +145,8 @@ class Problem:
     @cached_property
     def seal(self) -> Seal:
         """From its first use on, which fetches the weights."""
-        return Seal(file for model in self.checkpoints.values() for file in model.files)
+        weights = [file for model in self.checkpoints.values() for file in model.files]
+        return Seal([*weights, *code_files(self.evaluator).values()])
 
     @cached_property
     def baselines(self) -> dict[str, Candidate]:

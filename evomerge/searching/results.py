@@ -12,6 +12,8 @@ from evomerge.evaluation.counts import Edits, Scored, pool
 from evomerge.evaluation.evaluator import Shortcut, Transcript
 from evomerge.evaluation.paired import Difference, difference
 from evomerge.files import hash_values
+from evomerge.plugins import code_version
+from evomerge.searching.decoder_check import RunsProgram
 from evomerge.searching.objective import Rates
 from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.samples import Selection
@@ -32,6 +34,8 @@ class Results:
             for split in problem.data
         )
         self.guarded = self.dev.only(problem.objective.guarded)
+        self._uses_cache = not isinstance(problem.evaluator, RunsProgram)
+        self._decoder = problem.evaluator.fingerprint, code_version(type(problem.evaluator))
         self._held = lru_cache(maxsize=64)(self._read)
 
     def of(self, candidate: Candidate, split: Split, shortcut: Shortcut | None = None) -> Mapping[Key, Scored]:
@@ -70,7 +74,7 @@ class Results:
         new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in heard}
         results |= new
         self._folder.write_results(candidate.fingerprint, part, self._rows(split, results, shortcut))
-        for domain in {domain for domain, _ in new} if not shortcut else ():
+        for domain in {domain for domain, _ in new} if self._uses_cache and not shortcut else ():
             keys = [(domain, index) for index in range(len(data[domain]))]
             if all(key in results for key in keys):
                 audio = data[domain].clips.digest
@@ -79,6 +83,8 @@ class Results:
 
     def recall(self, candidate: Candidate, selection: Selection) -> None:
         """Take from the cache what other runs have decoded at full fidelity."""
+        if not self._uses_cache:
+            return
         for domain in dict.fromkeys(domain for domain, _ in self.missing(candidate, selection)):
             if path := self._cache.find(self._cache_key(candidate, selection.split, domain)):
                 with suppress(OSError, ValueError):
@@ -92,7 +98,7 @@ class Results:
 
     def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
         problem = self._problem
-        decoding = problem.evaluator.fingerprint, problem.study.evaluator.model_dump(exclude={"normalizer", "timeout"})
+        decoding = self._decoder, problem.study.evaluator.model_dump(exclude={"normalizer", "timeout"})
         clips, own = problem.data[split][domain].digest, sorted(problem.own_decoding.items())
         return hash_values("transcripts", candidate.fingerprint, clips, decoding, problem.device, *own)
 

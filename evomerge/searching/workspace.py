@@ -9,6 +9,7 @@ from typing import Any
 
 from evomerge.errors import InputError, RunError, is_disk_full
 from evomerge.merging.recipe import Recipe
+from evomerge.searching.decoder_check import check_decoder
 from evomerge.searching.interrupts import deferred_interrupt
 from evomerge.searching.pool import WorkerPool
 from evomerge.searching.problem import Problem
@@ -51,6 +52,8 @@ def open_workspace(
         deferred_interrupt() as stop,
         closing(WorkerPool(equipment, problem.options.workers, address, problem.options.timeout)) as workers,
     ):
+        parents = [problem.checkpoints[name] for name in problem.study.models]
+        check_decoder(out, problem.evaluator, problem.reference, parents, list(problem.data["dev"].values()))
         results = Results(problem, folder, cache)
         try:
             yield Workspace(problem, folder, record, cache, workers, results, Scorer(problem, results, workers), stop)

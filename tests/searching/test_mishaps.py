@@ -69,6 +69,25 @@ def test_a_decoder_may_be_mended_until_something_is_scored(toy, tmp_path):
         search(toy, run, on_progress=lambda _: signal.raise_signal(signal.SIGINT))
 
 
+def test_a_decoder_that_changes_unseen_gets_no_old_transcripts_and_resumes_no_old_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "1")
+    script = save_tones(tmp_path) / "decode.py"
+    script.write_text("import lexicon\n" + script.read_text().replace("open(vocabulary,", "open('hidden.txt',"))
+    (tmp_path / "lexicon.py").touch()
+    (tmp_path / "study.yaml").write_text((tmp_path / "study.yaml").read_text() + "baselines: [low]\n")
+
+    def rate_of_low(run, words, **options):
+        (tmp_path / "hidden.txt").write_text(words, encoding="utf-8")
+        summary = evomerge.search(tmp_path / "study.yaml", tmp_path / run, trials=1, workers=1, **options)
+        return summary.baselines["low"].test.domains["low"]
+
+    assert (rate_of_low("first", "a b c d"), rate_of_low("second", "do ré mi fa")) == (1, 0)
+    with pytest.raises(InputError, match="a decoder that has changed since"):
+        rate_of_low("first", "do ré mi fa")
+    with pytest.raises(RunError, match=r"lexicon\.py has been written to"):
+        rate_of_low("third", "do ré mi fa", on_progress=lambda _: (tmp_path / "lexicon.py").write_text("BEAM = 4"))
+
+
 def test_weights_that_were_cut_short_are_built_again_and_the_users_folders_stay(toy, tmp_path):
     run = shutil.copytree(toy / "unbroken", tmp_path / "run")
     search(toy, run)
