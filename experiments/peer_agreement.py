@@ -111,7 +111,7 @@ def compare(recipe: dict[str, Any], folder: Path) -> torch.Tensor:
     (file := folder / "recipe.yaml").write_text(format_yaml(recipe))
     flags = ["--no-copy-tokenizer", "--no-write-model-card", "--quiet"]
     mergekit_yaml([str(file), str(folder / "theirs"), *flags], standalone_mode=False)
-    outputs = [evomerge.merge(file, folder / "ours", device="cpu"), folder / "theirs"]
+    outputs = [evomerge.merge(file, folder / "ours", strict=False, device="cpu"), folder / "theirs"]
     ours, theirs = ({n: t for path in out.glob("*.safetensors") for n, t in load_file(path).items()} for out in outputs)
     forms = [{name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()} for tensors in (ours, theirs)]
     depths = [json.loads((out / "config.json").read_text())["num_hidden_layers"] for out in outputs]

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,9 @@ DEMO = ROOT / "evomerge" / "demo_data"
 WHISPER = "openai/whisper-tiny"
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference material is absent")
+
+merge_anyway = partial(evomerge.merge, strict=False)
+"""For tests of arithmetic and layout, whose models are made up apart and would be refused as unrelated."""
 
 
 @cache
@@ -150,7 +153,7 @@ def merge_tensors(folder, method, models, base=None, per_model=None, **recipe):
     if base is not None:
         save_file(base, folder / "base.safetensors")
         recipe["base_model"] = str(folder / "base.safetensors")
-    return weights(evomerge.merge({"merge_method": method, "models": entries, **recipe}, folder / "out"))
+    return weights(merge_anyway({"merge_method": method, "models": entries, **recipe}, folder / "out"))
 
 
 def record(folder):

@@ -13,7 +13,9 @@ from evomerge.documents import lower_keys, read_yaml
 from evomerge.errors import InputError
 from evomerge.merging.costs import Estimate, merge_costs
 from evomerge.merging.diagnostics import Diagnostics, diagnose
+from evomerge.merging.faults import faults
 from evomerge.merging.from_files import FileMerge
+from evomerge.merging.kinship import strangers
 from evomerge.merging.provenance import named_models
 from evomerge.merging.recipe import Recipe
 from evomerge.searching.domains import SetReport, survey
@@ -43,6 +45,8 @@ class CheckReport:
 
     estimates: list[Estimate]
     warnings: list[str]
+    faults: list[str]
+    """Those of the warnings for which `merge` or `search` would refuse it."""
 
 
 def check(
@@ -52,7 +56,9 @@ def check(
     device: str | None = None,
     on_progress: _Listener = None,
 ) -> CheckReport:
-    """Check a study file, a recipe file or a list of models. Raises InputError if they cannot be merged.
+    """Check a study file, a recipe file or a list of models. Raises InputError if they do not fit together.
+
+    What would make their merge broken is returned as `faults`.
 
     Task vectors of a list of models are taken from `base`, or else from the first. `on_progress` gets the tensors
     compared, and their total. Every clip of a study is decoded; if some are unreadable, or a test set is mostly in dev,
@@ -92,13 +98,14 @@ def _check_recipe(
     base = recipe.base_model or next((block.base for block in recipe.blocks().values() if block.base), names[0])
     parents = {labels.get(name) or _short(name): load(name) for name in names if name != base}
     diagnostics = diagnose(labels.get(base) or _short(base), load(base), parents, listener) if parents else None
-    estimates, doubt = merge_costs(merged)
+    estimates, failure = merge_costs(merged)
+    found = [*faults(recipe, merged, load), *filter(None, [failure])]
     blends = any(len(block.sources) > 1 for block in recipe.blocks().values())
-    warnings = [*(diagnostics.warnings() if diagnostics and blends else ()), *filter(None, [doubt])]
+    warnings = [*found, *(diagnostics.warnings() if diagnostics and blends else ())]
     warnings += merge.doubts if kind == "recipe" else []
     if recipe.refit or any(any(block.calibrations) for block in recipe.blocks().values()):
         warnings.append("The estimates leave out calibration and the refit, which may take far more.")
-    return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings)
+    return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings, found)
 
 
 def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
@@ -109,8 +116,9 @@ def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
         for domain in problem.study.domains
     }
     sets = survey(problem.data)
-    warnings = [*diagnostics.warnings(), *data_warnings(problem, sets), *problem.notes]
-    return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(problem), warnings)
+    found = list(strangers("the base", base, parents))
+    warnings = [*found, *diagnostics.warnings(), *data_warnings(problem, sets), *problem.notes]
+    return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(problem), warnings, found)
 
 
 def _size(model: Checkpoint) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Building one merge."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,9 +24,10 @@ from evomerge.merging.blending import (
     only_in,
 )
 from evomerge.merging.engine import MergeEngine
+from evomerge.merging.faults import faults
 from evomerge.merging.from_files import FileMerge
 from evomerge.merging.provenance import named_models, with_pins
-from evomerge.merging.publishing import publish
+from evomerge.merging.publishing import publish, refuse
 from evomerge.merging.recipe import Recipe
 from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
@@ -39,15 +41,14 @@ def merge(
     max_shard_gib: float = 5.0,
     data: str | Path | Mapping[str, Any] | None = None,
     language: str | None = None,
-    strict: bool = False,
+    strict: bool = True,
     overwrite: bool = False,
     device: str = "auto",
 ) -> Path:
     """Build a recipe (a file, a Recipe, or a mapping shaped like the file) and write the model to `out`.
 
-    With `data` (a path, or a data source as a study has it), the merge must also transcribe a few clips. A merge that
-    fails this, or whose weights are unlike its parents', is written with a warning in the log `evomerge`; with `strict`
-    it raises InputError instead.
+    With `data` (a path, or a data source as a study has it), the merge must also transcribe a few clips. A broken merge
+    raises InputError, and `out` stays as it is. With `strict=False` it is written, and a warning is logged.
     """
     if language and not data:
         raise InputError("--language is that of the clips in --data. Name a manifest too, or leave it out.")
@@ -55,18 +56,32 @@ def merge(
         recipe = Recipe.load(recipe)
     else:
         recipe = (recipe if isinstance(recipe, Recipe) else Recipe.parse(recipe)).located([Path.cwd()])
-    destination, device = Destination(Path(out), format, max_shard_gib), choose_device(device)
+    destination, device = Destination(Path(out), format, max_shard_gib), _device_for(recipe, device)
+    if recipe.pins and recipe.pins.device:
+        recipe = recipe.model_copy(update={"pins": recipe.pins.model_copy(update={"device": device})})
     load = ModelLoader(recipe.base_model)
     planned = FileMerge(recipe, load, device)
     check_destination(destination, planned.inputs, overwrite)
-    audition = None
-    if data:
-        model = planned.unrefitted(recipe.recalibrated(lambda *_: None))
-        audition = Audition(model, DataSource.of(data), language, device)
+    model = planned.unrefitted(recipe.recalibrated(lambda *_: None))
+    forced = refuse(faults(recipe, model, load), strict)
+    audition = Audition(model, DataSource.of(data), language, device) if data else None
     with planned.built() as (merged, pinned):
         parents = {name: load(name) for name in named_models(recipe)}
-        publish(merged, with_pins(recipe, pinned), parents, destination, audition=audition, strict=strict)
+        recipe = with_pins(recipe, pinned)
+        publish(merged, recipe, parents, destination, audition=audition, strict=strict, forced=forced)
     return Path(out)
+
+
+def _device_for(recipe: Recipe, asked: str) -> str:
+    """`auto` takes the device that the recipe pins, if this machine has it."""
+    pinned = recipe.pins.device if recipe.pins else None
+    device = choose_device("cpu" if (asked.lower(), pinned) == ("auto", "cpu") else asked)
+    if pinned not in (None, device):
+        logging.getLogger("evomerge").warning(
+            f"The recipe's model was built on {pinned}, and this one is built on {device}. Their weights may differ in "
+            "the last bits."
+        )
+    return device
 
 
 def blend(
@@ -83,7 +98,7 @@ def blend(
     preset: str | None = None,
     dry_run: bool = False,
     max_shard_gib: float = 5.0,
-    strict: bool = False,
+    strict: bool = True,
     overwrite: bool = False,
     device: str = "auto",
 ) -> BlendReport:
@@ -101,10 +116,11 @@ def blend(
     merged = MergeEngine(models.__getitem__, device=choose_device(device)).build(recipe)
     check_destination(destination, merged.files, overwrite)
     destination.format_for(merged)  # So that a dry run refuses what the writer would.
+    forced = refuse(faults(recipe, merged, {a: first, b: second}.__getitem__), strict)
     if not dry_run:
         notes = {"method": method, "model_a": public_name(a), "model_b": public_name(b), "missing": missing}
         notes |= {f"{category}_t": str(share) for category, share in shares.items()}
-        publish(merged, recipe, {a: first, b: second}, destination, strict=strict, metadata=notes)
+        publish(merged, recipe, {a: first, b: second}, destination, strict=strict, forced=forced, metadata=notes)
     from_b = only_in(second, first)
     lone = {*only_in(first, second), *from_b}
     counts = Counter(category_of(name) for name in merged.tensors if merged.is_merged(name) and name not in lone)

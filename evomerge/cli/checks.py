@@ -51,6 +51,8 @@ def check(
         typer.echo(json.dumps(asdict(report), ensure_ascii=False))
     else:
         _print_report(report)
+    if report.faults:
+        raise evomerge.InputError("\n".join(map(printable, report.faults)))
 
 
 def _print_data(sets: Sequence["SetReport"]) -> None:
@@ -74,10 +76,11 @@ def _print_report(report: "CheckReport") -> None:
     rows = [[estimate.what, _span(estimate), estimate.basis] for estimate in report.estimates]
     title = "Rough estimates" + ", for a soup of these models" * (report.kind == "models")
     print_table(TextTable(title, ["", "about", "judged by"], rows), numeric=False)
-    for warning in report.warnings:
+    for warning in (warning for warning in report.warnings if warning not in report.faults):
         typer.echo(f"WARNING: {printable(warning)}")
     size = f"{report.tensors} tensors, {report.parameters:,} parameters"
-    typer.echo(f"The models can be merged ({size}){', but see the warnings' * bool(report.warnings)}.")
+    if not report.faults:
+        typer.echo(f"The models can be merged ({size}){', but see the warnings' * bool(report.warnings)}.")
 
 
 def _diagnostic_tables(diagnostics: "Diagnostics") -> Iterator[TextTable]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from evomerge.merging.merged import MergedCheckpoint
-from evomerge.merging.validation import Inspected
+from evomerge.merging.validation import REMEDY, Inspected
 
 _DISK_BYTES_PER_SECOND = 1e8, 2e9
 _LIBRARY_BYTES = 3e8
@@ -48,4 +48,4 @@ def merge_costs(merged: MergedCheckpoint) -> tuple[list[Estimate], str | None]:
         Estimate("output", size, size, "bytes", "the tensors, unquantised"),
     ]
     odd = sample.outliers
-    return estimates, f"The merge will fail validation: {odd[0]}." if odd else None
+    return estimates, f"the merge will fail validation: {odd[0]}. {REMEDY}" if odd else None

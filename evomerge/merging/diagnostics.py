@@ -11,15 +11,12 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import Reheaded, has_head, is_headless, same_rows
-from evomerge.checkpoints.layout import is_ctc_head, is_statistic, place_of
+from evomerge.checkpoints.layout import is_ctc_head, is_statistic
 from evomerge.errors import InputError
+from evomerge.merging.kinship import KINSHIP, module_of
 
 _CHUNK = 2**16
-_KINSHIP = 0.5
-"""A fine-tune's matrices keep a cosine near 1 with the base's, and those trained from another start have one near 0."""
-
 _TWINS = 0.9999
-_REST = "other"
 
 
 @dataclass(frozen=True)
@@ -55,17 +52,8 @@ class Diagnostics:
     pairs: list[Pair]
 
     def warnings(self) -> list[str]:
-        found = []
-        for name, vector in self.task_vectors.items():
-            if vector.foreign_modules:
-                whole = vector.foreign_modules == list(vector.module_norms)
-                where = "" if whole else f" in {', '.join(vector.foreign_modules)}"
-                found.append(
-                    f"{name} does not descend from {self.base}{where}: their weights are unrelated, and will merge "
-                    "into noise. Leave it out, or correct the base."
-                )
-            elif self.tensors and not vector.changed_tensors:
-                found.append(f"{name} has the same weights as {self.base}, and adds nothing.")
+        unchanged = (name for name, vector in self.task_vectors.items() if self.tensors and not vector.changed_tensors)
+        found = [f"{name} has the same weights as {self.base}, and adds nothing." for name in unchanged]
         twins = (pair.models for pair in self.pairs if (pair.cosine or 0) > _TWINS)
         return found + [f"{a} and {b} changed {self.base} in the same direction. Is one a copy?" for a, b in twins]
 
@@ -114,7 +102,7 @@ def diagnose(
                 raise InputError(f"{model.label}: {name} holds NaN or infinity. Use a checkpoint that is not broken.")
         for key, value in vars(sums).items():
             vars(total)[key] += value
-        module = (place_of(name).modules or (_REST,))[-1]
+        module = module_of(name)
         squares[module] += own
         changed += own > 0
         if sums.base and sum(size > 1 for size in base.info(name).shape) > 1:
@@ -133,7 +121,7 @@ def diagnose(
             module_norms={module: float(own[i].sqrt()) for module, own in sorted(squares.items())},
             changed_tensors=int(changed[i]),
             base_cosine=median(value for values in kinship.values() for value in values) if kinship else None,
-            foreign_modules=[module for module, values in kinship.items() if median(values) < _KINSHIP],
+            foreign_modules=[module for module, values in kinship.items() if median(values) < KINSHIP],
         )
 
     def pair(i: int, j: int) -> Pair:

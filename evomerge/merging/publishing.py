@@ -1,7 +1,7 @@
 """Writing a merge: validated in the pass that writes it, with its report, provenance and card beside it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ from evomerge.merging.provenance import provenance
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.validation import Inspected
 
+_ANYWAY = "`merge` and `blend` write it anyway with --force, or in Python with strict=False."
+_FORCED = "its recipe or its parents have faults, which `evomerge check` names."
+"""The faults themselves name local paths, and the record may be published."""
+
 
 class _ReadTwice(View):
     """Keeps each tensor from its first reading to its second, so that none is merged again for the audition."""
@@ -33,6 +37,15 @@ class _ReadTwice(View):
         return self._kept.setdefault(name, super().read(name))
 
 
+def refuse(faults: Sequence[str], strict: bool) -> bool:
+    """Raises for any fault, or without `strict` logs it. Returns whether there is one."""
+    if faults and strict:
+        raise InputError("\n".join([*faults, _ANYWAY]))
+    for fault in faults:
+        logging.getLogger("evomerge").warning(f"WARNING: {fault}")
+    return bool(faults)
+
+
 def publish(
     merged: MergedCheckpoint,
     recipe: Recipe,
@@ -41,22 +54,24 @@ def publish(
     *,
     audition: Audition | None = None,
     strict: bool = False,
+    forced: bool = False,
     metadata: Mapping[str, str] | None = None,
     scores: Scores | None = None,
     shown: Path | None = None,
 ) -> None:
     """`parents` go by their names in `recipe`. Odd weights or transcripts are logged, and with `strict` raise.
 
-    `shown` is where a folder will lie, if it is moved afterwards.
+    Only a model that has been scored, or that the user insists on, may go without `strict`. `forced` says that it has
+    faults that were not refused. `shown` is where a folder will lie, if it is moved afterwards.
     """
     out = out if isinstance(out, Destination) else Destination(out)
     inspected = Inspected(merged)
     model = _ReadTwice(inspected) if audition else inspected
-    failures: list[str] = []
+    failures = [_FORCED] if forced else []
 
     def note(failure: str | None) -> None:
         if failure and strict:
-            raise InputError(f"validation failed, so nothing was written: {failure} Without --strict it is written.")
+            raise InputError(f"validation failed, so nothing was written: {failure} {_ANYWAY}")
         failures.extend([failure] if failure else [])
 
     with provenance(recipe, parents, merged.device) as origin:

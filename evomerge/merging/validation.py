@@ -29,6 +29,7 @@ _VANISHED = 0.1
 """Below this share of another's size, a tensor is as good as zero."""
 
 _LISTED = 20
+REMEDY = "Check `weight`, `lambda` and `normalize`."
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Inspected(View):
             return None
         return (
             f"the weights are unlike the parents' in {len(odd)} of {len(self.comparisons)} tensors. At worst, "
-            f"{odd[0]}. Check `weight`, `lambda` and `normalize`."
+            f"{odd[0]}. {REMEDY}"
         )
 
     def report(self) -> dict[str, Any]:

@@ -41,8 +41,9 @@ def vectors(family, tmp_path_factory):
 def test_merging_task_vectors_gives_the_merge_of_the_models(family, vectors, tmp_path, method):
     def merged(models, out):
         parameters = {"weight": 0.6, "density": 0.3} if method == "ties" else {"weight": 0.6}
-        recipe = {"merge_method": method, "base_model": str(family / "base"), "parameters": parameters}
-        return weights(evomerge.merge({**recipe, "models": list(map(str, models))}, tmp_path / out))
+        entries = [{"model": str(model), "parameters": parameters} for model in models]
+        recipe = {"merge_method": method, "base_model": str(family / "base"), "models": entries}
+        return weights(evomerge.merge(recipe, tmp_path / out))
 
     expected = merged([family / "a", family / "b"], "models")
     torch.testing.assert_close(merged(vectors.values(), "vectors"), expected, rtol=0, atol=3e-7)

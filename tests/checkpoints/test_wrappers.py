@@ -13,11 +13,10 @@ from transformers import (
     WhisperForConditionalGeneration,
 )
 
-import evomerge
 from evomerge import InputError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.files import hash_file, hash_values
-from tiny import edit_json, save_whisper, weights
+from tiny import edit_json, merge_anyway, save_whisper, weights
 
 EMBEDDING, HEAD = "model.decoder.embed_tokens.weight", "proj_out.weight"
 TOKENS = {
@@ -57,7 +56,7 @@ def loaded(folder, kind=WhisperForConditionalGeneration):
 
 def soup(out, *models, **more):
     recipe = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [*map(str, models)], **more}
-    return evomerge.merge(recipe, out)
+    return merge_anyway(recipe, out)
 
 
 def state(model, wrap=str, without=None):

@@ -43,14 +43,14 @@ def test_strangers_grafts_and_copies_are_named(family, tmp_path, cli):
     decoder = {name: tensor for name, tensor in weights(stranger).items() if name.startswith("model.decoder")}
     save_file(weights(graft) | decoder, graft / "model.safetensors")
     copy = shutil.copytree(family / "a", tmp_path / "copy")
-    status, out, _ = cli("check", family / "a", stranger, graft, copy, "--base", family / "base")
+    status, out, err = cli("check", family / "a", stranger, graft, copy, "--base", family / "base")
     warnings = [line.removeprefix("WARNING: ") for line in out.splitlines() if line.startswith("WARNING")]
-    assert status == 0
-    assert [warning.partition(":")[0] for warning in warnings[:2]] == [
+    assert (status, "can be merged" in out) == (2, False)
+    assert [fault.partition(":")[0] for fault in err.partition("error: ")[2].splitlines()] == [
         f"{stranger} does not descend from {family / 'base'}",
         f"{graft} does not descend from {family / 'base'} in decoder",
     ]
-    assert warnings[2].startswith(f"{family / 'a'} and {copy} changed")
+    assert warnings[0].startswith(f"{family / 'a'} and {copy} changed")
 
 
 def test_a_recipe_gets_its_output_size_and_a_forecast_of_validation(family, tmp_path):

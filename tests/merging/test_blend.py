@@ -103,7 +103,7 @@ def test_missing_copies_what_only_that_model_has(order, policy, counts, files, t
 
 def test_layers_that_only_b_has_are_counted_in_the_config(family, tmp_path):
     deep = save_whisper(tmp_path / "deep", decoder_layers=3)
-    evomerge.blend(family / "a", deep, tmp_path / "out", missing="b")
+    evomerge.blend(family / "a", deep, tmp_path / "out", missing="b", strict=False)
     model = WhisperForConditionalGeneration.from_pretrained(tmp_path / "out")
     assert torch.equal(model.model.decoder.layers[2].fc1.weight, weights(deep)["model.decoder.layers.2.fc1.weight"])
 

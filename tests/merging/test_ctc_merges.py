@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 import evomerge
 from evomerge import InputError
-from tiny import record, weights
+from tiny import merge_anyway, record, weights
 
 MASK = "wav2vec2.masked_spec_embed"
 
@@ -69,8 +69,8 @@ def test_a_pre_trained_base_needs_a_reference_from_whose_head_the_task_vectors_s
     pre_trained.save_pretrained(base := tmp_path / "base")
     a, b = (save(make(kind, seed, vocab_size=20), tmp_path / str(seed), LETTERS[:20]) for seed in (1, 2))
     with pytest.raises(InputError, match=f"no CTC head.*reference: {a}"):
-        evomerge.merge(recipe("task_arithmetic", a, b, base_model=base), tmp_path / "out")
-    out = evomerge.merge(recipe("task_arithmetic", a, b, base_model=base, reference=a), tmp_path / "out")
+        merge_anyway(recipe("task_arithmetic", a, b, base_model=base), tmp_path / "out")
+    out = merge_anyway(recipe("task_arithmetic", a, b, base_model=base, reference=a), tmp_path / "out")
     merged, a, b = (transformers.AutoModelForCTC.from_pretrained(one).state_dict() for one in (out, a, b))
     prefix = pre_trained.base_model_prefix
     origin = a | {f"{prefix}.{name}": tensor for name, tensor in pre_trained.base_model.state_dict().items()}
@@ -84,15 +84,13 @@ def test_encoders_merge_under_the_references_head_whatever_their_vocabularies(to
     base, a, _ = models
     other = save(make("wav2vec2", 3, vocab_size=len(tokens)), tmp_path / "other", tokens)
     with pytest.raises(InputError, match=r"another vocabulary.*modules: \{encoder"):
-        evomerge.merge(recipe("linear", a, other), tmp_path / "out")
-    out = evomerge.merge(
-        {"reference": str(other), "modules": {"encoder": recipe("linear", a, other)}}, tmp_path / "out"
-    )
+        merge_anyway(recipe("linear", a, other), tmp_path / "out")
+    out = merge_anyway({"reference": str(other), "modules": {"encoder": recipe("linear", a, other)}}, tmp_path / "out")
     merged, name = weights(out), "wav2vec2.encoder.layer_norm.weight"
     assert torch.equal(merged["lm_head.weight"], weights(other)["lm_head.weight"])
     assert (out / "vocab.json").read_bytes() == (other / "vocab.json").read_bytes()
     torch.testing.assert_close(merged[name], (weights(a)[name] + weights(other)[name]) / 2)
-    again = evomerge.merge(recipe("task_arithmetic", other, base_model=base, reference=other), tmp_path / "again")
+    again = merge_anyway(recipe("task_arithmetic", other, base_model=base, reference=other), tmp_path / "again")
     torch.testing.assert_close(weights(again)["lm_head.weight"], merged["lm_head.weight"])
 
 

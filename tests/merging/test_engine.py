@@ -9,7 +9,7 @@ from transformers import WhisperForConditionalGeneration
 
 import evomerge
 from evomerge import InputError
-from tiny import WHISPER, edit_json, merge_tensors, same_files, save_whisper, weights, whisper_files
+from tiny import WHISPER, edit_json, merge_anyway, merge_tensors, same_files, save_whisper, weights, whisper_files
 
 EMBEDDING = "model.decoder.embed_tokens.weight"
 
@@ -190,7 +190,7 @@ class TestIncompatibleParents:
 
     def test_an_embedding_keeps_rows_beyond_its_tokens(self, tmp_path):
         models = [save_whisper(tmp_path / str(seed), seed, vocab_size=51872) for seed in (1, 2)]
-        assert len(weights(evomerge.merge(soup(*models), tmp_path / "out"))[EMBEDDING]) == 51872
+        assert len(weights(merge_anyway(soup(*models), tmp_path / "out"))[EMBEDDING]) == 51872
 
 
 class TestDamagedInputs:

@@ -13,7 +13,7 @@ from transformers import WhisperForConditionalGeneration
 import evomerge
 from evomerge import InputError
 from evomerge.merging.matching import best_path, proportional
-from tiny import edit_json, merge_tensors, save_clips, save_whisper, stock_transcripts, weights
+from tiny import edit_json, merge_anyway, merge_tensors, save_clips, save_whisper, stock_transcripts, weights
 
 
 def linear(**recipe):
@@ -53,7 +53,7 @@ def test_two_whispers_of_different_depths_splice_into_one_that_transformers_runs
         "encoder": {"slices": [piece((shallow, 0, 2)), piece((deep, 1, 4))]},
         "decoder": {"slices": [piece((shallow, 1, 2)), piece((deep, 1, 3)), piece((shallow, 1, 2))]},
     }
-    out = evomerge.merge({"merge_method": "passthrough", "modules": modules}, tmp_path / "out")
+    out = merge_anyway({"merge_method": "passthrough", "modules": modules}, tmp_path / "out")
     model = load_whole(out)
     assert (len(model.model.encoder.layers), len(model.model.decoder.layers)) == (5, 4)
     assert model.generation_config.alignment_heads == [[0, 0], [2, 0], [3, 0]]
@@ -89,21 +89,21 @@ def test_depth_matters_only_in_the_stack_that_a_model_is_merged_in(whispers, tmp
     shallow, _ = whispers
     other = save_whisper(tmp_path / "other", 3, decoder_layers=4)
     recipe = linear(reference=str(shallow), modules={"encoder": {"models": [str(other)]}})
-    merged = weights(evomerge.merge(recipe, tmp_path / "out"))
+    merged = weights(merge_anyway(recipe, tmp_path / "out"))
     assert same(layer(merged, "model.encoder."), layer(weights(other), "model.encoder."))
     assert same(layer(merged, "model.decoder."), layer(weights(shallow), "model.decoder."))
 
     (other / "model.safetensors").unlink()
     with pytest.raises(InputError, match=r"has decoder_layers 4, but .* `slices` or `match_layers"):
-        evomerge.merge({**recipe, "modules": {"decoder.mlp": {"models": [str(other)]}}}, tmp_path / "refused")
+        merge_anyway({**recipe, "modules": {"decoder.mlp": {"models": [str(other)]}}}, tmp_path / "refused")
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "wav2vec2", "qwen3"])
 def test_any_ordinary_model_can_be_sliced(kind, tmp_path):
     a, b = save_model(tmp_path / "a", kind, 1), save_model(tmp_path / "b", kind, 2)
-    whole = evomerge.merge(linear(slices=[piece((a, 0, 1)), piece((a, 1, 3))]), tmp_path / "whole")
+    whole = merge_anyway(linear(slices=[piece((a, 0, 1)), piece((a, 1, 3))]), tmp_path / "whole")
     assert same(weights(whole), weights(a))
-    out = evomerge.merge(linear(slices=[piece((a, 0, 3)), piece((a, 1, 3), (b, 0, 2))]), tmp_path / "out")
+    out = merge_anyway(linear(slices=[piece((a, 0, 3)), piece((a, 1, 3), (b, 0, 2))]), tmp_path / "out")
     assert load_whole(out).config.num_hidden_layers == 5
     assert outputs(out).isfinite().all()
 
@@ -153,7 +153,7 @@ def test_a_splice_that_cannot_be_is_refused(whispers, tmp_path):
 class TestMatching:
     def test_in_proportion_the_output_is_as_deep_as_the_reference(self, whispers, tmp_path):
         shallow, deep = whispers
-        out = evomerge.merge(linear(models=[str(deep), str(shallow)], match_layers="proportional"), tmp_path / "out")
+        out = merge_anyway(linear(models=[str(deep), str(shallow)], match_layers="proportional"), tmp_path / "out")
         assert load_whole(out).config.encoder_layers == 4
         merged, a, b = weights(out), weights(deep), weights(shallow)
         for stack, matches in {"encoder": [0, 0, 1, 1], "decoder": [0, 1, 1]}.items():
@@ -173,7 +173,7 @@ class TestMatching:
         a, b = save_model(tmp_path / "a", "llama", 1), save_model(tmp_path / "b", "llama", 2)
         matched = linear(slices=[piece((a, 0, 2), (b, 0, 3))], match_layers="proportional")
         written = linear(slices=[piece((a, 0, 1), (b, 0, 1)), piece((a, 1, 2), (b, 2, 3))])
-        assert same(weights(evomerge.merge(matched, tmp_path / "x")), weights(evomerge.merge(written, tmp_path / "y")))
+        assert same(weights(merge_anyway(matched, tmp_path / "x")), weights(merge_anyway(written, tmp_path / "y")))
 
     @given(st.integers(2, 40), st.integers(1, 40))
     def test_each_layer_gets_the_nearest_in_proportion(self, depth, theirs):
@@ -212,7 +212,7 @@ class TestPadding:
     def test_layers_of_different_widths_stand_in_one_whisper(self, whispers, tmp_path):
         shallow, wide = whispers[0], save_whisper(tmp_path / "wide", 3, decoder_ffn_dim=48)
         slices = [piece((shallow, 0, 1)), piece((wide, 0, 1)), piece((shallow, 1, 2))]
-        out = evomerge.merge(linear(modules={"decoder": {"slices": slices}}, pad_widths=True), tmp_path / "out")
+        out = merge_anyway(linear(modules={"decoder": {"slices": slices}}, pad_widths=True), tmp_path / "out")
         config = load_whole(out).config
         assert (config.encoder_ffn_dim, config.decoder_ffn_dim) == (32, 48)
 
@@ -236,7 +236,7 @@ class TestPadding:
     def test_the_end_points_of_a_blend_are_its_models(self, t, whispers, tmp_path):
         models = [whispers[0], save_whisper(tmp_path / "wide", 3, decoder_ffn_dim=48)]
         recipe = {"merge_method": "slerp", "models": list(map(str, models)), "parameters": {"t": t}}
-        out = evomerge.merge({**recipe, "pad_widths": True}, tmp_path / "out")
+        out = merge_anyway({**recipe, "pad_widths": True}, tmp_path / "out")
         assert torch.allclose(outputs(out), outputs(models[t]), atol=1e-4)
 
     def test_heads_of_another_size_have_no_alignment(self, tmp_path):

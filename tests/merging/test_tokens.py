@@ -12,7 +12,7 @@ import evomerge
 from evomerge import InputError, Recipe
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
-from tiny import edit_json, save_clips, stock_transcripts, weights
+from tiny import edit_json, merge_anyway, save_clips, stock_transcripts, weights
 
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_lowercase]
 EMBEDDING = "model.decoder.embed_tokens.weight"
@@ -51,7 +51,7 @@ def test_other_letters_are_refused_until_the_recipe_aligns_them(heads, tmp_path)
 @pytest.mark.parametrize(("other", "keys"), [(1, {}), (1, {"tokenizer": {}}), (2, {"tokenizer": {"source": "union"}})])
 def test_rows_are_merged_by_their_tokens(other, keys, heads, tmp_path):
     a, b = heads[0], heads[other]
-    out = evomerge.merge(soup(a, b, **keys), tmp_path / "out")
+    out = merge_anyway(soup(a, b, **keys), tmp_path / "out")
     merged, ours, theirs = rows(out), rows(a), rows(b)
     assert merged.keys() == theirs.keys()
     assert all(close(row, (ours.get(token, theirs[token]) + theirs[token]) / 2) for token, row in merged.items())
@@ -60,9 +60,9 @@ def test_rows_are_merged_by_their_tokens(other, keys, heads, tmp_path):
 
 def test_the_source_chooses_the_tokens_and_the_blank_follows(heads, tmp_path):
     a, _, c = heads
-    kept = evomerge.merge(soup(c, a, base_model=str(a), tokenizer_source="base"), tmp_path / "base")
+    kept = merge_anyway(soup(c, a, base_model=str(a), tokenizer_source="base"), tmp_path / "base")
     assert rows(kept).keys() == set(LETTERS)
-    out = evomerge.merge(soup(a, c, tokenizer_source=str(c)), tmp_path / "out")
+    out = merge_anyway(soup(a, c, tokenizer_source=str(c)), tmp_path / "out")
     assert (out / "vocab.json").read_bytes() == (c / "vocab.json").read_bytes()
     assert load_whole(out).config.pad_token_id == AutoTokenizer.from_pretrained(out).pad_token_id == 25
     assert all(close(rows(out)[token], row) for token, row in rows(kept).items())
@@ -71,8 +71,8 @@ def test_the_source_chooses_the_tokens_and_the_blank_follows(heads, tmp_path):
 def test_blanks_are_aligned_however_they_are_spelt_and_new_letters_spell_words(heads, tmp_path):
     """The usual tutorial puts the blank last, and its tokenizer adds two tokens for which the head has no rows."""
     own = save_ctc(tmp_path / "own", ["ü", "b", "|", "[UNK]", "[PAD]"], 1, blank="[PAD]", unknown="[UNK]")
-    assert outputs(evomerge.merge(soup(own, heads[0], tokenizer_source="base"), tmp_path / "base")).shape[-1] == 5
-    out = evomerge.merge(soup(own, heads[0], tokenizer={}), tmp_path / "out")
+    assert outputs(merge_anyway(soup(own, heads[0], tokenizer_source="base"), tmp_path / "base")).shape[-1] == 5
+    out = merge_anyway(soup(own, heads[0], tokenizer={}), tmp_path / "out")
     merged, tokenizer = rows(out), AutoTokenizer.from_pretrained(out)
     assert "<pad>" not in merged
     assert close(merged["[PAD]"], (rows(own)["[PAD]"] + rows(heads[0])["<pad>"]) / 2)
@@ -84,7 +84,7 @@ def test_a_missing_row_is_the_bases_else_the_mean_of_its_owners(heads, tmp_path)
     base, _, c = heads
     d = save_ctc(tmp_path / "d", [*LETTERS[:-1], "é"], 4)
     recipe = soup(c, d, merge_method="task_arithmetic", base_model=str(base), tokenizer={})
-    merged = rows(evomerge.merge(recipe, tmp_path / "out"))
+    merged = rows(merge_anyway(recipe, tmp_path / "out"))
     assert close(merged["z"], rows(c)["z"])
     assert close(merged["é"], (rows(c)["é"] + rows(d)["é"]) / 2)
 
@@ -101,7 +101,7 @@ def test_tokens_can_be_given_their_rows_and_the_head_padded(heads, tmp_path):
     }
     recipe = Recipe.parse(soup(a, b, tokenizer={"tokens": tokens, "pad_to_multiple_of": 8}))
     recipe.save(tmp_path / "recipe.yaml")
-    out = evomerge.merge(tmp_path / "recipe.yaml", tmp_path / "out")
+    out = merge_anyway(tmp_path / "recipe.yaml", tmp_path / "out")
     merged, a, b, c = map(rows, (out, a, b, c))
     expected = {"x": b["x"], "y": (a["y"] + b["y"]) / 2, "ç": c["ç"], "ß": a["s"], "ø": a["o"], "0": torch.zeros(17)}
     assert all(close(merged[token], row) for token, row in expected.items())
@@ -112,7 +112,7 @@ def test_tokens_can_be_given_their_rows_and_the_head_padded(heads, tmp_path):
 
 def test_rows_beyond_the_tokens_stay(tmp_path):
     a, b = (save_ctc(tmp_path / str(seed), [*LETTERS, *"12345"], seed, rows=40) for seed in (1, 2))
-    plain, aligned = (evomerge.merge(soup(a, b, **key), tmp_path / f"out{len(key)}") for key in ({}, {"tokenizer": {}}))
+    plain, aligned = (merge_anyway(soup(a, b, **key), tmp_path / f"out{len(key)}") for key in ({}, {"tokenizer": {}}))
     assert outputs(aligned).shape[-1] == 40
     assert torch.equal(outputs(aligned), outputs(plain))
 

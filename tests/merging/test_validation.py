@@ -87,13 +87,13 @@ def test_a_plug_in_merges_into_shards_or_one_file_with_the_record_beside_it(ligh
     assert {key for key, value in record(tmp_path / "out").items() if beside[key] != value} == {"written", "seal"}
 
 
-def test_odd_weights_are_written_with_a_warning_unless_strict(light, tmp_path, cli, caplog):
+def test_odd_weights_are_refused_unless_forced(light, tmp_path, cli, caplog):
     evomerge.Recipe.parse(soup(*light, normalize=False)).save(recipe := tmp_path / "sum.yaml")
-    status, _, err = cli("merge", recipe, tmp_path / "out", "--strict")
+    status, _, err = cli("merge", recipe, tmp_path / "out")
     assert (status, "2 times the size of its parents" in err) == (2, True)
     assert list(tmp_path.iterdir()) == [recipe]
 
-    assert cli("merge", recipe, tmp_path / "out")[0] == 0
+    assert cli("merge", recipe, tmp_path / "out", "--force")[0] == 0
     assert "FAILED VALIDATION" in caplog.text
     report = record(tmp_path / "out")["validation"]
     worst = report["distributions"]["worst"][0]
@@ -142,7 +142,7 @@ def test_adding_or_subtracting_experts_is_never_odd_even_on_a_base_of_zeros(scal
 )
 def test_bold_merges_of_real_adapters_pass(method, parameters, tmp_path):
     recipe = {**soup(*(DEMO / "experts").iterdir(), **parameters), "merge_method": method, "base_model": WHISPER}
-    stored = record(evomerge.merge(recipe, tmp_path / "out", strict=True))
+    stored = record(evomerge.merge(recipe, tmp_path / "out"))
     assert stored["validation"]["distributions"]["tensors"] > 0
     assert set(stored["parents"][1]["files"]) == {"model.safetensors", "adapter_model.safetensors"}
     shutil.rmtree(tmp_path / "out")
@@ -164,7 +164,7 @@ def test_a_merge_is_heard_beside_a_parent_and_computed_only_once(terse, tmp_path
     reads, read = [], MergedCheckpoint.read_with_inputs
     monkeypatch.setattr(MergedCheckpoint, "read_with_inputs", lambda self, n: reads.append(n) or read(self, n))
     recipe = {"merge_method": "slerp", "models": [str(terse / name) for name in "ab"], "parameters": {"t": 1e-6}}
-    out = evomerge.merge(recipe, tmp_path / "out", data=terse / "dev.jsonl", language="fr", strict=True)
+    out = evomerge.merge(recipe, tmp_path / "out", data=terse / "dev.jsonl", language="fr")
     heard = record(out)["validation"]["transcription"]
     assert heard["passed"]
     assert [(parent["model"], parent["cer"]) for parent in heard["parents"]] == [("a", 0)]
@@ -183,12 +183,12 @@ def only_says(folder, copy, token):
 
 
 @pytest.mark.parametrize(("token", "message"), [(13, "is empty for 3 of 3"), (7751, "runs away for 3 of 3")])
-def test_empty_and_runaway_transcripts_fail(token, message, terse, tmp_path, caplog):
+def test_empty_and_runaway_transcripts_fail(token, message, terse, tmp_path):
     model = only_says(terse / "a", tmp_path / "broken", token)  # A full stop, or " hello".
     edit_json(model / "generation_config.json", max_new_tokens=60)
-    evomerge.merge(soup(model), tmp_path / "out", data=terse / "dev.jsonl", language="fr")
-    assert message in caplog.text
-    assert not record(tmp_path / "out")["validation"]["transcription"]["passed"]
+    with pytest.raises(evomerge.InputError, match=message):
+        evomerge.merge(soup(model), tmp_path / "out", data=terse / "dev.jsonl", language="fr")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_merge_far_worse_than_its_parents_fails_though_its_weights_look_sound(terse, tmp_path):
@@ -196,9 +196,9 @@ def test_a_merge_far_worse_than_its_parents_fails_though_its_weights_look_sound(
     recipe = {**soup(twin, weight=35_000), "merge_method": "task_arithmetic", "base_model": str(terse / "a")}
     options = {"data": terse / "dev.jsonl", "language": "fr"}
     with pytest.raises(evomerge.InputError, match="of 3 clips wrong, and its worst parent 0%"):
-        evomerge.merge(recipe, tmp_path / "out", strict=True, **options)
+        evomerge.merge(recipe, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
-    report = record(evomerge.merge(recipe, tmp_path / "out", **options))["validation"]
+    report = record(evomerge.merge(recipe, tmp_path / "out", strict=False, **options))["validation"]
     assert (report["distributions"]["passed"], report["transcription"]["passed"]) == (True, False)
 
 
@@ -217,5 +217,5 @@ def test_bad_data_is_found_before_any_tensor_is_merged(terse, tmp_path, monkeypa
 
 def test_a_copy_that_the_recipe_silences_is_not_odd(family, tmp_path):
     recipe = {"merge_method": "passthrough", "parameters": {"scale": [{"filter": "fc2", "value": 0}]}}
-    out = evomerge.merge({**recipe, "models": [str(family / "a")]}, tmp_path / "out", strict=True)
+    out = evomerge.merge({**recipe, "models": [str(family / "a")]}, tmp_path / "out")
     assert not weights(out)["model.encoder.layers.0.fc2.weight"].any()

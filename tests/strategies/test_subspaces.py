@@ -19,8 +19,8 @@ def delta(folder, method, taus, per_model=None, **parameters):
 
 def outside(merged, taus):
     """The share of a merge's norm that lies in directions which no task vector has."""
-    spanning = torch.linalg.svd(torch.cat(taus, dim=1))
-    span = spanning.U[:, : int((spanning.S > 1e-4 * spanning.S[0]).sum())]
+    u, s, _ = torch.linalg.svd(torch.cat(taus, dim=1))
+    span = u[:, : int((s > 1e-4 * s[0]).sum())]
     return (merged - span @ span.T @ merged).norm() / merged.norm()
 
 
