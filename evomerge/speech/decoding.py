@@ -134,7 +134,7 @@ def _counted(track: Path | BinaryIO, content: Content, span: Span) -> int | None
 
 
 def _by_ffmpeg(track: Path | BinaryIO, span: Span) -> Decoded:
-    pieces = []
+    pieces: list[NDArray[np.float32]] = []
     with _opened(track) as file, closing(ffmpeg.blocks(file, span.offset)) as blocks:
         for block in blocks:
             start, stop = span.frames(block.rate)

@@ -82,8 +82,9 @@ def _blocks(container: "InputContainer", offset: float) -> Iterator[Block]:
     if offset > _LEAD_SECONDS and stream.time_base:
         container.seek(int((began + offset - _LEAD_SECONDS) / stream.time_base), stream=stream)
         frames = _frames(container, stream)
-        if (frame := next(frames, None)) is None:
-            return
+        frame = next(frames, None)
+    if frame is None:
+        return
     due = frame.time or 0.0
     position = round((due - began) * rate)
     while frame:

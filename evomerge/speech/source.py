@@ -77,7 +77,9 @@ class DataSource(Section):
     language: str | None = None
     """Of all its clips, whatever the data says."""
 
-    blank_text: Literal["missing", "silence"] = Field("missing", exclude_if=lambda meaning: meaning == "missing")
+    blank_text: Literal["missing", "silence"] = Field(
+        default="missing", exclude_if=lambda meaning: meaning == "missing"
+    )
     """What a blank transcript means. A clip whose transcript is missing is left out."""
 
     limit: PositiveInt | None = None
