@@ -35,7 +35,7 @@ class LayerMatcher:
             raise InputError(
                 f"no alignment exists between {stack} of {target.label} and of {model.label}: no two layers resemble "
                 f"each other (the largest cosine is {best:.2f}), so the models have no common ancestor. "
-                "Use `match_layers: proportional`, or splice them with `slices`."
+                "Merge fine-tunes of one model."
             )
         return best_path(self._cosines[key])
 
