@@ -90,7 +90,8 @@ def test_the_recipe_rebuilds_the_winner_bit_for_bit_from_anywhere(finished, tmp_
     monkeypatch.chdir(tmp_path)
     assert cli("merge", shutil.copy(run / "best.yaml", "."), "out")[0] == 0
     assert same_files(tmp_path / "out", run / "best")
-    assert record(tmp_path / "out") == record(run / "best")
+    ours, theirs = record(tmp_path / "out"), record(run / "best")
+    assert {key for key in theirs if ours[key] != theirs[key]} == {"written", "seal"}  # Only one card has scores.
 
 
 def test_no_candidate_is_written_and_no_test_set_decoded_before_the_winner_is_fixed(finished):
