@@ -82,6 +82,7 @@ class CommandEvaluator:
         ]
         """A cluster's nodes get the files that are held as paths. What is named absolutely must be there already."""
 
+        self._travelling += [file for file in self.code_files().values() if file.is_relative_to(self._folder)]
         files = (self._folder / name for name in _named_files(self._written[1:], self._folder))
         named = [program, *files, *reference.companions().values()]
         self.fingerprint = hash_values(

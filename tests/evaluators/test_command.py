@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -111,6 +112,18 @@ def test_the_candidate_is_written_like_the_reference(hear, tones, tmp_path, fami
     hear(f'cp -r "$1" .\n{ANSWER}', reference=family / "base", model=family / "a" / "model.safetensors")
     assert (tmp_path / "model" / "tokenizer.json").exists()
     torch.testing.assert_close(*(load_file(one / "model.safetensors") for one in (tmp_path / "model", family / "a")))
+
+
+def test_a_nemo_archives_candidate_is_an_archive_with_its_config(hear, tones, tmp_path):
+    low = load_file(tones / "low.safetensors")
+    torch.save({name: 0 * tensor for name, tensor in low.items()}, tmp_path / "model_weights.ckpt")
+    (tmp_path / "model_config.yaml").write_text("sample_rate: 16000\n")
+    with tarfile.open(tmp_path / "base.nemo", "w") as archive:
+        for name in ("model_config.yaml", "model_weights.ckpt"):
+            archive.add(tmp_path / name, name)
+    hear(f'mkdir got; tar -xf "$1" -C got\n{ANSWER}', reference=tmp_path / "base.nemo")
+    torch.testing.assert_close(dict(torch.load(tmp_path / "got" / "model_weights.ckpt")), low)
+    assert read_yaml(tmp_path / "got" / "model_config.yaml") == {"sample_rate": 16000}
 
 
 def test_an_output_from_windows_in_another_order_is_read(hear, tmp_path):

@@ -35,7 +35,10 @@ def stocked(files, folders=()):
 
 
 def tones(folder):
-    problem = Problem(save_tones(folder) / "study.yaml", {})
+    script = save_tones(folder) / "decode.py"
+    script.write_text("import lexicon\n" + script.read_text())
+    (folder / "lexicon.py").touch()
+    problem = Problem(folder / "study.yaml", {})
     clips = [problem.data["dev"]["low"].prepare(2)]
     return Equipment(problem.checkpoints, {}, problem.evaluator, "cpu"), problem.baseline_recipes["low"], clips
 
