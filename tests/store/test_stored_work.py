@@ -13,6 +13,7 @@ Beside them are a task vector of `it`, and in `home/` a registry of five names.
 import json
 import shutil
 import tarfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -29,14 +30,17 @@ TRIALS = 10
 
 @pytest.fixture
 def work(tmp_path, monkeypatch):
-    """As if it had been made here."""
+    """As if it had been made in this folder, and with the releases of the libraries that are installed."""
     with tarfile.open(Path(__file__).with_name("work-0.1.0.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     for file in [*tmp_path.rglob("*.json"), *tmp_path.rglob("*.yaml")]:
         file.write_bytes(file.read_bytes().replace(MADE_IN.encode(), bytes(tmp_path)))
-    record = read_json(tmp_path / "run" / "run.json")
-    record["exported"] = hash_values(yaml.safe_load((tmp_path / "run" / "best.yaml").read_text()))
-    (tmp_path / "run" / "run.json").write_text(json.dumps(record))
+    for file in tmp_path.glob("*/run.json"):
+        record = read_json(file)
+        record["versions"] |= {name: version(name) for name in ("torch", "transformers")}
+        if record["exported"]:
+            record["exported"] = hash_values(yaml.safe_load(file.with_name("best.yaml").read_text()))
+        file.write_text(json.dumps(record))
     monkeypatch.setenv("EVOMERGE_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     return tmp_path
