@@ -61,10 +61,12 @@ class HeadFitter:
         roles |= {models[name]: "merged" for block in covering for name in block.models}
         # Without a base, a reference that is not merged is named as the model that the others were tuned from.
         base = resolve(recipe.base_model) if recipe.base_model else None if reference in roles else reference
+        # A lone head meets no other rows, and a reference with no vocabulary gives it no wrong letters.
+        is_lone = len(roles) == 1 and not (recipe.vocabulary or head_tokens(reference))
         fitted = {}
         for name, model in models.items():
             role = roles.get(model, "spare")
-            if role != "spare" or recipe.vocabulary:
+            if recipe.vocabulary or not (role == "spare" or is_lone):
                 spelled = self._with_vocabulary(model, reference, base)
                 if spelled is None and role == "merged":
                     raise _unknown_rows(model, reference)

@@ -101,6 +101,8 @@ def test_depth_matters_only_in_the_stack_that_a_model_is_merged_in(whispers, tmp
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "wav2vec2", "qwen3"])
 def test_any_ordinary_model_can_be_sliced(kind, tmp_path):
     a, b = save_model(tmp_path / "a", kind, 1), save_model(tmp_path / "b", kind, 2)
+    for model in (a, b):
+        (model / "vocab.json").write_text('{"a": 1}')
     whole = merge_anyway(linear(slices=[piece((a, 0, 1)), piece((a, 1, 3))]), tmp_path / "whole")
     assert same(weights(whole), weights(a))
     out = merge_anyway(linear(slices=[piece((a, 0, 3)), piece((a, 1, 3), (b, 0, 2))]), tmp_path / "out")
