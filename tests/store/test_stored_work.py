@@ -51,7 +51,9 @@ def weights_of(model):
 
 
 def holds(new, old):
-    """Later versions may add keys."""
+    """Later versions may add keys, and SciPy's releases differ in the last digits of a quantile."""
+    if isinstance(old, float):
+        return new == pytest.approx(old, abs=1e-9)
     if isinstance(old, dict):
         return all(holds(new[key], value) for key, value in old.items())
     return all(map(holds, new, old)) and len(new) == len(old) if isinstance(old, list) else new == old
