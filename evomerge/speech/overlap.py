@@ -1,5 +1,6 @@
 """Which clips of one data set are in others too."""
 
+import logging
 import math
 import os
 from bisect import bisect_left, bisect_right
@@ -10,6 +11,9 @@ from evomerge.speech.clips import Clips
 from evomerge.speech.fingerprint_index import FingerprintIndex
 from evomerge.speech.utterance import Utterance
 
+_MANY_CLIPS = 5000
+"""So many take minutes to decode."""
+
 
 def shared(ours: Clips, others: Sequence[Clips]) -> set[int]:
     """Those of our clips that are in one of theirs or hold one, as a stretch of the same file or as a copy.
@@ -18,6 +22,9 @@ def shared(ours: Clips, others: Sequence[Clips]) -> set[int]:
     """
     if not (len(ours) and any(map(len, others))):
         return set()
+    remaining = sum(len(clips) - len(clips.fingerprints) for clips in (ours, *others))
+    if remaining > _MANY_CLIPS:
+        logging.getLogger("evomerge").warning(f"Decoding {remaining:,} clips, to find any that are in two sets.")
     for clips in (ours, *others):
         clips.inspect_all()
     found = _in_same_recording(ours.utterances, (one for clips in others for one in clips.utterances))

@@ -1,4 +1,4 @@
-"""How long a study with 100 hours of dev and 100 of test takes to open, in each format.
+"""How long a study with 100 hours of dev takes to open, in each format. `copies.py` times what a test set adds.
 
 The clips last ten seconds, and are hard links to a few made of the demo's synthetic speech, or offsets into such.
 """
@@ -30,12 +30,11 @@ RATE, SECONDS, GROUP = 16000, 10, 100
 
 
 class Corpus:
-    def __init__(self, folder: Path, split: str, count: int) -> None:
+    def __init__(self, folder: Path, count: int) -> None:
         self.folder = folder
-        speech = np.concatenate([read_audio(one, RATE) for one in read_data(DEMO / "radio" / f"{split}.jsonl")])
+        speech = np.concatenate([read_audio(one, RATE) for one in read_data(DEMO / "radio" / "dev.jsonl")])
         self.samples = speech[: RATE * SECONDS]
-        # Dev and test have the same names, so that the search for copies has work to do.
-        self.rows = [(f"{n // GROUP}-1-{n:06}", f"{n // GROUP}", f"{split} {n} " + "word " * 25) for n in range(count)]
+        self.rows = [(f"{n // GROUP}-1-{n:06}", f"{n // GROUP}", f"{n} " + "word " * 25) for n in range(count)]
         self._originals: dict[tuple[str, int], Path] = {}
 
     def encoded(self, suffix: str, repeats: int = 1) -> bytes:
@@ -121,14 +120,13 @@ def timed(work: Callable[[], object]) -> dict[str, float]:
 
 def measure(writer: Callable[[Corpus], Path], hours: float) -> dict[str, object]:
     with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
-        sets = {}
-        for split in ("dev", "test"):
-            (folder := Path(scratch, split)).mkdir()
-            sets[split] = str(writer(Corpus(folder, split, round(hours * 3600 / SECONDS))))
+        (folder := Path(scratch, "dev")).mkdir()
+        dev = str(writer(Corpus(folder, round(hours * 3600 / SECONDS))))
         models = {name: str(DEMO / "experts" / name) for name in ("radio", "birding")}
-        study = {"base_model": "openai/whisper-tiny", "models": models, "domains": {"radio": sets | {"language": "en"}}}
+        domains = {"radio": {"dev": dev, "language": "en"}}
+        study = {"base_model": "openai/whisper-tiny", "models": models, "domains": domains}
         (file := Path(scratch, "study.yaml")).write_text(json.dumps(study))
-        return {"one_list": timed(lambda: read_data(sets["dev"])), "study": timed(lambda: Problem(file, {}))}
+        return {"one_list": timed(lambda: read_data(dev)), "study": timed(lambda: Problem(file, {}))}
 
 
 def main() -> None:

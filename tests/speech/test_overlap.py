@@ -145,6 +145,13 @@ def test_a_set_is_decoded_once_however_often_it_is_compared(tmp_path):
     assert not copies.faults
 
 
+def test_a_long_wait_is_announced_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("evomerge.speech.overlap._MANY_CLIPS", 1)
+    ours, theirs = (saved(tmp_path / str(n), [speech(n)]) for n in range(2))
+    assert shared(ours, [theirs]) == shared(theirs, [ours]) == set()
+    assert caplog.messages == ["Decoding 2 clips, to find any that are in two sets."]
+
+
 def test_a_pickle_leaves_the_fingerprints_behind(tmp_path):
     copies = saved(tmp_path, [speech(1)])
     copies.skim()
