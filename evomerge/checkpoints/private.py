@@ -81,8 +81,11 @@ def blank_gguf_paths(file: Path) -> None:
 
 def _public_espnet(config: Mapping[str, Any]) -> Any:
     """The trainer's settings are emptied, not removed, since ESPnet reads a config as its arguments."""
-    texts = {key: value for key, value in config.items() if isinstance(value, str | list)}
-    emptied = {key: [] if isinstance(texts[key], list) else None for key in texts if _ESPNET_TRAINING_KEY.search(key)}
+    emptied: dict[str, object] = {
+        key: [] if isinstance(value, list) else None
+        for key, value in config.items()
+        if isinstance(value, str | list) and _ESPNET_TRAINING_KEY.search(key)
+    }
     return _shortened(_with_bare_paths({**config, **emptied}), drop=lambda *_: False)
 
 

@@ -189,8 +189,8 @@ class RunFolder:
         return files
 
     def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
-        recipes = [self.recipes] if "command" in inputs else []
-        for path in (*self._results, self.interim, self.tables, self.path / "utterances", *recipes):
+        names = ["utterances", "decoder.json", *(["recipes"] if "command" in inputs else [])]
+        for path in (*self._results, self.interim, self.tables, *(self.path / name for name in names)):
             if path.exists():
                 raise InputError(f"{path} exists, and is not part of a run. Move it, or use another --out.")
         return self._new_record(inputs)

@@ -57,6 +57,13 @@ def test_another_release_of_a_decoding_library_is_refused_and_a_patch_is_not(sco
         resume(scored, {"device": "cpu"})
 
 
+@pytest.mark.parametrize("name", ["best.yaml", "decoder.json", "interim.json", "report.html", "tables/mine.csv"])
+def test_no_run_begins_where_it_would_write_over_a_file(tmp_path, name):
+    write_text(tmp_path / name, "mine")
+    with pytest.raises(InputError, match="is not part of a run"):
+        resume(tmp_path, {})
+
+
 def unpack(folder):
     with tarfile.open(Path(__file__).with_name("run-format-1.tar.gz")) as archive:
         archive.extractall(folder, filter="data")
