@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from evomerge.merging.merged import MergedCheckpoint
-from evomerge.merging.validation import REMEDY, Inspected
+from evomerge.merging.validation import Inspected
 
 _DISK_BYTES_PER_SECOND = 1e8, 2e9
 _LIBRARY_BYTES = 3e8
@@ -47,5 +47,5 @@ def merge_costs(merged: MergedCheckpoint) -> tuple[list[Estimate], str | None]:
         Estimate("memory", memory[0], memory[1], "bytes", "the largest tensor; mapped files come on top"),
         Estimate("output", size, size, "bytes", "the tensors, unquantised"),
     ]
-    odd = sample.outliers
-    return estimates, f"the merge will fail validation: {odd[0]}. {REMEDY}" if odd else None
+    failure = sample.failure()
+    return estimates, failure and f"the merge will fail validation. In a sample, {failure}"

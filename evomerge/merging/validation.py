@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,17 @@ _FEWEST = 16
 _SCALE_SLACK, _SPREAD_SLACK = 1 / 3, 5.0
 """A merge may lie this share of the parents' size from the nearest one, plus so many times their differences."""
 
+_GAIN_SLACK, _RESCALED, _TELLING = 0.06, 1 / 4, 256
+"""A model fails if its gain is off by more than the first in over the second share of the tensors of so many entries.
+
+One tensor bears far more, but through the layers it compounds: a tenth more or less of every weight ruins a Whisper.
+"""
+
 _VANISHED = 0.1
 """Below this share of another's size, a tensor is as good as zero."""
 
 _LISTED = 20
-REMEDY = "Check `weight`, `lambda` and `normalize`."
+_REMEDY = "Check `weight`, `lambda` and `normalize`."
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,11 @@ class Comparison:
     """From the nearest parent, as a multiple of the largest parent's size."""
 
     allowed: float
+    gain: float
+    """Its projection on the first input. That is near 1 for any sum of task vectors, and 2 for a sum of two models."""
+
+    is_rescaled: bool | None
+    """Whether the gain is further from 1 than the parents' own explain. None if there are too few entries to tell."""
 
     @property
     def is_odd(self) -> bool:
@@ -79,6 +91,8 @@ def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison 
 
     means = (rows.sum(axis=1) / len(places)).tolist()
     stds = [math.sqrt(max(gram[i][i] - mean * mean, 0)) for i, mean in enumerate(means)]
+    gain, *gains = (row[1] / gram[1][1] for row in gram)
+    leeway = _GAIN_SLACK + _SPREAD_SLACK * sum(abs(own - 1) for own in gains)
     return Comparison(
         name,
         means[0],
@@ -88,6 +102,8 @@ def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison 
         size=size / min(sizes, key=lambda other: abs(other - size)),
         distance=min(distances(0)),
         allowed=_SCALE_SLACK + _SPREAD_SLACK * sum(distances(1)),
+        gain=gain,
+        is_rescaled=abs(gain - 1) > leeway if len(places) >= _TELLING else None,
     )
 
 
@@ -112,12 +128,16 @@ class Inspected(View):
         return sorted(odd, key=lambda one: (-one.distance / one.allowed, one.name))
 
     def failure(self) -> str | None:
-        if not (odd := self.outliers):
-            return None
-        return (
-            f"the weights are unlike the parents' in {len(odd)} of {len(self.comparisons)} tensors. At worst, "
-            f"{odd[0]}. {REMEDY}"
-        )
+        if odd := self.outliers:
+            return (
+                f"the weights are unlike the parents' in {len(odd)} of {len(self.comparisons)} tensors. At worst, "
+                f"{odd[0]}. {_REMEDY}"
+            )
+        telling = [one for one in self.comparisons.values() if one and one.is_rescaled is not None]
+        gains = [one.gain for one in telling if one.is_rescaled]
+        if len(gains) > _RESCALED * len(telling):
+            return f"{len(gains)} of the tensors are about {median(gains):.3g} times their parents. {_REMEDY}"
+        return None
 
     def report(self) -> dict[str, Any]:
         """Of the tensors read so far."""
@@ -127,7 +147,7 @@ class Inspected(View):
             "shapes": sound,
             "finiteness": sound,
             "distributions": {
-                "passed": not odd,
+                "passed": not self.failure(),
                 "tensors": len(sizes),
                 "sizes": [min(sizes), max(sizes)] if sizes else None,
                 "odd": len(odd),

@@ -101,6 +101,14 @@ def test_odd_weights_are_refused_unless_forced(light, tmp_path, cli, caplog):
     assert worst["size"] == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.parametrize("total", [0.8, 0.9, 1.1, 1.2])
+def test_weights_that_miss_a_sum_of_one_by_a_tenth_are_refused(total, light, tmp_path):
+    with pytest.raises(evomerge.InputError, match=r"tensors are about [\d.]+ times their parents") as refusal:
+        evomerge.merge(soup(*light, weight=total / 2, normalize=False), tmp_path / "out")
+    assert float(str(refusal.value).partition("about ")[2].split()[0]) == pytest.approx(total, abs=0.01)
+    evomerge.merge(soup(*light, weight=0.5 + (total - 1) / 20, normalize=False), tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     "fault",
     [torch.zeros_like, torch.neg, torch.t, lambda t: t * 2, lambda t: t / 3, lambda t: t + 1],
@@ -133,7 +141,7 @@ def test_adding_or_subtracting_experts_is_never_odd_even_on_a_base_of_zeros(scal
     deltas = [step * noise(seed, entries) for seed in range(1, len(scales) + 1)]
     merged = base + sum(scale * delta for scale, delta in zip(scales, deltas, strict=True))
     comparison = compare("w", merged, [base, *(base + delta for delta in deltas)])
-    assert not (comparison and comparison.is_odd)
+    assert not (comparison and (comparison.is_odd or comparison.is_rescaled))
 
 
 @pytest.mark.parametrize(
