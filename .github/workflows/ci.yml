@@ -30,3 +30,13 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test-espnet
+
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-lowest
