@@ -41,10 +41,10 @@ class LayerCurvesSpace(PerModuleSpace):
         if not (amount := self._limits.range(module, shape, owner).at(at, 1)):
             return mean
         knots = [mean * (1 + amount * knot) for knot in profile]
-        if (
-            bounds := self._limits.range(module, parameter, owner)
-        ) is not parameter.search and bounds.low < bounds.high:
-            knots = [min(bounds.high, max(bounds.low, knot)) for knot in knots]
+        bounds = self._limits.range(module, parameter, owner)
+        if bounds is not parameter.search and bounds.low < bounds.high:
+            low, high = (bounds.at(end, len(self._parents)) for end in (0, 1))
+            knots = [min(high, max(low, knot)) for knot in knots]
         return list(map(rounded, knots))
 
     def _coordinates(self, module: str, parameter: Parameter, owner: str | None, rule: Rule) -> dict[str, float]:

@@ -1,12 +1,16 @@
-"""A study's `fix` and `bounds`, in the units of a recipe."""
+"""A study's `fix`, `bounds` and `keep`, in the units of a recipe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from evomerge.documents import Mistake
 from evomerge.errors import InputError, suggest
-from evomerge.searching.space import SpaceOptions
+from evomerge.searching.space import BASE, SpaceOptions
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.registry import find_strategy
+
+SHARES = ("weight", "emphasis")
+"""A model for which either is zero is left out."""
 
 
 class Limits:
@@ -14,6 +18,7 @@ class Limits:
 
     def __init__(self, options: SpaceOptions, models: int) -> None:
         self._models = models
+        self.kept = options.kept
         self._given: dict[str, tuple[str, Sequence[float | str]]] = {}
         self._spellings: dict[str, None] = {}
         fixed = {key: [value] for key, value in (options.fix or {}).items()}
@@ -39,7 +44,7 @@ class Limits:
         assert usual
         place, values = self._find(module, parameter.name, owner)
         if not values:
-            return usual
+            return self._keeping(parameter, usual, owner)
         numbers = [value for value in values if not isinstance(value, str)]
         is_fixed = place.startswith("`fix`")
         if len(numbers) != len(values) or not (is_fixed or (len(numbers) == 2 and numbers[0] <= numbers[1])):
@@ -57,6 +62,15 @@ class Limits:
         for spelling, (place, _) in self._given.items():
             if spelling not in self._spellings:
                 raise InputError(f"{place}: the space has no such dimension. {suggest(spelling, self._spellings)}")
+
+    def _keeping(self, parameter: Parameter, usual: SearchRange, owner: str | None) -> SearchRange:
+        """A kept parent stays as it starts, and no other parent may outweigh it. Slerp's `t` is a share too."""
+        if owner in self.kept or (self.kept and parameter.name == "t" and parameter.limits == (0, 1)):
+            centre = usual.at(0.5, self._models)
+            return SearchRange(centre, centre, centre)
+        if self.kept and parameter.name in SHARES and owner != BASE:
+            return replace(usual, high=usual.centre)
+        return usual
 
     def _find(self, module: str, parameter: str, owner: str | None) -> tuple[str, Sequence[float | str]]:
         modules = (module, module.partition(".")[0], None)

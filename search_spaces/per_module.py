@@ -15,14 +15,11 @@ from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.strategies.strategy import MergeStrategy
 
-from .limits import Limits, coordinate
+from .limits import SHARES, Limits, coordinate
 
 _SIMPLE_MERGES = {"regmean": "regmean", "linear": "soup", "ties": "ties", "task_arithmetic": "task arithmetic"}
 _USUAL = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_linear", "dare_ties", "ties_dare", "regmean")
 """Every further method thins out the trials that each gets."""
-
-_SILENCERS = ("weight", "emphasis")
-"""A model for which either is zero is left out."""
 
 _PROBE_STEP = 0.15
 
@@ -40,6 +37,9 @@ class PerModuleSpace:
         )
         if options.methods in (None, ALL_METHODS):
             strategies = [s for s in strategies if self._fits(s) and (calibrated or not s.calibrated)]
+        if options.methods is None and set(options.kept) & set(calibrated):
+            # Dev cannot tell what a method does to a kept parent, and only these heed its audio.
+            strategies = [s for s in strategies if s.calibrated] or strategies
         self._strategies = {strategy.name: strategy for strategy in strategies}
         for name, strategy in self._strategies.items():
             if not self._fits(strategy):
@@ -113,12 +113,12 @@ class PerModuleSpace:
 
     def _may_go(self, parent: str) -> bool:
         """Unless the study holds its weight away from zero."""
-        return not any(
-            (bounds := self._limits.range(module, p, parent)) is not p.search and bounds.low
+        return parent not in self._limits.kept and not any(
+            p.search.low != self._limits.range(module, p, parent).low > 0
             for module, methods in self._methods.items()
             for method in methods
             for p in self._strategies[method].parameters
-            if p.search and p.name in _SILENCERS
+            if p.search and p.name in SHARES
         )
 
     def _fits(self, strategy: MergeStrategy) -> bool:
@@ -132,7 +132,7 @@ class PerModuleSpace:
             owners: Sequence[str | None] = self._parents if parameter.per_model else [None]
             for owner in [*owners, BASE] if name == "emphasis" and BASE in self._calibrated else owners:
                 # A model's worth tends to hold across modules, and a good density across models.
-                group = f"{name} of {owner}" if name in _SILENCERS else coordinate(module, name)
+                group = f"{name} of {owner}" if name in SHARES else coordinate(module, name)
                 if (bounds := self._limits.range(module, parameter, owner)).low < bounds.high:
                     yield Continuous(coordinate(module, name, owner), group, stage, name, owner)
 
@@ -159,7 +159,7 @@ class PerModuleSpace:
         }
 
     def _silenced(self, parents: Sequence[str]) -> Point:
-        names = {coordinate(m, name, parent) for m in self._modules for name in _SILENCERS for parent in parents}
+        names = {coordinate(m, name, parent) for m in self._modules for name in SHARES for parent in parents}
         return {dimension.name: 0.0 for dimension in self.dimensions if dimension.name in names}
 
     def _value(self, module: str, parameter: Parameter, owner: str | None, point: Point) -> Any:
@@ -182,7 +182,7 @@ class PerModuleSpace:
             }
 
         own = {parent: values(parent) for parent in self._parents}
-        heard = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in _SILENCERS)}
+        heard = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in SHARES)}
         if not strategy.model_count and len(heard) >= strategy.fewest_models:
             own = heard
         if not heard:

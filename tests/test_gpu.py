@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from evomerge.checkpoints.fitted import Origin
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.evaluation.calibration import calibrate
@@ -17,6 +18,7 @@ from evomerge_search_spaces.per_module import PerModuleSpace
 from tiny import Listener, save_clips
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+ORIGIN = Origin(model="a", clips=[])
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def test_merges_agree(method, family):
 def test_calibration_agrees(listeners, family, tmp_path):
     files = {device: tmp_path / f"{device}.safetensors" for device in listeners}
     for device, listener in listeners.items():
-        calibrate(ModelLoader()(str(family / "a")), listener.evaluator, listener.prepared, files[device])
+        calibrate(ModelLoader()(str(family / "a")), listener.evaluator, listener.prepared, ORIGIN, files[device])
     cpu, cuda = (Statistics(files[device]).read("model.decoder.layers.1.fc2.weight") for device in listeners)
     assert torch.allclose(cuda, cpu, atol=1e-3)
     calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(files["cuda"])}}

@@ -112,10 +112,10 @@ def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
     base, parents = problem.checkpoints[BASE], {name: problem.checkpoints[name] for name in problem.study.models}
     diagnostics = diagnose("the base", base, parents, listener)
     utterances = {
-        domain: {str(split): len(sets[domain]) for split, sets in problem.data.items() if domain in sets}
+        domain: {str(split): len(sets[domain]) for split, sets in problem.listed.items() if domain in sets}
         for domain in problem.study.domains
     }
-    sets = survey(problem.data)
+    sets = survey(problem.listed)
     found = list(strangers("the base", base, parents))
     warnings = [*found, *diagnostics.warnings(), *data_warnings(problem, sets), *problem.notes]
     return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(problem), warnings, found)

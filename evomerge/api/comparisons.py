@@ -40,7 +40,7 @@ def compare(
         raise InputError(f"--trials must lie between 0 and {_MOST_TRIALS}, not {trials}.")
     address, folder = cluster_address(ray_address), Path(out or default_comparison_folder(study))
     revise = partial(for_comparison, methods=methods)
-    problem = Problem(Path(study), {"workers": workers, "seed": seed}, device, revise=revise)
+    problem = Problem(Path(study), {"workers": workers, "seed": seed}, device, revise=revise, out=folder, compares=True)
     comparison = run_comparison(problem, folder, trials, on_progress, address)
     with full_disk_explained(folder):
         write_tables(comparison_tables(comparison), RunFolder(folder))

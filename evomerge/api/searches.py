@@ -40,8 +40,9 @@ def search(
     the best so far, then raises SearchInterrupted. `ray_address`, or else RAY_ADDRESS, names a cluster to run on.
     """
     started, address = time.monotonic(), cluster_address(ray_address)
-    problem = Problem(Path(study), {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}, device)
     folder = Path(out or default_run_folder(study))
+    limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
+    problem = Problem(Path(study), limits, device, out=folder)
     try:
         summary = run_search(problem, folder, started, on_progress, address)
     except SearchInterrupted as interruption:

@@ -6,22 +6,14 @@ from pathlib import Path
 
 import torch
 
-from evomerge.checkpoints.weight_files import WeightFile, write_tensors
+from evomerge.checkpoints.fitted import FittedFile, Origin, write_fitted
 from evomerge.errors import InputError
 
 _FORMAT = 1
 _NO_WEIGHTS = ("format", "recipe")
 
 
-class Corrections:
-    def __init__(self, path: Path) -> None:
-        self._file = WeightFile(path)
-        self.path = path
-
-    @property
-    def digest(self) -> str:
-        return self._file.digest
-
+class Corrections(FittedFile):
     @cached_property
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {name: tensor for name, tensor in self._file.tensors.items() if name not in _NO_WEIGHTS}
@@ -41,6 +33,7 @@ class Corrections:
             )
 
 
-def write_corrections(tensors: Mapping[str, torch.Tensor], recipe: str, path: Path) -> None:
-    key = torch.tensor(list(bytes.fromhex(recipe)), dtype=torch.uint8)
-    write_tensors({**tensors, "format": torch.tensor(_FORMAT), "recipe": key}, path)
+def write_corrections(tensors: Mapping[str, torch.Tensor], origin: Origin, path: Path) -> None:
+    """The origin's model is the key of the refit."""
+    key = torch.tensor(list(bytes.fromhex(origin.model)), dtype=torch.uint8)
+    write_fitted({**tensors, "format": torch.tensor(_FORMAT), "recipe": key}, origin, path)

@@ -7,29 +7,22 @@ describes, joined by `+`, since the query, key and value projections of a layer 
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
-from evomerge.checkpoints.weight_files import WeightFile, write_tensors
+from evomerge.checkpoints.fitted import FittedFile, Origin, write_fitted
 from evomerge.errors import InputError
 
 _FORMAT = 1
+_ROUNDING = 0.02
+"""How far, relative to their size, statistics of one model and one audio may differ between machines."""
 
 Grams = Mapping[tuple[str, ...], torch.Tensor]
 """Σ xxᵀ over a layer's inputs x, by the names of the weights that receive them."""
 
 
-class Statistics:
-    """The file need not exist until it is first read."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = WeightFile(path)
-        self.path = path
-
-    @property
-    def digest(self) -> str:
-        return self._file.digest
-
+class Statistics(FittedFile):
     def __contains__(self, weight: str) -> bool:
         return weight in self._keys
 
@@ -41,6 +34,12 @@ class Statistics:
         for weight in self._keys:
             if self.read(weight).shape != shapes.get(weight, ())[1:] * 2:
                 raise InputError(f"{self.path}: these statistics are of another model, as {weight} shows. Name audio.")
+
+    def resembles(self, other: "Statistics") -> bool:
+        if self._keys != other._keys:
+            return False
+        pairs = ((self.read(weight), other.read(weight)) for weight in self._keys)
+        return fmean(float((ours - theirs).norm() / (theirs.norm() or 1)) for ours, theirs in pairs) < _ROUNDING
 
     @cached_property
     def _keys(self) -> dict[str, str]:
@@ -54,7 +53,7 @@ class Statistics:
 
 
 @torch.inference_mode()
-def write_statistics(grams: Grams, path: Path) -> None:
+def write_statistics(grams: Grams, path: Path, origin: Origin | None = None) -> None:
     """Each is scaled in place, to a trace equal to its size, so a model with more audio does not count for more."""
     tensors = {"+".join(names): gram.mul_(len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
-    write_tensors({**tensors, "format": torch.tensor(_FORMAT)}, path)
+    write_fitted({**tensors, "format": torch.tensor(_FORMAT)}, origin, path)

@@ -127,11 +127,11 @@ class WeightFile:
         return {key: value for key, value in vars(self).items() if key != "_content"}
 
 
-def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     """As safetensors, whole or not at all."""
     with staged(path) as new:
         try:
-            save_file(tensors, new)
+            save_file(tensors, new, metadata)
         except SafetensorError as error:
             raise RunError(f"{path} could not be written ({error}). Free some disk space, and try again.") from None
         new.chmod(path.parent.stat().st_mode & 0o666)  # It is created for its owner only.

@@ -25,12 +25,12 @@ class Method:
 
 
 def for_comparison(study: Study, methods: str | Sequence[str] | None) -> Study:
-    """Of what steers a search, only the modules are kept."""
+    """Of what steers a search, only the modules and its own `keep` stay."""
     space = SpaceOptions.parse(
         {"kind": "per_module", "modules": study.space.modules, "methods": methods or ALL_METHODS}
     )
     search = study.search.model_copy(update={"refit": False, "start_from": []})
-    return study.model_copy(update={"space": space, "search": search})
+    return study.model_copy(update={"space": space, "search": search, "keep": study.keep or []})
 
 
 def methods_of(problem: Problem, trials: int) -> list[Method]:

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.statistics import write_statistics
+from evomerge.checkpoints.fitted import Origin
+from evomerge.checkpoints.statistics import Statistics, write_statistics
 from evomerge.documents import Mistake, Section
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Calibrates, Evaluator
@@ -20,6 +21,7 @@ from evomerge.files import find_path, hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
+from evomerge.speech.languages import find_language
 from evomerge.speech.pauses import split_at_pauses
 from evomerge.speech.source import SourceEntry
 from evomerge.tensors.threads import fixed_order
@@ -131,15 +133,51 @@ class CalibrationSet:
         """For the statistics of a model on these clips."""
         return hash_values("statistics", model.fingerprint, self.digest, device)
 
+    def origin(self, model: Checkpoint) -> Origin:
+        return Origin(model=model.fingerprint, clips=self.heard)
+
+    @property
+    def heard(self) -> list[tuple[str, str | None]]:
+        """The hash and the language of each clip. The spellings of one language count as the same."""
+        languages = [one.language and str(find_language(one.language) or one.language) for one in self.clips.utterances]
+        return [(self.clips.digest(index), language) for index, language in enumerate(languages)]
+
     def prepare(self) -> list[Any]:
         return [self._evaluator.prepare(audio, language) for audio, language in self._chosen]
 
 
-def calibrate(model: Checkpoint, evaluator: Evaluator, prepared: Sequence[Any], path: Path) -> None:
+def recorded(key: str) -> str:
+    """The cache's key for a file that records its origin. Under the plain key may lie one that does not."""
+    return hash_values(key, "with its origin")
+
+
+def check_statistics(
+    statistics: Statistics, sha256: str | None, name: str, model: Checkpoint, audio: CalibrationSet | None
+) -> None:
+    """That they are the pinned ones, and, as far as they record it, those of this model on this audio."""
+    if not statistics.fits_pin(sha256):
+        raise InputError(
+            f"the calibration statistics of {name} are not those that its `sha256` pins. The model, the audio, the "
+            "hardware or a library has changed. Name the original file as `statistics`, or remove `sha256`."
+        )
+    if statistics.origin and statistics.origin.model != model.fingerprint:
+        raise other_origin(statistics, f"another model than {name} as it is now")
+    if statistics.origin and audio and list(statistics.origin.clips) != audio.heard:
+        raise other_origin(statistics, f"other audio than the calibration of {name} names")
+
+
+def other_origin(statistics: Statistics, origin: str) -> InputError:
+    return InputError(
+        f"{statistics.path} was computed from {origin}. "
+        "To compute the statistics anew, keep `audio`, and remove `statistics` and `sha256`."
+    )
+
+
+def calibrate(model: Checkpoint, evaluator: Evaluator, prepared: Sequence[Any], origin: Origin, path: Path) -> None:
     assert isinstance(evaluator, Calibrates)
     evaluator.load(model)
     with fixed_order():
         grams = evaluator.layer_inputs(prepared)
         if not all(gram.isfinite().all() for gram in grams.values()):
             raise InputError(f"{model.label} computes NaN or infinity. Use a checkpoint that is not broken.")
-        write_statistics(grams, path)
+        write_statistics(grams, path, origin)

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,14 @@ from evomerge.checkpoints.corrections import Corrections
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError
-from evomerge.evaluation.calibration import Calibration, CalibrationSet, calibrate
+from evomerge.evaluation.calibration import (
+    Calibration,
+    CalibrationSet,
+    calibrate,
+    check_statistics,
+    other_origin,
+    recorded,
+)
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Traces, open_evaluator
 from evomerge.merging.doubts import doubts
 from evomerge.merging.engine import MergeEngine
@@ -32,19 +39,25 @@ def identity_note(models: list[str]) -> str:
     )
 
 
-def check_pin(statistics: Statistics, sha256: str | None, model: str) -> None:
-    if sha256 and statistics.digest != sha256.lower():
-        raise InputError(
-            f"the calibration statistics of {model} are not those that its `sha256` pins. The model, the audio, the "
-            "hardware or a library has changed. Name the original file as `statistics`, or remove `sha256`."
-        )
+def _check_models(recipe: Recipe, load: ModelLoader) -> None:
+    for name, fingerprint in recipe.pins.models.items() if recipe.pins else ():
+        if load(name).fingerprint != fingerprint.lower():
+            raise InputError(
+                f"{name} has other weights than the recipe's `pins` record, so this would be another model. "
+                "Restore it, or remove `pins` to merge it as it is now."
+            )
 
 
 class FileMerge:
-    def __init__(self, recipe: Recipe, load: ModelLoader, device: str) -> None:
-        """Checks a located recipe, short of calibrating."""
+    def __init__(self, recipe: Recipe, load: ModelLoader, device: str, trusts_files: bool = False) -> None:
+        """Checks a located recipe, short of calibrating.
+
+        With `trusts_files`, stored statistics and corrections are not compared with the audio that it names.
+        """
+        self._trusts_files = trusts_files
         self._recipe, self._load, self._device = recipe, load, device
         self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
+        _check_models(recipe, load)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
         planned = self._engine.build(unfitted.recalibrated(lambda *_: None))
         self.inputs, self.doubts = planned.files, doubts(recipe, load)
@@ -54,6 +67,8 @@ class FileMerge:
             if not isinstance(self._evaluator, Traces):
                 raise InputError("this kind of model cannot be refitted. Remove `refit`.")
             self._lessons = [CalibrationSet(teacher.calibration, self._evaluator) for teacher in recipe.refit.teachers]
+        elif recipe.refit:
+            self._check_corrections(recipe.refit)
 
     @contextmanager
     def built(self) -> Iterator[tuple[MergedCheckpoint, Recipe]]:
@@ -77,38 +92,71 @@ class FileMerge:
         return open_evaluator(self._load(self._recipe.reference_model()), EvaluatorOptions(), self._device)
 
     def _open_audio(self, model: str, calibration: Calibration, _: object) -> Calibration:
-        if not calibration.statistics and calibration.model_dump_json() not in self._sets:
-            self._sets[calibration.model_dump_json()] = CalibrationSet(calibration, self._evaluator)
+        key = calibration.model_dump_json()
+        if not calibration.statistics:
+            self._sets[key] = self._sets.get(key) or CalibrationSet(calibration, self._evaluator)
+            return calibration
+        if audio := self._sets.get(key) or self._audio_at_hand(calibration):
+            self._sets[key] = audio
+        stored = self._engine.statistics(calibration.statistics)
+        stored.check({name: info.shape for name, info in self._load(model).tensors.items()})
+        check_statistics(stored, calibration.sha256, model, self._load(model), audio)
         return calibration
 
+    def _audio_at_hand(self, calibration: Calibration) -> CalibrationSet | None:
+        """A stored file serves without its audio, and for a model that cannot be calibrated here."""
+        if calibration.audio and not self._trusts_files:
+            with suppress(InputError):
+                return CalibrationSet(calibration, self._evaluator)
+        return None
+
+    def _check_corrections(self, given: Refit) -> None:
+        stored = Corrections(Path(str(given.corrections)))
+        if not stored.origin:
+            return
+        sets = [self._audio_at_hand(teacher.calibration) for teacher in given.teachers]
+        heard = [clip for audio in sets if audio for clip in audio.heard]
+        if heard != list(stored.origin.clips) if all(sets) else not set(heard) <= set(stored.origin.clips):
+            raise InputError(
+                f"{stored.path} was computed from other audio than the refit's teachers name. "
+                "To refit on theirs, remove `corrections` and `sha256` from `refit`."
+            )
+
     def _stored(self, model: str, calibration: Calibration, scratch: Path) -> Calibration:
+        audio = self._sets.get(calibration.model_dump_json())
         if calibration.statistics:
-            path = Path(calibration.statistics)
+            statistics = self._engine.statistics(calibration.statistics)
+            if audio and not statistics.origin and not statistics.resembles(self._computed(model, audio, scratch)):
+                raise other_origin(statistics, f"another model or other audio than those of {model}")
         else:
-            clips, cache = self._sets[calibration.model_dump_json()], Cache()
-            key = clips.key(self._load(model), self._device)
-            path = scratch / f"{key}.safetensors"
-            if not (path.exists() or cache.fetch(key, path)):
-                calibrate(self._load(model), self._evaluator, clips.prepare(), path)
-                cache.keep(key, path)
-        statistics = self._engine.statistics(str(path))
-        check_pin(statistics, calibration.sha256, model)
-        return calibration.model_copy(update={"statistics": str(path), "sha256": statistics.digest})
+            assert audio
+            statistics = self._computed(model, audio, scratch)
+            check_statistics(statistics, calibration.sha256, model, self._load(model), audio)
+        return calibration.model_copy(update={"statistics": str(statistics.path), "sha256": statistics.digest})
+
+    def _computed(self, name: str, audio: CalibrationSet, scratch: Path) -> Statistics:
+        model, cache = self._load(name), Cache()
+        key = recorded(audio.key(model, self._device))
+        path = scratch / f"{key}.safetensors"
+        if not (path.exists() or cache.fetch(key, path)):
+            calibrate(model, self._evaluator, audio.prepare(), audio.origin(model), path)
+            cache.keep(key, path)
+        return self._engine.statistics(str(path))
 
     def _corrected(self, recipe: Recipe, given: Refit, scratch: Path) -> Refit:
         path = Path(given.corrections or scratch / "corrections.safetensors")
         if not given.corrections:
             merge, cache = self._engine.build(recipe), Cache()
             key = cache_key(merge, self._lessons, self._device)
-            if not cache.fetch(key, path):
+            if not cache.fetch(recorded(key), path):
                 pairs = zip(given.teachers, self._lessons, strict=True)
-                lessons = [Lesson(self._load(teacher.model), clips.prepare()) for teacher, clips in pairs]
+                lessons = [Lesson(self._load(teacher.model), clips.prepare(), clips.heard) for teacher, clips in pairs]
                 refit(given, merge, lessons, self._evaluator, torch.get_num_threads(), path)
-                cache.keep(key, path)
-        digest = Corrections(path).digest
-        if given.sha256 and digest != given.sha256.lower():
+                cache.keep(recorded(key), path)
+        corrections = Corrections(path)
+        if not corrections.fits_pin(given.sha256):
             raise InputError(
                 "the refit's corrections are not those that its `sha256` pins. The recipe, a model, the audio, the "
                 "hardware or a library has changed. Name the original file as `corrections`, or remove `sha256`."
             )
-        return given.model_copy(update={"corrections": str(path), "sha256": digest})
+        return given.model_copy(update={"corrections": str(path), "sha256": corrections.digest})

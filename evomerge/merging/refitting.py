@@ -19,6 +19,7 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.corrections import write_corrections
+from evomerge.checkpoints.fitted import Origin
 from evomerge.errors import InputError
 from evomerge.evaluation.calibration import CalibrationSet
 from evomerge.evaluation.evaluator import Evaluator, Shortfall, Traces
@@ -33,6 +34,8 @@ from evomerge.tensors.threads import fixed_order
 class Lesson(NamedTuple):
     teacher: Checkpoint
     prepared: Sequence[Any]
+    heard: Sequence[tuple[str, str | None]]
+    """What the corrections record of the clips."""
 
 
 class _Sums(NamedTuple):
@@ -57,7 +60,7 @@ def refit(
     corrections: dict[str, Tensor] = {}
     evaluator.load(merge)
     with fixed_order(), ThreadPoolExecutor(threads, initializer=partial(torch.set_num_threads, 1)) as pool:
-        traces = [evaluator.trace(*lesson, corrections, settings.catch_up) for lesson in lessons]
+        traces = [evaluator.trace(one.teacher, one.prepared, corrections, settings.catch_up) for one in lessons]
         while stop := list(filter(None, pool.map(_next_sums, traces))):
             if not (names := [name for name in stop[0].targets if merge.is_merged(name)]):
                 continue
@@ -69,7 +72,8 @@ def refit(
             solved = engine.solve(torch.cat(targets), system).split([len(target) for target in targets])
             # Rounded now, so that later layers make up for it. A correction is small beside its weight.
             corrections |= {n: delta.bfloat16().contiguous() for n, delta in zip(names, solved, strict=True)}
-    write_corrections(corrections, merge.refit_key, path)
+    heard = [clip for lesson in lessons for clip in lesson.heard]
+    write_corrections(corrections, Origin(model=merge.refit_key, clips=heard), path)
 
 
 @torch.inference_mode()

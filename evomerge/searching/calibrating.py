@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import blame
 from evomerge.errors import InputError
-from evomerge.evaluation.calibration import Calibration, CalibrationSet
+from evomerge.evaluation.calibration import Calibration, CalibrationSet, check_statistics, recorded
 from evomerge.evaluation.evaluator import Evaluator
-from evomerge.merging.from_files import check_pin
 from evomerge.merging.recipe import Teacher
 from evomerge.searching.domains import Data
+from evomerge.searching.holding_out import Heard
+from evomerge.searching.pairing import Pairing
 from evomerge.searching.pool import Batch, Job, WorkerPool
 from evomerge.searching.space import BASE
 from evomerge.searching.study import Study
 from evomerge.searching.tampering import Seal
 from evomerge.searching.worker import Calibrate
+from evomerge.speech.clips import Clips
 from evomerge.speech.overlap import shared
+from evomerge.speech.source import DataSource
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
@@ -29,30 +33,65 @@ _LESSON_SECONDS, _ALL_LESSONS_SECONDS = 400, 1400
 """For one teacher, and for all. The activations of all this audio are in memory at once."""
 
 
-def assign_calibration(study: Study) -> dict[str, Calibration]:
-    """By model, as the study spells it. The base gets the audio of the guarded domains that no parent is named for."""
+def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]:
+    """By model, as the study spells it. The base gets the audio of the guarded domains that are no parent's."""
 
-    def dev_of(names: list[str]) -> Calibration:
-        sets = [(study.domains[name].dev, study.domains[name].language) for name in names]
-        return Calibration(audio=[dev.model_copy(update={"language": dev.language or own}) for dev, own in sets if dev])
+    def audio_of(names: list[str]) -> Calibration:
+        domains = [study.domains[name] for name in names]
+        sets = [(domain.train or domain.dev, domain.language) for domain in domains]
+        return Calibration(audio=[one.model_copy(update={"language": one.language or own}) for one, own in sets if one])
 
     assigned = {}
     for name, parent in study.models.items():
-        domain = study.domains.get(name)
+        own = pairing.domains[name]
         if given := parent.calibration:
-            assigned[name] = given.model_copy(update={"language": given.language or (domain and domain.language)})
-        elif domain and domain.dev:
-            assigned[name] = dev_of([name])
-    guarded = [name for name in study.objective.guarded if name not in study.models]
+            languages = {study.domains[domain].language for domain in own or study.domains.keys() & {name}}
+            language = given.language or (languages.pop() if len(languages) == 1 else None)
+            assigned[name] = given.model_copy(update={"language": language})
+        elif own:
+            assigned[name] = audio_of(own)
+    taken = {domain for own in pairing.domains.values() for domain in own}
+    guarded = [name for name in study.objective.guarded if name not in taken]
     if assigned and guarded:
-        assigned[BASE] = dev_of(guarded)
+        assigned[BASE] = audio_of(guarded)
     return assigned
+
+
+def sparing_dev(
+    calibrations: Mapping[str, Calibration], study: Study, data: Data, file: Path
+) -> dict[str, Calibration]:
+    """Of a dev set, calibration may hear a half, and the other half judges. A dev set of one clip is not heard."""
+
+    def clips_of(source: DataSource) -> tuple[object, ...]:
+        return source.located([file.parent]).path, source.part
+
+    sizes = {clips_of(dev): len(data["dev"][name]) for name, one in study.domains.items() if (dev := one.dev)}
+    spared = {}
+    for name, calibration in calibrations.items():
+        with _blame_calibration(file, name, study):
+            found = calibration.located([file.parent])
+            usable = [source for source in found.audio or () if sizes.get(clips_of(source)) != 1]
+            # Statistics that do not record their origin cannot be checked, so the audio beside them counts.
+            if usable and found.statistics and not Statistics(Path(found.statistics)).origin:
+                found = found.model_copy(update={"statistics": None, "sha256": None})
+        halved = [
+            source.model_copy(update={"half": True}) if clips_of(source) in sizes else source for source in usable
+        ]
+        if halved or found.statistics:
+            spared[name] = found.model_copy(update={"audio": halved or None})
+    return spared if spared.keys() - {BASE} else {}
+
+
+def _blame_calibration(file: Path, name: str, study: Study) -> AbstractContextManager[None]:
+    is_given = name != BASE and study.models[name].calibration
+    return blame(file, "models", name, "calibration") if is_given else blame(file, "domains")
 
 
 class Calibrator:
     def __init__(
         self,
         calibrations: Mapping[str, Calibration],
+        study: Study,
         file: Path,
         checkpoints: Mapping[str, Checkpoint],
         evaluator: Evaluator,
@@ -64,33 +103,41 @@ class Calibrator:
         self._checkpoints, self.statistics = checkpoints, statistics
         self._given: dict[str, Calibration] = {}
         self._sets: dict[str, CalibrationSet] = {}
+        """Of the models whose statistics are to be computed."""
+
         self.lessons: dict[str, tuple[Teacher, CalibrationSet]] = {}
         """What each model can teach in a refit."""
 
+        heard: list[Clips] = []
+
         def opened(calibration: Calibration) -> CalibrationSet:
-            clips = CalibrationSet(calibration, evaluator)
+            audio = CalibrationSet(calibration, evaluator)
             dev, test = ([one.clips for one in data[split].values()] for split in ("dev", "test"))
-            if (in_test := shared(clips.clips, test)) and (leaked := len(in_test - shared(clips.clips, dev))):
+            leaked = shared(audio.clips, test) - shared(audio.clips, dev)
+            if 2 * len(leaked) > len(audio.clips):
                 raise InputError(
-                    f"{leaked} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
+                    f"{len(leaked)} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
                 )
-            return clips
+            heard.append(audio.clips)
+            return audio
 
         for name, calibration in calibrations.items():
-            with blame(file, *(("domains",) if name == BASE else ("models", name, "calibration"))):
+            with _blame_calibration(file, name, study):
                 self._given[name] = calibration = calibration.located([file.parent])
+                audio = opened(calibration) if calibration.audio else None
                 if calibration.statistics:
                     self.statistics[name] = stored = Statistics(Path(calibration.statistics))
                     stored.check({tensor: info.shape for tensor, info in checkpoints[name].tensors.items()})
-                    check_pin(stored, calibration.sha256, name)
-                else:
-                    self._sets[name] = opened(calibration)
-                if refits and calibration.audio:
-                    seconds = (self._sets.get(name) or opened(calibration)).seconds
+                    check_statistics(stored, calibration.sha256, name, checkpoints[name], audio)
+                elif audio:
+                    self._sets[name] = audio
+                if refits and audio and calibration.audio:
                     most = min(_LESSON_SECONDS, _ALL_LESSONS_SECONDS / len(calibrations))
-                    count = math.ceil(calibration.clips * min(_MORE_CLIPS, most / seconds))
+                    count = math.ceil(calibration.clips * min(_MORE_CLIPS, most / audio.seconds))
                     teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
                     self.lessons[name] = teacher, opened(teacher.calibration)
+        origins = [stored.origin for stored in self.statistics.values() if stored.origin]
+        self.heard = Heard(heard, {digest for origin in origins for digest, _ in origin.clips})
 
     def inputs(self) -> dict[str, str]:
         """A hash for each model."""
@@ -110,8 +157,9 @@ class Calibrator:
         def jobs() -> Iterator[Job]:
             for name, clips in self._sets.items():
                 path = self.statistics[name].path
-                if not (path.exists() or cache.fetch(self._keys[name], path)):
-                    job = Job(iter([[Batch(Calibrate(name, clips.prepare(), path))]]))
+                if not (path.exists() or cache.fetch(recorded(self._keys[name]), path)):
+                    task = Calibrate(name, clips.prepare(), clips.origin(self._checkpoints[name]), path)
+                    job = Job(iter([[Batch(task)]]))
                     begun[job] = name
                     yield job
 
@@ -120,10 +168,10 @@ class Calibrator:
             name = begun.pop(job)
             if job.error:
                 raise type(job.error)(f"{name} could not be calibrated: {job.error}")
-            cache.keep(self._keys[name], self.statistics[name].path)
+            cache.keep(recorded(self._keys[name]), self.statistics[name].path)
         for name, calibration in self._given.items():
             statistics = self.statistics[name]
-            check_pin(statistics, calibration.sha256, name)
+            check_statistics(statistics, calibration.sha256, name, self._checkpoints[name], self._sets.get(name))
             file, known = self._names.get(name, calibration.statistics), record.calibrations.get(name, {})
             if known.get("statistics") == file and known["sha256"] != statistics.digest:
                 raise InputError(

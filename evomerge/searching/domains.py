@@ -30,7 +30,7 @@ def _check_fraction(limit: float) -> float:
     return limit
 
 
-def _split_names(written: object) -> object:
+def split_names(written: object) -> object:
     return [name.strip() for name in written.split(",") if name.strip()] if isinstance(written, str) else written
 
 
@@ -38,13 +38,13 @@ _Regression = Annotated[NonNegativeFloat, AfterValidator(_check_fraction)]
 Names = Annotated[
     list[str],
     Field(min_length=1),
-    BeforeValidator(_split_names, json_schema_input_type=str | list[str]),
+    BeforeValidator(split_names, json_schema_input_type=str | list[str]),
     AfterValidator(lambda names: list(dict.fromkeys(names))),
 ]
 
 
 class Domain(Section):
-    never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "data", "max_regression")
+    never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "data", "train", "max_regression")
 
     dev: SourceEntry | None = None
     """The data that steers the search."""
@@ -54,6 +54,9 @@ class Domain(Section):
 
     data: SourceEntry | None = Field(None, exclude=True)
     """In place of `dev` and `test`: one set, which is split into them, by speaker if speakers are known."""
+
+    train: SourceEntry | None = Field(None, exclude=True)
+    """Other audio of this domain, for calibration and the refit. It needs no transcripts. By default half of dev."""
 
     test_share: Share | None = None
     """The share of the clips of `data` that goes to test. By default, half."""
@@ -130,12 +133,15 @@ def open_data(
     evaluator: Evaluator,
     normalizers: Mapping[str, Normalizer],
     thorough: bool = False,
-) -> dict[Split, dict[str, SpeechSet]]:
+) -> Data:
     """If it is `thorough`, every clip is decoded."""
     data: dict[Split, dict[str, SpeechSet]] = {split: {} for split in SPLITS}
     for name, domain in domains.items():
         with blame(file, "domains", name, "language"):
             evaluator.check_language(domain.language)
+        if domain.train:
+            with blame(file, "domains", name, "train"):
+                domain.train.located([file.parent])
         for split in SPLITS:
             if source := getattr(domain, split):
                 with blame(file, "domains", name, "data" if domain.data else split):
@@ -176,7 +182,8 @@ def survey(data: Data) -> list[SetReport]:
 
 
 def _check_data(domains: Mapping[str, Domain], file: Path, data: Data) -> None:
-    overlaps = {name: _in_dev(test, data) for name, test in data["test"].items()}  # This may come upon bad clips.
+    for one in (one for sets in data.values() for one in sets.values()) if data["test"] else ():
+        one.clips.inspect_all()  # Test's clips are about to be compared with dev's, so the bad ones are known first.
     for split, sets in data.items():
         for name, one in sets.items():
             with blame(file, "domains", name, "data" if domains[name].data else split):
@@ -185,14 +192,6 @@ def _check_data(domains: Mapping[str, Domain], file: Path, data: Data) -> None:
     if all(data["dev"][name].wordless for name in steered):
         with blame(file, "domains", steered[0], "dev"):
             raise InputError("every transcript is empty, so the best model would be a silent one. Fill in the text.")
-    for name, test in data["test"].items():
-        # A stray duplicate is common in real corpora. Most of a set is a mistake.
-        if 2 * len(overlaps[name]) > len(test):
-            with blame(file, "domains", name, "data" if domains[name].data else "test"):
-                raise InputError(
-                    f"{len(overlaps[name])} of its {len(test)} clips are in a dev set too, so the search would be "
-                    "tuned on it. Use other clips."
-                )
 
 
 def _in_dev(test: SpeechSet, data: Data) -> set[int]:

@@ -64,7 +64,8 @@ def export_trials(
             raise InputError(f"{folder.path} has no trial {number}. Its {len(trials)} trials are numbered from 0.")
         recipe = standalone(trials[number].candidate.recipe, record, number if refitted else None, device)
         recipe = recipe.located([folder.path])
-        merge, model = FileMerge(recipe, load, device), out / f"trial-{number}{'-refitted' * refitted}"
+        merge = FileMerge(recipe, load, device, trusts_files=True)
+        model = out / f"trial-{number}{'-refitted' * refitted}"
         check_destination(model, merge.inputs, overwrite)
         if model.with_suffix(".yaml").exists() and not overwrite:
             raise InputError(

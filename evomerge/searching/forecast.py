@@ -25,11 +25,10 @@ _DRIVER_BYTES, _WORKER_BYTES, _WORKER_COPIES = 2e9, 1.6e9, 3
 def data_warnings(problem: Problem, sets: Sequence[SetReport]) -> list[str]:
     found = []
     for report in sets:
-        name, split, data = report.domain, report.split, problem.data[report.split][report.domain]
+        name, split, data = report.domain, report.split, problem.listed[report.split][report.domain]
         counts = {
             "have an empty transcript": data.lengths.count(0),
             "repeat the audio of another": len(data) - len(set(data.clips.sounds.values())),
-            "are in a dev set too": report.clips_in_dev,
         }
         found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]
         if data.untranscribed:

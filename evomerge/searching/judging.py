@@ -45,7 +45,7 @@ class Judge:
         self.samples = Samples(lengths, problem.options.sample, problem.options.seed)
         self.standings = Standings(results, problem.objective, self._base, len(problem.starts))
         self.activity = "starting"
-        self._notes: list[str] = []
+        self.notes: list[str] = []
         self.failures = record.failed_finalists
         self.promoted: set[str] = set()
         """Fingerprints of those that have had their chance to become finalists."""
@@ -63,17 +63,6 @@ class Judge:
     def rivals(self) -> list[Values]:
         """What a trial must not be dominated by. Empty for a single objective."""
         return [f.values for f in self._scheduled if f.holds_guards and self._problem.objective.is_multiple]
-
-    @property
-    def notes(self) -> list[str]:
-        refit = self.standings.ranking[0].candidate.recipe.refit
-        if not (refit and (share := self._refitter.share_of_dev(refit))):
-            return self._notes
-        return [
-            f"The refit heard {share:.0%} of the dev clips, without their transcripts. "
-            "That flatters the winner on dev, guards included.",
-            *self._notes,
-        ]
 
     @property
     def base_mean(self) -> float | None:
@@ -163,12 +152,12 @@ class Judge:
         except (InputError, RunError) as error:
             if isinstance(error, Halted) or is_disk_full(error):
                 raise
-            self._notes.append(f"The refit of trial {number} failed: {error}")
+            self.notes.append(f"The refit of trial {number} failed: {error}")
         if work and not in_time:
             minutes = math.ceil(budget.limit_for(work) / 60)
-            self._notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
+            self.notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
         if number in self._record.lost_refits:
-            self._notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
+            self.notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
 
     def settle_base(self) -> None:
         """The results need the base on all of dev anyway. If it lost its race by a fluke, it wins now."""

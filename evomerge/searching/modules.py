@@ -1,12 +1,12 @@
 """What a study merges of its kind of model, and which model supplies the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
 from evomerge.checkpoints.ctc import alphabet, has_head, head_layers, head_tokens, is_headless, same_rows
-from evomerge.checkpoints.layout import is_statistic, layout_of
+from evomerge.checkpoints.layout import is_statistic, is_training_aid, layout_of
 from evomerge.checkpoints.views import View
 from evomerge.documents import blame
 from evomerge.errors import InputError
@@ -22,7 +22,6 @@ class Heads:
     reference: str = BASE
     """The study's name for the reference model."""
 
-    merged: bool = False
     kept: bool = False
     """Whether they differ so much that only the reference's is used, even in the soup."""
 
@@ -37,7 +36,7 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
     base, chosen = models[BASE], REFERENCE if REFERENCE in models else BASE
     parents = {name: models[name] for name in study.models if has_head(models[name])}
     if not parents:
-        return Heads(chosen)
+        return Heads(chosen, kept=has_head(models[chosen]))
     notes = []
     if chosen == BASE and (is_headless(base) or not all(_align(parent, base) for parent in parents.values())):
         chosen = next((name for name, parent in parents.items() if head_tokens(parent)), next(iter(parents)))
@@ -64,7 +63,7 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
         cause = f"the head of {strangers[0]} has other letters" if strangers else "the base has no adapters"
         notes.append(f"Only the encoder is merged, since {cause}. The CTC head is that of {reference.label}.")
     rows_differ = any(has_head(one) and not same_rows(one, reference) for one in (base, *parents.values()))
-    return Heads(chosen, not kept, kept, rows_differ and not kept, tuple(notes))
+    return Heads(chosen, kept, rows_differ and not kept, tuple(notes))
 
 
 def _align(model: Checkpoint, reference: Checkpoint) -> bool:
@@ -75,13 +74,21 @@ def _align(model: Checkpoint, reference: Checkpoint) -> bool:
 
 
 def default_modules(reference: Checkpoint, heads: Heads) -> list[str]:
-    """Of a model whose toolkit is unknown, everything: a transducer's joiner, say, is in no module."""
+    """All that is learnt. A transducer's joint network, say, is in no module, and so falls to `default`."""
     places = layout_of(reference.names).places
     present = {module for place in places.values() for module in place.modules}
-    modules = [module for module in ("encoder", "decoder", *["ctc"] * heads.merged) if module in present]
-    rest = any(not place.modules and _is_learnt(reference, name) for name, place in places.items())
-    is_known = reference.config or reference.stored_as.tokens
-    return [*modules, WHOLE_MODEL] if not modules or (rest and not is_known) else modules
+    modules = [module for module in ("encoder", "decoder", *["ctc"] * (not heads.kept)) if module in present]
+    rest = [name for name, place in places.items() if not place.modules and not is_training_aid(name)]
+    has_rest = any(_is_learnt(reference, name) for name in rest)
+    return [*modules, WHOLE_MODEL] if not modules or has_rest else modules
+
+
+def statistics_notes(reference: Checkpoint, parents: Sequence[Checkpoint]) -> list[str]:
+    """They are measured and not learnt, so no merge method applies to them."""
+    names = [name for name in reference.tensors if name.endswith("running_mean")][:1]
+    if any(name in one.tensors and one.identity(name) != reference.identity(name) for name in names for one in parents):
+        return ["BatchNorm's running statistics are those of the reference model. `reference` chooses another's."]
+    return []
 
 
 def module_depths(reference: Checkpoint) -> dict[str, int]:

@@ -13,6 +13,7 @@ from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.documents import Keys, blame, lower_keys, read_yaml
 from evomerge.errors import InputError, suggest
+from evomerge.evaluation.calibration import Calibration
 from evomerge.evaluation.counts import Metric, usual_metric
 from evomerge.evaluation.evaluator import Calibrates, Traces, open_evaluator
 from evomerge.evaluation.normalizers import Normalizer, OwnNormalizer, open_normalizer
@@ -20,18 +21,29 @@ from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import find_path, hash_values
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import identity_note
+from evomerge.merging.kinship import strangers
 from evomerge.merging.recipe import Recipe
-from evomerge.plugins import SEARCH_SPACES, load_plugin
-from evomerge.searching.calibrating import Calibrator, assign_calibration
+from evomerge.plugins import SEARCH_SPACES, code_version, load_plugin
+from evomerge.searching.calibrating import Calibrator, assign_calibration, sparing_dev
 from evomerge.searching.decoder_check import code_files
-from evomerge.searching.domains import open_data
+from evomerge.searching.domains import BadData, open_data, survey
 from evomerge.searching.earlier import read_recipe, starts_from
-from evomerge.searching.modules import borrows_head, default_modules, has_own_head, own_reference, plan_heads
+from evomerge.searching.holding_out import hold_out, judge_on_all
+from evomerge.searching.modules import (
+    borrows_head,
+    default_modules,
+    has_own_head,
+    own_reference,
+    plan_heads,
+    statistics_notes,
+)
 from evomerge.searching.own_decoding import own_inputs, own_letters, own_prompts, study_language
+from evomerge.searching.pairing import pair, pair_by_exact_name
 from evomerge.searching.space import (
     ALL_METHODS,
     BASE,
     REFERENCE,
+    WHOLE_MODEL,
     Categorical,
     SearchSpace,
     SpaceOptions,
@@ -40,11 +52,15 @@ from evomerge.searching.space import (
 )
 from evomerge.searching.study import Plugins, SearchOptions, Study
 from evomerge.searching.tampering import Seal
+from evomerge.store.run_folder import RunFolder
 from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import all_strategies, find_strategy, load_file
 from evomerge.tensors.device import choose_device
 
 _NO_LIMITS = {"fix": None, "bounds": None}
+_LEFT_OUT = "clips left out"
+"""The input that a run lacks if it began before dev was held out."""
+
 _NO_AUDIO = (
     "No model has calibration audio, so regmean, often the best method, is left out. To use it, name each model after "
     "its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
@@ -80,8 +96,14 @@ class Problem:
         device: str | None = None,
         thorough: bool = False,
         revise: Callable[[Study], Study] = lambda study: study,
+        out: Path | None = None,
+        compares: bool = False,
     ) -> None:
-        """`overrides` replace entries of the study's `search` section. The cheapest checks come first."""
+        """`overrides` replace entries of the study's `search` section. The cheapest checks come first.
+
+        `out` is the folder of the run. If it `compares`, the same clips are scored whichever methods are chosen.
+        """
+        self._holds_out = not (out and RunFolder(out).was_scored_without(_LEFT_OUT))
         self.file = file
         _load_plugins(content := lower_keys(read_yaml(file)), file)
         self.study = study = revise(Study.parse(content, file))
@@ -98,13 +120,19 @@ class Problem:
         self._language = study_language([self.checkpoints[name] for name in study.models], reference)
         with blame(file, "evaluator"):
             self.evaluator = open_evaluator(reference, study.evaluator.seen_from(file.parent), self.device)
-        calibrations = assign_calibration(study) if isinstance(self.evaluator, Calibrates) else {}
+        self._pairing = pairing = pair(study) if self._holds_out else pair_by_exact_name(study)
+        calibrations = assign_calibration(study, pairing) if isinstance(self.evaluator, Calibrates) else {}
         self.calibrated = list(calibrations)
         # Its options are checked before any download. Only the default modules need the weights' names.
         self.open_space(study.space if study.space.modules else study.space.model_copy(update=_NO_LIMITS))
-        self.data = open_data(study.domains, file, self.evaluator, self._normalizers, thorough)
+        self.listed = self.data = open_data(study.domains, file, self.evaluator, self._normalizers, thorough)
+        """`listed` has all the clips of each set, and `data` in the end only those that are scored."""
+
+        if self._holds_out:
+            calibrations = sparing_dev(calibrations, study, self.listed, file)
+        self.calibrated = list(calibrations)
         self.metrics: dict[str, Metric] = {
-            name: domain.metric or usual_metric((self.data["test"] | self.data["dev"])[name].utterances)
+            name: domain.metric or usual_metric({**self.data["test"], **self.data["dev"]}[name].utterances)
             for name, domain in study.domains.items()
         }
 
@@ -113,6 +141,7 @@ class Problem:
         with blame(file, "models"):
             # The soup is planned first, so that all configurations are compared before any weights are fetched.
             self.engine.build(self._merged("linear", list(study.models), None))
+            self._check_descent()
         self.modules = study.space.modules or default_modules(reference, self._heads)
         self.space = self.open_space(study.space.model_copy(update={"modules": self.modules}))
         with blame(file, "space"):
@@ -120,11 +149,14 @@ class Problem:
                 raise InputError("nothing is left to search. Fix less, or build the recipe with `evomerge merge`.")
             first = self._finished(self.space.recipe(self.space.starts[0].point), None)
             self.engine.build(first.recalibrated(lambda *_: None))
-        self.notes = list(self._heads.notes)
+        parents = [self.checkpoints[name] for name in study.models]
+        self.notes = [*self._heads.notes, *pairing.notes, *statistics_notes(reference, parents)]
         self._own_recipes = self._read_own_recipes()
         self.starts = list(self.space.starts)
         for label, recipe in self._own_recipes.items():
-            self.starts += starts_from(label, recipe, self.space, as_it_is=not (study.space.fix or study.space.bounds))
+            drops_kept = any(set(pairing.kept) - set(block.sources) for block in recipe.blocks().values())
+            as_it_is = not (study.space.fix or study.space.bounds or drops_kept)
+            self.starts += starts_from(label, recipe, self.space, as_it_is)
         self.baseline_recipes = self._choose_baselines(calibrations)
         with blame(file, "baselines"):
             for recipe in self.baseline_recipes.values():
@@ -132,15 +164,16 @@ class Problem:
 
         blocks = [block for start in self.starts if start.recipe for block in start.recipe.blocks().values()]
         self._calibrates = self.space.calibrates or any(block.strategy.calibrated for block in blocks)
-        needed = self._calibrates or "regmean" in self.baseline_recipes
-        refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, Traces)
-        self.calibrator = Calibrator(
-            calibrations if needed else {}, file, self.checkpoints, self.evaluator, self.data, statistics, refits
-        )
-        uncalibrated = [name for name in study.models if name not in calibrations]
-        self.notes += [identity_note(uncalibrated)] if needed and uncalibrated else []
-        if not (needed or study.space.methods) and isinstance(self.evaluator, Calibrates):
-            self.notes.append(_NO_AUDIO)
+        self.calibrator = self._open_calibrator(calibrations, statistics)
+        heard = self.calibrator.heard
+        if compares and not self.calibrator.inputs():
+            heard = Calibrator(calibrations, study, file, self.checkpoints, self.evaluator, self.data, {}, False).heard
+        try:
+            held = hold_out(self.data, heard, study, file) if self._holds_out else judge_on_all(self.data, heard)
+        except InputError as error:
+            raise (BadData(str(error), survey(self.listed)) if thorough else error) from None
+        self.data, self._left_out = held.data, held.left_out
+        self.notes += held.notes
 
     @cached_property
     def seal(self) -> Seal:
@@ -167,7 +200,7 @@ class Problem:
             kind = load_plugin(SEARCH_SPACES, options.kind)
             if (options.fix or options.bounds) and not getattr(kind, "takes_limits", False):
                 raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`. Remove them.")
-            return kind(options, list(self.study.models), self.calibrated)
+            return kind(options.keeping(self._pairing.kept), list(self.study.models), self.calibrated)
 
     def candidate(self, start: Start) -> Candidate:
         """One that cannot be built fails in a worker, where the reason is recorded."""
@@ -208,12 +241,43 @@ class Problem:
             inputs["search.refit"] = False
         if self._calibrates:
             inputs |= {f"calibration of {name}": digest for name, digest in self.calibrator.inputs().items()}
+        plugins = {"space": type(self.space), "evaluator": type(self.evaluator)}
+        inputs |= {f"code of the {role}": code_version(kind) or None for role, kind in plugins.items()}
+        inputs["audio of the refit"] = {name: audio.digest for name, (_, audio) in self.calibrator.lessons.items()}
+        inputs["parents that keep their share"] = self._pairing.kept or None
+        if self._holds_out:
+            inputs[_LEFT_OUT] = self._left_out
         for name, domain in study.domains.items():
             digests = {split: sets[name].digest for split, sets in self.data.items() if name in sets}
             inputs |= {f"domains.{name}.{key}": value for key, value in (domain.model_dump() | digests).items()}
             if isinstance(normalize := self._normalizers[name], OwnNormalizer):
                 inputs[f"the code of {normalize.name}"] = normalize.version
         return inputs
+
+    def _open_calibrator(
+        self, calibrations: Mapping[str, Calibration], statistics: dict[str, Statistics]
+    ) -> Calibrator:
+        study = self.study
+        needed = self._calibrates or "regmean" in self.baseline_recipes
+        if needed and (uncalibrated := [name for name in study.models if name not in calibrations]):
+            self.notes.append(identity_note(uncalibrated))
+        if not (needed or study.space.methods) and isinstance(self.evaluator, Calibrates):
+            self.notes.append(_NO_AUDIO)
+        refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, Traces)
+        audible = [name for name, calibration in calibrations.items() if calibration.audio]
+        if refits and (silent := [name for name in self._pairing.kept if name not in audible]):
+            refits = False
+            self.notes.append(f"There is no refit, since it would undo {', '.join(silent)}, for want of audio.")
+        used = calibrations if needed else {}
+        return Calibrator(used, study, self.file, self.checkpoints, self.evaluator, self.data, statistics, refits)
+
+    def _check_descent(self) -> None:
+        """In the modules that are merged. Another may have been grafted on."""
+        chosen = self.study.space.modules
+        modules = None if not chosen or WHOLE_MODEL in chosen else {name.partition(".")[0] for name in chosen}
+        parents = {name: self.checkpoints[name] for name in self.study.models}
+        for stranger in strangers("the base", self.checkpoints[BASE], parents, modules):
+            raise InputError(stranger)
 
     def _model_keys(self) -> dict[str, Keys]:
         reference: dict[str, Keys] = {REFERENCE: ("reference",)} if self.study.reference else {}
@@ -314,6 +378,10 @@ class Problem:
 
     def _finished(self, recipe: Recipe, out_dtype: str | None) -> Recipe:
         reference = self._heads.reference
+        if self._heads.kept and recipe.modules and WHOLE_MODEL in recipe.modules and "ctc" not in recipe.modules:
+            content = recipe.content()  # `default` would take the head too.
+            head = {"merge_method": "linear", "models": [{"model": reference, "parameters": {"weight": 1}}]}
+            recipe = Recipe.parse({**content, "modules": {**content["modules"], "ctc": head}})
         added = {"reference": None if reference == BASE == recipe.base_model else reference, "out_dtype": out_dtype}
         added |= {"language": self._language}
         added |= {"tokenizer_source": reference} if self._heads.realigned else {}

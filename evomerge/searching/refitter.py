@@ -6,6 +6,7 @@ from statistics import fmean
 
 from evomerge.checkpoints.corrections import Corrections
 from evomerge.errors import InputError
+from evomerge.evaluation.calibration import recorded
 from evomerge.merging.blocks import Block
 from evomerge.merging.recipe import Recipe, Refit, Teacher
 from evomerge.merging.refitting import cache_key
@@ -14,7 +15,6 @@ from evomerge.searching.problem import Candidate, Problem
 from evomerge.searching.space import BASE
 from evomerge.searching.trials import Trial
 from evomerge.searching.worker import Correct
-from evomerge.speech.overlap import shared
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
 
@@ -55,11 +55,6 @@ class Refitter:
         each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
         return each * math.ceil(len(sets) / lanes) * lanes
 
-    def share_of_dev(self, refit: Refit) -> float:
-        heard = [self._lessons[teacher.model][1].clips for teacher in refit.teachers]
-        sets = self._problem.data["dev"].values()
-        return sum(len(shared(data.clips, heard)) for data in sets) / sum(map(len, sets))
-
     def refitted(self, trial: Trial, tick: Callable[[], None]) -> Candidate:
         """Computes the corrections if neither the run nor the cache has them, and pins them in the record."""
         problem, refit = self._problem, Refit(teachers=self.teachers(trial.candidate.recipe))
@@ -67,13 +62,13 @@ class Refitter:
         key = cache_key(problem.engine.build(recipe), sets, problem.device)
         name = self._folder.statistics_name(key)
         path = self._folder.path.resolve() / name
-        if not (path.exists() or self._cache.fetch(key, path)):
-            task = Correct(recipe, [clips.prepare() for clips in sets], path)
+        if not (path.exists() or self._cache.fetch(recorded(key), path)):
+            task = Correct(recipe, [clips.prepare() for clips in sets], [clips.heard for clips in sets], path)
             [job] = self._workers.run(iter([Job(iter([[Batch(task)]]))]), tick)
             problem.seal.check()
             if job.error:
                 raise job.error
-            self._cache.keep(key, path)
+            self._cache.keep(recorded(key), path)
         digest, known = Corrections(path).digest, self._record.refits.get(trial.number, {})
         if known.get("corrections") == name and known["sha256"] != digest:
             raise InputError(f"{path} is not the file that this run scored. Restore it, or use another --out.")

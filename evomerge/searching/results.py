@@ -110,21 +110,19 @@ class Results:
             yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **asdict(scored)}
 
     def _read(self, fingerprint: str, part: str) -> dict[Key, Scored]:
-        rows = self._folder.read_results(fingerprint, part)
-        for row in rows:
-            data = self._problem.data["dev" if part.startswith("dev") else "test"][row["domain"]]
-            if row["audio"] != data.clips.digest(row["index"]):
-                changed = data.utterances[row["index"]]
+        """The errors are counted anew, so that no count outlives the normaliser that made it."""
+        results = {}
+        for row in self._folder.read_results(fingerprint, part):
+            domain, index = row["domain"], row["index"]
+            data = self._problem.data["dev" if part.startswith("dev") else "test"][domain]
+            if index >= len(data) or row["audio"] != data.clips.digest(index):
+                changed = data.utterances[min(index, len(data) - 1)]
                 raise InputError(
                     f"{changed.place}: {changed.audio} has changed since this run scored it. Restore it, or use "
                     "another --out."
                 )
-        return {
-            (row["domain"], row["index"]): Scored(
-                row["hypothesis"], tuple(row["tokens"]), Edits(**row["words"]), Edits(**row["characters"])
-            )
-            for row in rows
-        }
+            results[domain, index] = data.score(index, Transcript(row["hypothesis"], tuple(row["tokens"])))
+        return results
 
 
 def _part(split: Split, shortcut: Shortcut | None) -> str:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Protocol, runtime_checkable
+from typing import Annotated, Protocol, Self, runtime_checkable
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.documents import ANY_CASE, Mistake, Section
@@ -52,7 +52,7 @@ class SpaceOptions(Section):
     """`per_module` searches each module's method and parameters. `layer_curves` also varies them through the layers."""
 
     modules: Annotated[_Names, Described(lambda: listing([*MODULE_NAMES, WHOLE_MODEL]))] | None = None
-    """Each gets its own method and parameters. The rest comes from the reference model."""
+    """Each gets its own method and parameters. The rest comes from the reference model. By default all is merged."""
 
     methods: (
         Annotated[_Names, Described(lambda: listing({**method_meanings(), "all": "every method that fits"}))] | None
@@ -64,6 +64,18 @@ class SpaceOptions(Section):
 
     bounds: dict[str, Annotated[list[_Setting], Field(min_length=1)]] | None = None
     """With the same keys: [LOW, HIGH], or for `method` those to choose from."""
+
+    _kept: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The parents whose share the space must not lower: the study's `keep`, or its default."""
+        return self._kept
+
+    def keeping(self, parents: Sequence[str]) -> Self:
+        options = self.model_copy()
+        options._kept = tuple(parents)
+        return options
 
     @field_validator("modules")
     @classmethod

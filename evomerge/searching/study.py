@@ -10,7 +10,7 @@ from evomerge.errors import suggest
 from evomerge.evaluation.calibration import CalibrationEntry
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.merging.recipe import DtypeName
-from evomerge.searching.domains import Domain, Group, Names
+from evomerge.searching.domains import Domain, Group, Names, split_names
 from evomerge.searching.objective import Objective
 from evomerge.searching.space import BASE, REFERENCE, SpaceOptions
 from evomerge.tensors.device import DeviceName
@@ -20,6 +20,7 @@ _Paths = Annotated[
     list[str],
     BeforeValidator(lambda paths: [paths] if isinstance(paths, str) else paths, json_schema_input_type=str | list[str]),
 ]
+_NamesOrNone = Annotated[list[str], BeforeValidator(split_names, json_schema_input_type=str | list[str])]
 
 
 class Plugins(Section):
@@ -35,7 +36,10 @@ class Parent(Section):
     """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
 
     calibration: CalibrationEntry | None = None
-    """Its own audio, for regmean. By default the dev audio of the domain that has its name."""
+    """Its own audio, for regmean. By default that of its domains."""
+
+    domains: _NamesOrNone | None = None
+    """Those that it was tuned for. By default they are found by its name."""
 
 
 def _with_path(written: object) -> object:
@@ -140,6 +144,9 @@ class Study(Section):
     models: Annotated[dict[str, _Parent], Field(min_length=1)]
     """The fine-tunes or adapters to merge, by name."""
 
+    keep: _NamesOrNone | None = None
+    """The models whose share the search may not lower. By default those for which no dev set speaks."""
+
     baselines: _Baselines | None = None
     """What the winner is compared with: base, soup, ties, regmean, a parent's name, a path, or `NAME: MODEL`."""
 
@@ -166,6 +173,14 @@ class Study(Section):
         for name in self.models:
             if name in _RESERVED:
                 raise Mistake(f"the results use the name '{name}' themselves. Choose another.", "models", name)
+            for domain in self.models[name].domains or ():
+                if domain not in self.domains:
+                    raise Mistake(f"unknown domain '{domain}'. {suggest(domain, self.domains)}", "models", name)
+                if not (self.domains[domain].dev or self.domains[domain].train):
+                    raise Mistake(f"'{domain}' has only a test set, which steers nothing. Remove it.", "models", name)
+        for name in self.keep or ():
+            if name not in self.models:
+                raise Mistake(f"unknown model '{name}'. {suggest(name, self.models)}", "keep")
         for name, model in (self.baselines or {}).items():
             if name in (REFERENCE, "winner") or (model and name in (*_RESERVED, *self.models)):
                 raise Mistake(f"the name '{name}' is taken. Choose another.", "baselines")

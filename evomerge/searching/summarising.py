@@ -100,8 +100,9 @@ class Summariser:
         for key in improved[:_EXAMPLES] + harmed[:_EXAMPLES]:
             data = problem.data[selection.split][key[0]]
             said = data.utterances[key[1]]
-            texts = {"reference": said.text, "base": base[key].hypothesis, "winner": winner[key].hypothesis}
-            normalised = {name: data.normalize(text) for name, text in texts.items()}
+            reference, by_base = data.compared(key[1], base[key].hypothesis)
+            _, by_winner = data.compared(key[1], winner[key].hypothesis)
+            normalised = {"reference": reference, "base": by_base, "winner": by_winner}
             examples.append(
                 Example(split=selection.split, domain=key[0], id=said.id, change=changes[key], **normalised)
             )

@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
-from evomerge.errors import RunError
+from evomerge.errors import InputError, RunError
 from evomerge.files import staged
 from evomerge.merging.recipe import Recipe
 from evomerge.searching.problem import Candidate
@@ -66,6 +66,11 @@ class TrialLog:
                 _create(database)
             self._study = optuna.load_study(storage=_url(database), study_name=_STUDY_NAME)
             self.trials = [_from_optuna(trial) for trial in self._study.get_trials(deepcopy=False)]
+        if dimensions and self.trials and self.trials[0].point.keys() != self._distributions.keys():
+            raise InputError(
+                f"{database.parent} holds a search of other modules or parameters than the study has now. Use another "
+                "--out. `search.start_from` carries its winner over."
+            )
 
     def append(self, trial: Trial) -> None:
         assert trial.number == len(self.trials)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.fitted import Origin
 from evomerge.checkpoints.statistics import Statistics
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.calibration import calibrate
@@ -78,6 +79,7 @@ class Transcribe:
 class Calibrate:
     model: str
     prepared: Sequence[Any]
+    origin: Origin
     path: Path
 
 
@@ -85,7 +87,8 @@ class Calibrate:
 class Correct:
     recipe: Recipe
     prepared: Sequence[Sequence[Any]]
-    """For each teacher of its refit."""
+    heard: Sequence[Sequence[tuple[str, str | None]]]
+    """Both are for each teacher of its refit."""
 
     path: Path
 
@@ -123,7 +126,7 @@ class Worker:
         if not isinstance(task, Transcribe):
             self._recipe = None
             if isinstance(task, Calibrate):
-                calibrate(self._checkpoints[task.model], self._evaluator, task.prepared, task.path)
+                calibrate(self._checkpoints[task.model], self._evaluator, task.prepared, task.origin, task.path)
             else:
                 self._correct(task)
             release_free_pages()
@@ -159,7 +162,7 @@ class Worker:
         settings = task.recipe.refit
         assert settings
         teachers = [self._checkpoints[teacher.model] for teacher in settings.teachers]
-        lessons = list(map(Lesson, teachers, task.prepared))
+        lessons = list(map(Lesson, teachers, task.prepared, task.heard))
         refit(settings, self._engine.build(task.recipe), lessons, self._evaluator, self._lanes, task.path)
 
 

@@ -62,6 +62,8 @@ def read_data(source: DataSource | Path | str, language: str | None = None, labe
         utterances = subsample(utterances, source.limit, source.seed)
     if source.part and source.test_share:
         utterances = split(utterances, source.test_share, source.seed)[source.part]
+    if source.half:
+        utterances = subsample(utterances, max(1, len(utterances) // 2), source.seed + 1)
     if labelled:  # After the split, which must be the same for whoever reads the audio alone.
         utterances = transcribed(utterances, source)
     language = source.language or language

@@ -97,6 +97,9 @@ class DataSource(Section):
     part: Literal["dev", "test"] | None = None
     """With `test_share`: the side of the split to use."""
 
+    half: bool = Field(default=False, exclude_if=lambda half: not half)
+    """Use a random half of what `limit` and `part` leave. A search calibrates on such a half of a dev set."""
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.part is None) != (self.test_share is None):

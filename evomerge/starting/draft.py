@@ -96,7 +96,19 @@ def draft_command(arguments: Sequence[str]) -> list[object] | str | None:
 
 
 def check_draft(draft: Mapping[str, Any]) -> list[str]:
-    """As a search would before it starts. Returns that search's notes."""
+    """As a search would before it starts. Returns that search's notes.
+
+    Nobody asked for the train sets, so they are taken out of the draft if they are what fails.
+    """
+    try:
+        return _notes_of(draft)
+    except InputError as error:
+        if not [domain.pop("train") for domain in draft["domains"].values() if "train" in domain]:
+            raise
+        return [*_notes_of(draft), f"The train sets are left out of the study, since they cannot be used: {error}"]
+
+
+def _notes_of(draft: Mapping[str, Any]) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         write_text(file := Path(scratch, "study.yaml"), study_text(spelt(draft, None)))
         try:

@@ -11,6 +11,7 @@ from evomerge.files import find_path
 Entries = Mapping[str, str | Path] | Sequence[str | Path] | str | Path
 
 DEV_WORDS, TEST_WORDS = {"dev", "devel", "val", "valid", "validation"}, {"test", "eval"}
+TRAIN_WORDS = ("train", "training", "Train", "TRAIN")
 
 _USUAL_WORDS = {
     *("acc", "adapter", "audio", "ave", "avg", "best", "checkpoint", "checkpoints", "ckpt", "cuts", "data", "epoch"),

@@ -7,15 +7,34 @@ from evomerge.errors import InputError
 from evomerge.files import find_path
 from evomerge.speech.audiofolder import find_metadata
 from evomerge.speech.source import DataSource
-from evomerge.starting.naming import DEV_WORDS, TEST_WORDS, words_of
+from evomerge.starting.naming import DEV_WORDS, TEST_WORDS, TRAIN_WORDS, words_of
 
 _WORDS = {"dev": DEV_WORDS, "test": TEST_WORDS}
 _LISTS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".gz")
+_DEV_WORD = re.compile(rf"(?<![^\W_])({'|'.join(DEV_WORDS)})(?![^\W_])", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+.*(?=\.parquet$)")
 
 
 def find_sets(written: str, split_lone: bool) -> dict[str, Path]:
-    """By their keys in a domain: `dev` and `test`, or `data` for one set to be split."""
+    """By their keys in a domain: `dev` and `test`, or `data` for one set to be split, and `train` if there is one."""
+    sets = _scored_sets(written, split_lone)
+    train = _train_beside(sets["dev"]) if "dev" in sets else None
+    return {**sets, "train": train} if train and train not in sets.values() else sets
+
+
+def _train_beside(dev: Path) -> Path | None:
+    """The set whose path differs only in that word: `train.tsv` for `dev.tsv`, `train/a.csv` for `valid/a.csv`."""
+    for depth in range(1, min(len(dev.parts), 3)):
+        for word in TRAIN_WORDS:
+            own = Path(*dev.parts[-depth:])
+            other = dev.parents[depth - 1] / _DEV_WORD.sub(word, str(own))
+            is_pattern = "*" in other.name and any(other.parent.glob(other.name))
+            if other != dev and (other.exists() or is_pattern):
+                return other
+    return None
+
+
+def _scored_sets(written: str, split_lone: bool) -> dict[str, Path]:
     if not find_path(written, [Path.cwd()]) and written.lstrip().startswith("{"):
         raise InputError("here it takes paths. Use --format and --column, and add other keys in the study afterwards.")
     if not find_path(written, [Path.cwd()]) and "," in written:

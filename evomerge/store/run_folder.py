@@ -130,6 +130,10 @@ class RunFolder:
         except ValidationError:
             raise InputError(f"{self._record} is damaged, or from a newer evomerge. Restore it, or upgrade.") from None
 
+    def was_scored_without(self, key: str) -> bool:
+        """Whether it holds a run that has scores, and no record of this input."""
+        return self._record.is_file() and self._is_scored(record := self.record()) and key not in record.inputs
+
     def search_record(self) -> RunRecord:
         if "command" in (record := self.record()).inputs:
             raise InputError(f"{self.path} holds a comparison, not a search. Its results are in tables/ and recipes/.")
@@ -199,6 +203,9 @@ class RunFolder:
         versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
         return RunRecord(inputs=dict(inputs), inputs_format=_INPUTS_FORMAT, models={}, versions=versions)
 
+    def _is_scored(self, record: RunRecord) -> bool:
+        return any(self.path.glob("utterances/*.jsonl")) or self.best_model.exists() or bool(record.finalists)
+
     def _resume(self, inputs: Mapping[str, Any]) -> RunRecord:
         record = self.record()
         if record.inputs_format < _INPUTS_FORMAT:
@@ -206,8 +213,7 @@ class RunFolder:
             record.inputs_format = _INPUTS_FORMAT
         changed = [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]
         upgraded = _other_libraries(record)
-        is_scored = any(self.path.glob("utterances/*.jsonl")) or self.best_model.exists() or record.finalists
-        if (changed or upgraded) and not is_scored:
+        if (changed or upgraded) and not self._is_scored(record):
             self.database.unlink(missing_ok=True)  # Nothing was scored, perhaps for a fault that is mended now.
             return self._new_record(inputs)
         if changed:

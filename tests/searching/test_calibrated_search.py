@@ -1,7 +1,6 @@
 """A search that starts from regmean, on real Ray actors, and what can be rebuilt from it."""
 
 import json
-import re
 import shutil
 import signal
 from pathlib import Path
@@ -11,7 +10,8 @@ import pytest
 import evomerge
 from evomerge import InputError
 from evomerge.searching.trials import TrialLog
-from tiny import edit_json, edited, same_files, save_clips
+from evomerge.speech.formats import read_data
+from tiny import edit_json, edited, same_files, save_clips, stock_transcripts
 
 TRIALS = 13
 
@@ -24,7 +24,7 @@ def finished(family, study, tmp_path_factory):
     manifest.write_text(manifest.read_text().replace(', "text": ""', ""))
     models = f"  b: {{path: {family}/b, calibration: unlabelled.jsonl}}\n  c: {family}/c\n"
     text = study.read_text().replace("  a:", "  fr:").replace(f"  b: {family}/b\n", models)
-    text = text.replace("weight: 2", "max_regression: 0.9") + f"baselines: [regmean, {{joint: {family}/c}}]\n"
+    text = text.replace("weight: 2", "max_regression: 0.9") + f"baselines: [regmean, {{joint: {family}/c}}]\nkeep: []\n"
     (folder / "study.yaml").write_text(text)
     return folder / "run", evomerge.search(folder / "study.yaml", folder / "run", trials=TRIALS, workers=2)
 
@@ -44,7 +44,7 @@ def test_regmean_is_the_first_trial_and_the_run_names_the_model_without_audio(fi
     assert first.label == "regmean"
     assert first.fingerprint[:16] in summary.baselines["regmean"].dev.utterances
     assert list(json.loads((run / "run.json").read_text())["calibrations"]) == ["fr", "b", "base"]
-    assert summary.notes[0].startswith("No calibration audio for c: ")
+    assert any(note.startswith("No calibration audio for c: ") for note in summary.notes)
 
 
 def test_only_the_baselines_asked_for_are_scored_and_any_checkpoint_can_be_one(finished, family, study):
@@ -57,7 +57,8 @@ def test_only_the_baselines_asked_for_are_scored_and_any_checkpoint_can_be_one(f
 def test_a_refitted_winner_is_rebuilt_after_a_move_from_the_runs_own_files(finished, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "run")
     [stored] = [run / finalist.dev.utterances for finalist in finished[1].finalists if finalist.refitted]
-    stored.write_text(re.sub(r'("(substitutions|deletions|insertions)"): \d+', r"\1: 0", stored.read_text()))
+    rows = map(json.loads, stored.read_text().splitlines())
+    stored.write_text("".join(json.dumps({**row, "hypothesis": row["reference"]}) + "\n" for row in rows))
 
     def stop_once_exported(progress):
         if progress.activity == "exporting the winner":
@@ -66,7 +67,6 @@ def test_a_refitted_winner_is_rebuilt_after_a_move_from_the_runs_own_files(finis
     with pytest.raises(evomerge.SearchInterrupted) as ending:
         evomerge.search(finished[0].parent / "study.yaml", run, trials=TRIALS, on_progress=stop_once_exported)
     assert ending.value.summary.best.refitted
-    assert ending.value.summary.notes[-1].startswith("The refit heard 100% of the dev clips")
     run = run.rename(tmp_path / "moved")
     assert Path(evomerge.Recipe.load(run / "best.yaml").refit.corrections).is_relative_to(run)
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "out"), run / "best")
@@ -80,8 +80,13 @@ def test_the_best_trial_is_refitted_by_the_models_that_have_audio(finished, tmp_
     recipe = evomerge.Recipe.load(model.with_suffix(".yaml"))
     merged = {Path(entry.model).name for module in recipe.modules.values() for entry in module.models}
     assert {Path(teacher.model).name for teacher in recipe.refit.teachers} == merged - {"c"} | {"base"}
-    scored = evomerge.evaluate(model, recipe.refit.teachers[0].audio[0].path, language="fr", max_new_tokens=5)
-    assert scored.mean == summary.finalists[place].dev.domains["fr"]
+    dev = Path(recipe.refit.teachers[0].audio[0].path)
+    rows = [json.loads(line) for line in (run / summary.finalists[place].dev.utterances).read_text().splitlines()]
+    judged = {row["id"]: row["hypothesis"] for row in rows if row["domain"] == "fr"}
+    heard = {one.id for one in read_data(recipe.refit.teachers[0].audio[0])}
+    stock = {one.id: text for one, text in zip(read_data(dev), stock_transcripts(model, dev, "fr", 5), strict=True)}
+    assert (len(heard), len(judged)) == (2, 3)
+    assert judged == {name: text for name, text in stock.items() if name not in heard}
 
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     from_audio = recipe.with_refit(recipe.refit.model_copy(update={"corrections": "gone.safetensors"}))
@@ -105,7 +110,7 @@ def test_the_audio_alone_gives_the_same_bits(exported, tmp_path, monkeypatch):
 
 
 def test_statistics_other_than_the_pinned_ones_are_refused(exported, tmp_path):
-    recipe = evomerge.Recipe.load(exported[1]).recalibrated(lambda _, given, __: given.model_copy(update={"clips": 2}))
+    recipe = evomerge.Recipe.load(exported[1]).recalibrated(lambda _, given, __: given.model_copy(update={"clips": 1}))
     with pytest.raises(InputError, match="not those that its `sha256` pins"):
         evomerge.merge(recipe, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -92,7 +92,8 @@ def test_a_search_from_a_pre_trained_base_exports_what_it_scored(root, folder):
 def test_heads_with_the_same_letters_are_merged_in_any_order(folder):
     plain, permuted = (problem(folder, "base", "a", name) for name in ("b", "reordered"))
     assert modules(plain) == modules(permuted) == {"encoder", "ctc"}
-    assert plain.notes == permuted.notes == []
+    assert plain.notes == permuted.notes
+    assert not any("head" in note for note in plain.notes)
     heads = [baseline(one, "soup").read("lm_head.weight") for one in (plain, permuted)]
     parents = [weights(folder.parent / name)["lm_head.weight"] for name in "ab"]
     torch.testing.assert_close(heads, [sum(parents) / 2] * 2)
@@ -109,7 +110,11 @@ def test_heads_with_other_letters_are_not_merged_and_each_row_of_the_results_kee
 
 def test_adapters_that_each_fine_tune_began_at_random_are_not_merged(folder):
     make("w2v-bert", auto=transformers.AutoModel, add_adapter=False).save_pretrained(folder / "base")
-    parents = [save(make("w2v-bert", seed), folder / str(seed)) for seed in (1, 2)]
+    models = [make("w2v-bert", seed) for seed in (1, 2)]
+    for seed, model in enumerate(models):
+        model.base_model.load_state_dict(weights(folder / "base"), strict=False)
+        shaken(model, seed)
+    parents = [save(model, folder / str(seed)) for seed, model in enumerate(models)]
     study = problem(folder, folder / "base", *parents)
     assert modules(study) == {"encoder"}
     own, soup = weights(parents[0]), baseline(study, "soup")
@@ -138,6 +143,7 @@ def test_a_parents_row_has_its_own_statistics_though_it_has_no_tokenizer(folder)
     study = problem(folder, base, folder / "1", folder / "2")
     name = "wav2vec2_conformer.encoder.layers.0.conv_module.batch_norm.running_mean"
     assert [float(baseline(study, row).read(name)[0]) for row in ("base", "a", "b", "soup")] == [0, 1, 2, 0]
+    assert any(note.startswith("BatchNorm's running statistics") for note in study.notes)
     assert baseline(study, "b").companions()["vocab.json"] == base / "vocab.json"
 
 
@@ -145,11 +151,13 @@ def test_a_parents_row_has_its_own_statistics_though_it_has_no_tokenizer(folder)
     ("names", "expected"),
     [
         ("encoder.w decoder.w preprocessor.featurizer.fb", "encoder decoder"),
-        ("encoder.w ctc.ctc_lo.weight", "encoder"),
+        ("encoder.w ctc.ctc_lo.weight", "encoder ctc"),
         ("encoder.w decoder.w joint.w", "encoder decoder default"),
         ("trunk.w", "default"),
     ],
 )
-def test_a_bare_file_is_searched_in_the_modules_that_it_has_and_in_the_rest(names, expected, tmp_path):
+def test_a_model_is_searched_in_the_modules_that_it_has_and_in_the_rest(names, expected, tmp_path):
     save_file({name: torch.ones(2) for name in names.split()}, file := tmp_path / "model.safetensors")
     assert default_modules(ModelLoader()(str(file)), Heads()) == SpaceOptions(modules=expected).modules
+    (tmp_path / "config.json").write_text('{"model_type": "parakeet_tdt"}')
+    assert default_modules(ModelLoader()(str(tmp_path)), Heads()) == SpaceOptions(modules=expected).modules

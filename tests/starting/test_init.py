@@ -59,7 +59,7 @@ def test_a_study_for_whisper_is_ready_as_written_and_with_its_suggestions(family
     }
     schema = json.loads((here / text.splitlines()[0].removeprefix("# yaml-language-server: $schema=")).read_text())
     validate(content, schema)
-    assert [len(sets["talks"]) for sets in Problem(file, {}).data.values()] == [2, 2]
+    assert [len(sets["talks"]) for sets in Problem(file, {}).listed.values()] == [2, 2]
 
     for key in ("general", "beam_size", "space", "minutes"):
         assert f"# {key}:" in text
@@ -157,8 +157,13 @@ def test_names_come_from_the_telling_part_of_a_path(paths, names, here):
 @pytest.mark.parametrize(
     ("entries", "sets"),
     [
-        ("train.tsv dev.tsv test.tsv validated.tsv clips/", {"dev": "dev.tsv", "test": "test.tsv"}),
-        ("train/ Valid/ eval/", {"dev": "Valid", "test": "eval"}),
+        (
+            "train.tsv dev.tsv test.tsv validated.tsv clips/",
+            {"dev": "dev.tsv", "test": "test.tsv", "train": "train.tsv"},
+        ),
+        ("train/ Valid/ eval/", {"dev": "Valid", "test": "eval", "train": "train"}),
+        ("fr_dev.csv fr_test.csv it_train.csv", {"dev": "fr_dev.csv", "test": "fr_test.csv"}),
+        ("val-0-of-1.parquet train-0-of-1.parquet", {"dev": "val-*.parquet", "train": "train-*.parquet"}),
         ("dev-clean/ test-clean/", {"dev": "dev-clean", "test": "test-clean"}),
         ("dev/ dev.json dev-1.wav", {"dev": "dev.json"}),
         ("val-0-of-2.parquet val-1-of-2.parquet test.parquet", {"dev": "val-*.parquet", "test": "test.parquet"}),

@@ -1,0 +1,118 @@
+"""Which domains speak for each parent, and which parents are left with none."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from evomerge.searching.study import Study
+from evomerge.speech.languages import find_language
+
+_WORD = re.compile(r"[^\W\d_]+\d*|\d+")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    domains: Mapping[str, list[str]]
+    """By parent. Only domains with a dev or a train set count."""
+
+    kept: list[str]
+    """The parents whose share the search may not lower."""
+
+    notes: list[str]
+
+
+def pair(study: Study) -> Pairing:
+    domains = {parent: _domains_of(parent, study) for parent in study.models}
+    guessed = [f"{parent} with {' and '.join(own)}" for parent, own in domains.items() if own and parent not in own]
+    notes = [f"Models are paired with domains: {', '.join(guessed)}. A model's `domains` overrides that."] * any(
+        own and parent not in own and study.models[parent].domains is None for parent, own in domains.items()
+    )
+    if study.keep is not None:
+        return Pairing(domains, study.keep, notes)
+    kept = _unspoken(study, domains)
+    if kept:
+        notes.append(
+            f"No dev set is known to speak for {', '.join(kept)}, so the search does not lower "
+            f"{'its' if len(kept) == 1 else 'their'} share. Name a model's `domains`, or lift this with `keep: []`."
+        )
+    return Pairing(domains, kept, notes)
+
+
+def pair_by_exact_name(study: Study) -> Pairing:
+    """As a run did that began before dev was held out."""
+    domains = {parent: [parent] if parent in _audible(study) else [] for parent in study.models}
+    return Pairing(domains, study.keep or [], [])
+
+
+def _unspoken(study: Study, domains: Mapping[str, list[str]]) -> list[str]:
+    objective = study.objective
+    parts = objective.aims if objective.is_multiple else [None]
+    steering = {name for part in parts for name in objective.members(part)}
+    is_described = any(
+        domains[name] or parent.calibration or parent.domains is not None for name, parent in study.models.items()
+    )
+    # Where nothing tells the parents apart, a domain for each is taken to cover them all.
+    if len(study.models) == 1 or (not is_described and len(steering) >= len(study.models)):
+        return []
+    return [parent for parent, own in domains.items() if steering.isdisjoint(own)]
+
+
+def _audible(study: Study) -> list[str]:
+    return [name for name, domain in study.domains.items() if domain.dev or domain.train]
+
+
+def _domains_of(parent: str, study: Study) -> list[str]:
+    """By the surest sign that finds any."""
+    if (named := study.models[parent].domains) is not None:
+        return named
+    audible = _audible(study)
+    # A guard stands for what the base knew, so only its own name gives it to a parent.
+    open_to_guesses = [name for name in audible if study.domains[name].weight or name not in study.objective.guarded]
+    signs: list[Callable[[], Sequence[str]]] = [
+        lambda: [name for name in audible if name == parent],
+        lambda: [name for name in audible if _words(name) == _words(parent)],
+        lambda: _by_audio(parent, audible, study),
+        lambda: _named_within(parent, open_to_guesses),
+        lambda: [name for name in open_to_guesses if _holds(_words(name), _words(parent))],
+        lambda: _by_language(parent, open_to_guesses, study),
+    ]
+    return next((list(found) for sign in signs if (found := sign())), [])
+
+
+def _words(name: str) -> list[str]:
+    return _WORD.findall(name.casefold())
+
+
+def _holds(words: list[str], part: list[str]) -> bool:
+    return bool(part) and any(words[start : start + len(part)] == part for start in range(len(words)))
+
+
+def _by_audio(parent: str, domains: Sequence[str], study: Study) -> list[str]:
+    calibration = study.models[parent].calibration
+    paths = {source.path for source in (calibration.audio if calibration else None) or ()}
+    sets = {name: (study.domains[name].dev, study.domains[name].train) for name in domains}
+    return [name for name, own in sets.items() if any(source and source.path in paths for source in own)]
+
+
+def _named_within(parent: str, domains: Sequence[str]) -> list[str]:
+    """`whisper-fr-calls` has `fr-calls` rather than `fr`. With two names of one length it is ambiguous."""
+    found = [name for name in domains if _holds(_words(parent), _words(name))]
+    longest = [name for name in found if all(_holds(_words(name), _words(other)) for other in found)]
+    return longest if len(longest) == 1 else []
+
+
+def _by_language(parent: str, domains: Sequence[str], study: Study) -> list[str]:
+    """The one domain in a language that this parent's name has, and no other parent's."""
+    others = {code for name in study.models if name != parent for code in _languages_in(name)}
+    spoken = {name: _code(study.domains[name].language or name) for name in domains}
+    found = [name for name, code in spoken.items() if code in _languages_in(parent)]
+    return found if len(found) == 1 and spoken[found[0]] not in others else []
+
+
+def _languages_in(name: str) -> set[str]:
+    return {code for word in _words(name) if (code := _code(word))}
+
+
+def _code(written: str) -> str | None:
+    language = find_language(written)
+    return language.language if language else None
