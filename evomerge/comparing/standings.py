@@ -9,6 +9,7 @@ from evomerge.documents import format_yaml
 from evomerge.evaluation.bootstrap import Resampled, weighted
 from evomerge.searching.exporting import standalone
 from evomerge.searching.intervals import Intervals, as_change
+from evomerge.searching.pairing import pair
 from evomerge.searching.problem import Candidate
 from evomerge.searching.space import BASE
 from evomerge.searching.study import Study
@@ -31,7 +32,8 @@ def columns_of(study: Study) -> dict[Column, list[str]]:
     """Groups named `retained` and `target` decide. Else the weightless are retained, and the guarded with no expert."""
     groups = {name.lower(): group.domains for name, group in study.groups.items()}
     steering = {name for name, domain in study.domains.items() if domain.dev and domain.weight}
-    targets = steering - (set(study.objective.guarded) - study.models.keys()) or steering
+    taken = {name for own in pair(study).domains.values() for name in own}
+    targets = steering - (set(study.objective.guarded) - taken) or steering
     targets = set(groups.get("target", targets)) - set(groups.get("retained", ()))
     columns = {column: list[str]() for column in get_args(Column)}
     for name, domain in study.domains.items():
@@ -54,7 +56,7 @@ class Tabulator:
         candidates, base = [entry.candidate for entry in entries], self._problem.baselines[BASE]
         own = [self._resampled(candidate, None) for candidate in candidates]
         lowest = {
-            column: min(zip(own, candidates, strict=True), key=lambda pair: self._mean(pair[0], column).mean)[1]
+            column: min(zip(own, candidates, strict=True), key=lambda both: self._mean(both[0], column).mean)[1]
             for column in self._columns
         }
         splits = {name: selection.split for selection in self._selections for name in selection.indices}

@@ -21,21 +21,25 @@ class Pairing:
     notes: list[str]
 
 
-def pair(study: Study) -> Pairing:
+def pair(study: Study, can_keep: bool = True) -> Pairing:
+    """A plug-in's space may be one that cannot keep a parent's share."""
     domains = {parent: _domains_of(parent, study) for parent in study.models}
-    guessed = [f"{parent} with {' and '.join(own)}" for parent, own in domains.items() if own and parent not in own]
-    notes = [f"Models are paired with domains: {', '.join(guessed)}. A model's `domains` overrides that."] * any(
-        own and parent not in own and study.models[parent].domains is None for parent, own in domains.items()
-    )
+    notes = []
+    guessed = [name for name, own in domains.items() if own and name not in own and not study.models[name].domains]
+    if guessed:
+        pairs = ", ".join(f"{name} with {' and '.join(domains[name])}" for name in guessed)
+        notes.append(f"Models are paired with domains: {pairs}. A model's `domains` overrides that.")
     if study.keep is not None:
         return Pairing(domains, study.keep, notes)
-    kept = _unspoken(study, domains)
-    if kept:
-        notes.append(
-            f"No dev set is known to speak for {', '.join(kept)}, so the search does not lower "
-            f"{'its' if len(kept) == 1 else 'their'} share. Name a model's `domains`, or lift this with `keep: []`."
+    if unspoken := _unspoken(study, domains):
+        their = "its" if len(unspoken) == 1 else "their"
+        outcome = (
+            f"so the search does not lower {their} share. Name each model's `domains`, or lift this with `keep: []`."
+            if can_keep
+            else f"and the space {study.space.kind} is free to lower {their} share."
         )
-    return Pairing(domains, kept, notes)
+        notes.append(f"No dev set is known to speak for {', '.join(unspoken)}, {outcome}")
+    return Pairing(domains, unspoken if can_keep else [], notes)
 
 
 def pair_by_exact_name(study: Study) -> Pairing:

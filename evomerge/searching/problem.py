@@ -81,6 +81,10 @@ def _alone(model: str, reference: str, out_dtype: str | None) -> Recipe:
     return Recipe.parse({**content, "base_model": BASE, "reference": reference})
 
 
+def _takes_limits(options: SpaceOptions) -> bool:
+    return getattr(load_plugin(SEARCH_SPACES, options.kind), "takes_limits", False)
+
+
 def _load_plugins(study: object, file: Path) -> None:
     named = Plugins.parse({"plugins": study.get("plugins")} if isinstance(study, Mapping) else {}, file)
     for index, written in enumerate(named.plugins):
@@ -120,7 +124,9 @@ class Problem:
         self._language = study_language([self.checkpoints[name] for name in study.models], reference)
         with blame(file, "evaluator"):
             self.evaluator = open_evaluator(reference, study.evaluator.seen_from(file.parent), self.device)
-        self._pairing = pairing = pair(study) if self._holds_out else pair_by_exact_name(study)
+        with blame(file, "space"):
+            can_keep = _takes_limits(study.space)
+        self.pairing = pairing = pair(study, can_keep) if self._holds_out else pair_by_exact_name(study)
         calibrations = assign_calibration(study, pairing) if isinstance(self.evaluator, Calibrates) else {}
         self.calibrated = list(calibrations)
         # Its options are checked before any download. Only the default modules need the weights' names.
@@ -198,9 +204,9 @@ class Problem:
     def open_space(self, options: SpaceOptions) -> SearchSpace:
         with blame(self.file, "space"):
             kind = load_plugin(SEARCH_SPACES, options.kind)
-            if (options.fix or options.bounds) and not getattr(kind, "takes_limits", False):
-                raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`. Remove them.")
-            return kind(options.keeping(self._pairing.kept), list(self.study.models), self.calibrated)
+            if (options.fix or options.bounds or self.study.keep) and not _takes_limits(options):
+                raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`, or `keep`. Remove them.")
+            return kind(options.keeping(self.pairing.kept), list(self.study.models), self.calibrated)
 
     def candidate(self, start: Start) -> Candidate:
         """One that cannot be built fails in a worker, where the reason is recorded."""
@@ -244,7 +250,7 @@ class Problem:
         plugins = {"space": type(self.space), "evaluator": type(self.evaluator)}
         inputs |= {f"code of the {role}": code_version(kind) or None for role, kind in plugins.items()}
         inputs["audio of the refit"] = {name: audio.digest for name, (_, audio) in self.calibrator.lessons.items()}
-        inputs["parents that keep their share"] = self._pairing.kept or None
+        inputs["parents that keep their share"] = self.pairing.kept or None
         if self._holds_out:
             inputs[_LEFT_OUT] = self._left_out
         for name, domain in study.domains.items():
@@ -265,7 +271,7 @@ class Problem:
             self.notes.append(_NO_AUDIO)
         refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, Traces)
         audible = [name for name, calibration in calibrations.items() if calibration.audio]
-        if refits and (silent := [name for name in self._pairing.kept if name not in audible]):
+        if refits and (silent := [name for name in self.pairing.kept if name not in audible]):
             refits = False
             self.notes.append(f"There is no refit, since it would undo {', '.join(silent)}, for want of audio.")
         used = calibrations if needed else {}

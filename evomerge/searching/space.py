@@ -139,7 +139,7 @@ class SearchSpace(Protocol):
     def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str]) -> None:
         """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit.
 
-        `fix` and `bounds` are refused for a class without `takes_limits = True`.
+        `fix`, `bounds` and `keep` are refused for a class without `takes_limits = True`.
         """
 
     def probes(self, point: Point) -> Sequence[Start]:
