@@ -68,6 +68,8 @@ def merge(
     with planned.built() as (merged, pinned):
         parents = {name: load(name) for name in named_models(recipe)}
         recipe = with_pins(recipe, pinned)
+        is_scored = not audition and recipe.pins and recipe.pins.scored == merged.fingerprint
+        strict = strict and not is_scored
         publish(merged, recipe, parents, destination, audition=audition, strict=strict, forced=forced)
     return Path(out)
 

@@ -7,7 +7,6 @@ describes, joined by `+`, since the query, key and value projections of a layer 
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
@@ -15,7 +14,7 @@ from evomerge.checkpoints.fitted import FittedFile, Origin, write_fitted
 from evomerge.errors import InputError
 
 _FORMAT = 1
-_ROUNDING = 0.02
+_ROUNDING = 1e-3
 """How far, relative to their size, statistics of one model and one audio may differ between machines."""
 
 Grams = Mapping[tuple[str, ...], torch.Tensor]
@@ -39,7 +38,7 @@ class Statistics(FittedFile):
         if self._keys != other._keys:
             return False
         pairs = ((self.read(weight), other.read(weight)) for weight in self._keys)
-        return fmean(float((ours - theirs).norm() / (theirs.norm() or 1)) for ours, theirs in pairs) < _ROUNDING
+        return all((ours - theirs).norm() <= _ROUNDING * theirs.norm() for ours, theirs in pairs)
 
     @cached_property
     def _keys(self) -> dict[str, str]:

@@ -208,6 +208,9 @@ class Pins(Section):
     device: Annotated[Literal["cpu", "cuda"], ANY_CASE] | None = None
     """Where it was built, and is built again unless another device is asked for."""
 
+    scored: Sha256 | None = None
+    """The fingerprint of the merge that a search scored. That merge is written even if its weights look odd."""
+
 
 class Recipe(Section):
     """A merge, as `docs/recipe.md` describes it. Make one with `Recipe.load(path)` or `Recipe.parse(mapping)`."""

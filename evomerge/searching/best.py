@@ -16,7 +16,7 @@ from evomerge.merging.publishing import publish
 from evomerge.merging.recipe import Recipe
 from evomerge.searching.card_scores import card_scores
 from evomerge.searching.earlier_exports import earlier_ledger
-from evomerge.searching.exporting import standalone
+from evomerge.searching.exporting import as_scored, standalone
 from evomerge.searching.problem import Problem
 from evomerge.searching.standings import Finalist
 from evomerge.store.run_folder import RunFolder, RunRecord
@@ -98,4 +98,5 @@ class Best:
         return all(fits(self._folder.best_model / name, one) for name, one in self._record.exported_weights.items())
 
     def _standalone(self, leader: Finalist) -> Recipe:
-        return standalone(leader.candidate.recipe, self._record, leader.trial if leader.refitted else None)
+        recipe = standalone(leader.candidate.recipe, self._record, leader.trial if leader.refitted else None)
+        return as_scored(recipe, leader.candidate.fingerprint)

@@ -41,6 +41,12 @@ def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None, device: 
     return pinned.model_copy(update={"pins": pins}).renamed(lambda name, _: record.models[name])
 
 
+def as_scored(recipe: Recipe, fingerprint: str) -> Recipe:
+    """Of a standalone recipe."""
+    assert recipe.pins
+    return recipe.model_copy(update={"pins": recipe.pins.model_copy(update={"scored": fingerprint})})
+
+
 def export_trials(
     folder: RunFolder,
     out: Path,
@@ -84,6 +90,7 @@ def export_trials(
             if statistics:
                 recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
                 recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))
+            recipe = as_scored(recipe, merged.fingerprint)
         write_output(model.with_suffix(".yaml"), format_yaml(recipe.content()))
     return [model for *_, model in planned]
 

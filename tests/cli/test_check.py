@@ -112,7 +112,7 @@ def test_a_study_gets_hours_speakers_overlap_and_every_unreadable_clip(family, t
         (5, 3, 1, 2),
     ]
     assert [3600 * one.hours for one in report.data] == pytest.approx([sum(c.seconds for c in s) for s in (dev, test)])
-    assert "fr test: 1 of 5 clips are in a dev set too." in report.warnings
+    assert report.warnings[-1].endswith("left out of test: 1 of 5 in fr.")
     assert any(warning.startswith("fr test: 2 of 3 speakers are in dev too") for warning in report.warnings)
 
     broken = [*sorted((tmp_path / "k/my audio").iterdir())[3:5], sorted((tmp_path / "cv/clips").iterdir())[2]]
