@@ -4,8 +4,8 @@ python -m experiments.methods.defaults STUDY RESULT [--only ROW...] [--decode RO
 
 The change is measured on the matrices of one encoder layer and one decoder layer. `size` is its norm as a multiple of
 the longest task vector's, and `shares` are its projections on each task vector. A parameter without a default gets the
-centre of its search range. Methods of one or two models get the first ones. A row is a method, or a method with one
-setting, such as `tsv_m:restrain=false`.
+centre of its search range. Methods of one or two models get the first ones. A row is a method, or a method with
+settings, such as `tsv_m:restrain=false` or `linear:weight=0.3:normalize=false`.
 """
 
 import argparse
@@ -54,12 +54,12 @@ class Survey:
     def model(self, row: str) -> Checkpoint:
         if row == _BASE:
             return self.base
-        method, _, setting = row.partition(":")
+        method, *settings = row.split(":")
         strategy = find_strategy(method)
         models = list(self.parents)[: strategy.model_count]
         required = (one for one in strategy.parameters if one.default is None)
         parameters: dict[str, Any] = {one.name: one.search.at(0.5, len(models)) for one in required if one.search}
-        parameters |= dict([setting.split("=")] if setting else [])
+        parameters |= dict(setting.split("=") for setting in settings)
         origin = {"base_model": _BASE} if strategy.base_role in ("origin", "optional") else {}
         content = {"merge_method": method, "models": models, "parameters": parameters, **origin}
         return self._engine.build(Recipe.parse(content))
