@@ -55,6 +55,7 @@ from evomerge.searching.tampering import Seal
 from evomerge.store.run_folder import RunFolder
 from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.registry import all_strategies, find_strategy, load_file
+from evomerge.strategies.strategy import MergeStrategy
 from evomerge.tensors.device import choose_device
 
 _NO_LIMITS = {"fix": None, "bounds": None}
@@ -239,10 +240,7 @@ class Problem:
         for name, keys in self._model_keys().items():
             inputs[".".join(map(str, keys))] = self.checkpoints[name].fingerprint
         inputs |= own_inputs({name: self.checkpoints[name] for name in self._model_keys()}, self.reference, self._sets)
-        methods = study.space.methods or []
-        for strategy in all_strategies() if methods == ALL_METHODS else map(find_strategy, methods):
-            if strategy.version:
-                inputs[f"the code of the method {strategy.name}"] = strategy.version
+        inputs |= {f"the code of the method {one.name}": one.version for one in self._methods() if one.version}
         if not self.options.refit:
             inputs["search.refit"] = False
         if self._calibrates:
@@ -259,6 +257,13 @@ class Problem:
             if isinstance(normalize := self._normalizers[name], OwnNormalizer):
                 inputs[f"the code of {normalize.name}"] = normalize.version
         return inputs
+
+    def _methods(self) -> list[MergeStrategy]:
+        """Those that a trial may use, short of the built-in ones. A plug-in's space may use any."""
+        named = self.study.space.methods or []
+        is_open = named == ALL_METHODS or code_version(type(self.space))
+        own = [block.strategy for recipe in self._own_recipes.values() for block in recipe.blocks().values()]
+        return [*(all_strategies() if is_open else map(find_strategy, named)), *own]
 
     def _open_calibrator(
         self, calibrations: Mapping[str, Calibration], statistics: dict[str, Statistics]

@@ -5,6 +5,7 @@ import evomerge
 from evomerge import InputError, RunError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
+from evomerge.searching.problem import Problem
 from tiny import ROOT, edited, merge_tensors, record, same_files
 
 MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
@@ -109,6 +110,15 @@ def test_a_plugin_does_not_get_what_another_method_remembers_under_its_key(file,
 
     merged(searching := MergeEngine(ModelLoader(), memo_bytes=10**6), "sce", select_topk=0.5)
     assert torch.equal(merged(searching, "median"), merged(MergeEngine(ModelLoader()), "median"))
+
+
+def test_a_resume_would_notice_an_edit_to_a_method_that_only_a_starting_recipe_has(file, study, tmp_path):
+    (tmp_path / "own.yaml").write_text("{merge_method: median, base_model: base, models: [a, b]}")
+    study = edited(study, tmp_path, "search: {", "plugins: my_median.py\nsearch: {start_from: own.yaml, ")
+    before = Problem(study, {}).inputs()
+    file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
+    after = Problem(study, {}).inputs()
+    assert [key for key in after if after[key] != before[key]] == ["the code of the method median"]
 
 
 @pytest.mark.slow
