@@ -1,6 +1,7 @@
 """Which sets a domain's entry on the command line stands for."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 from evomerge.errors import InputError
@@ -18,20 +19,41 @@ _SHARD = re.compile(r"-\d+-of-\d+.*(?=\.parquet$)")
 def find_sets(written: str, split_lone: bool) -> dict[str, Path]:
     """By their keys in a domain: `dev` and `test`, or `data` for one set to be split, and `train` if there is one."""
     sets = _scored_sets(written, split_lone)
-    train = _train_beside(sets["dev"]) if "dev" in sets else None
+    steering = sets.get("dev") or sets.get("data")
+    train = steering and _train_beside(steering)
     return {**sets, "train": train} if train and train not in sets.values() else sets
 
 
 def _train_beside(dev: Path) -> Path | None:
-    """The set whose path differs only in that word: `train.tsv` for `dev.tsv`, `train/a.csv` for `valid/a.csv`."""
-    for depth in range(1, min(len(dev.parts), 3)):
-        for word in TRAIN_WORDS:
-            own = Path(*dev.parts[-depth:])
-            other = dev.parents[depth - 1] / _DEV_WORD.sub(word, str(own))
-            is_pattern = "*" in other.name and any(other.parent.glob(other.name))
-            if other != dev and (other.exists() or is_pattern):
-                return other
-    return None
+    """The set whose path differs in that word: `train.tsv` for `dev.tsv`, `train/a.csv` for `valid/a.csv`.
+
+    Failing that, the first that also has another format or a longer name: `train/`, or `train-clean-100`.
+    """
+    twins = [
+        dev.parents[depth - 1] / _DEV_WORD.sub(word, str(Path(*dev.parts[-depth:])))
+        for depth in range(1, min(len(dev.parts), 3))
+        for word in TRAIN_WORDS
+    ]
+    twins = [twin for twin in twins if twin != dev]
+    exact = (one for one in twins if one.exists() or ("*" in one.name and any(one.parent.glob(one.name))))
+    alike = (one for twin in twins if twin.name != dev.name for one in _named_like(twin))
+    return next(chain(exact, alike), None)
+
+
+def _named_like(path: Path) -> list[Path]:
+    """The sets beside it whose names start with its words. Only a number may follow, since `train_it` is another's."""
+    words = _stem_words(path)
+    entries = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
+    alike = [one for one in entries if (own := _stem_words(one))[: len(words)] == words and _digits(own[len(words) :])]
+    return _sets_among(alike)
+
+
+def _stem_words(path: Path) -> list[str]:
+    return [word for word in words_of(_SHARD.sub("", path.name)) if f".{word}" not in _LISTS]
+
+
+def _digits(words: list[str]) -> bool:
+    return all(word[0].isdigit() for word in words)
 
 
 def _scored_sets(written: str, split_lone: bool) -> dict[str, Path]:
@@ -68,11 +90,15 @@ def _says(path: Path, split: str) -> bool:
     return bool(_WORDS[split].intersection(words_of(path.name)))
 
 
+def _sets_among(entries: list[Path]) -> list[Path]:
+    """Beside a list, a folder of the same name holds its audio."""
+    shown = [one for one in entries if not one.name.startswith(".")]
+    found = [one for one in shown if one.is_file() and one.suffix.lower() in _LISTS] or list(filter(Path.is_dir, shown))
+    return list(dict.fromkeys(one.with_name(_SHARD.sub("-*", one.name)) for one in found))
+
+
 def _within(folder: Path, split: str) -> Path | None:
-    named = [entry for entry in sorted(folder.iterdir()) if _says(entry, split) and not entry.name.startswith(".")]
-    # Beside a list, a folder of the same name holds its audio.
-    found = [one for one in named if one.is_file() and one.suffix.lower() in _LISTS] or list(filter(Path.is_dir, named))
-    found = list(dict.fromkeys(one.with_name(_SHARD.sub("-*", one.name)) for one in found))
+    found = _sets_among([entry for entry in sorted(folder.iterdir()) if _says(entry, split)])
     if len(found) > 1:
         names = ", ".join(one.name for one in found[:4])
         raise InputError(f"it holds several {split} sets ({names}). Name the two that you mean, as DEV,TEST.")

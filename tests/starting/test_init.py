@@ -164,6 +164,10 @@ def test_names_come_from_the_telling_part_of_a_path(paths, names, here):
         ("train/ Valid/ eval/", {"dev": "Valid", "test": "eval", "train": "train"}),
         ("fr_dev.csv fr_test.csv it_train.csv", {"dev": "fr_dev.csv", "test": "fr_test.csv"}),
         ("val-0-of-1.parquet train-0-of-1.parquet", {"dev": "val-*.parquet", "train": "train-*.parquet"}),
+        ("dev.jsonl train/ train_it.jsonl", {"dev": "dev.jsonl", "train": "train"}),
+        ("fr_dev.csv fr_train.jsonl.gz fr_train/", {"dev": "fr_dev.csv", "train": "fr_train.jsonl.gz"}),
+        ("dev-clean/ train-clean-100/ train-clean-360/", {"dev": "dev-clean", "train": "train-clean-100"}),
+        ("val-0-of-1.parquet train.parquet", {"dev": "val-*.parquet", "train": "train.parquet"}),
         ("dev-clean/ test-clean/", {"dev": "dev-clean", "test": "test-clean"}),
         ("dev/ dev.json dev-1.wav", {"dev": "dev.json"}),
         ("val-0-of-2.parquet val-1-of-2.parquet test.parquet", {"dev": "val-*.parquet", "test": "test.parquet"}),
@@ -174,6 +178,11 @@ def test_names_come_from_the_telling_part_of_a_path(paths, names, here):
 def test_a_folder_s_sets_are_found(entries, sets, here):
     make(*(f"a,b/{name}" for name in entries.split()))
     assert find_sets("a,b", split_lone=False) == {key: here / "a,b" / name for key, name in sets.items()}
+
+
+def test_a_dev_set_that_is_split_has_its_train_set_too(here):
+    make("fr/dev.jsonl", "fr/train.jsonl")
+    assert find_sets("fr", split_lone=True) == {"data": here / "fr/dev.jsonl", "train": here / "fr/train.jsonl"}
 
 
 def test_a_folder_with_several_dev_sets_is_refused(here):
