@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -106,8 +106,10 @@ class FileMerge:
     def _audio_at_hand(self, calibration: Calibration) -> CalibrationSet | None:
         """A stored file serves without its audio, and for a model that cannot be calibrated here."""
         if calibration.audio and not self._trusts_files:
-            with suppress(InputError):
+            try:
                 return CalibrationSet(calibration, self._evaluator)
+            except InputError as error:
+                _log.warning(f"A stored file is used without being compared with the audio beside it: {error}")
         return None
 
     def _check_corrections(self, given: Refit) -> None:

@@ -67,6 +67,13 @@ def test_statistics_are_refused_for_another_model_or_other_audio(file, family, s
         fingerprint(content(family, stored, audio="other", statistics=path))
 
 
+def test_audio_that_is_there_but_cannot_be_read_is_not_passed_over_in_silence(family, stored, tmp_path, caplog):
+    save_clips(tmp_path / "own.jsonl", [""] * 2, seed=5)
+    (tmp_path / "own-1.wav").write_bytes(b"RIFF")
+    fingerprint(content(family, tmp_path, statistics=str(stored / "recorded.safetensors")))
+    assert "without being compared" in caplog.text and "own-1.wav" in caplog.text
+
+
 def test_corrections_are_refused_for_other_audio_and_serve_without_any(family, stored):
     path = str(stored / "corrections.safetensors")
     expected = fingerprint(content(family, stored, corrections=path))
