@@ -39,6 +39,11 @@ def pair(study: Study, can_keep: bool = True) -> Pairing:
             else f"and the space {study.space.kind} is free to lower {their} share."
         )
         notes.append(f"No dev set is known to speak for {', '.join(unspoken)}, {outcome}")
+    elif len(study.models) > 1 and not any(domains.values()):
+        notes.append(
+            "No model is paired with a domain, so the search drops any that does not help on dev. "
+            "To prevent that, name each model's `domains`, or list it under `keep`."
+        )
     return Pairing(domains, unspoken if can_keep else [], notes)
 
 

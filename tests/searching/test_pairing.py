@@ -51,6 +51,8 @@ def test_parents_that_no_dev_set_speaks_for_are_kept_unless_the_study_says_other
     assert paired(["fr", "nl"], {"nl": {}, "fr": {"weight": 0, "max_regression": 0.1}}).kept == ["fr"]
     assert paired(["a", "b"], ["nl"]).kept == ["a", "b"]
     assert paired(["a", "b"], ["fr", "nl"]).kept == []
+    assert "drops any that does not help" in paired(["a", "b"], ["fr", "nl"]).notes[0]
+    assert paired(["a", "b"], ["fr", "nl"], keep=[]).notes == []
     assert paired(["a"], ["nl"]).kept == []
     assert paired(["fr", "it", "nl"], ["nl"], keep=[]).kept == []
     assert paired(["fr", "nl"], ["fr", "nl"], keep="fr").kept == ["fr"]

@@ -62,7 +62,7 @@ def test_the_summary_has_the_winner_and_every_baseline(finished):
             assert split.mean == pytest.approx((split.domains["fr"] + 2 * split.domains["it"]) / 3)
     assert summary.best.dev.mean < summary.baselines["base"].dev.mean
     assert summary.best.dev.mean <= min(summary.baselines[name].dev.mean for name in ("soup", "ties"))
-    assert summary.notes[0].startswith("No model has calibration audio")
+    assert any(note.startswith("No model has calibration audio") for note in summary.notes)
     assert summary.best_parents["dev"].domains == {"fr": 0, "it": 0}
 
 
