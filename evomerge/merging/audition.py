@@ -46,7 +46,7 @@ class Audition:
     def __init__(self, model: Checkpoint, source: DataSource, language: str | None, device: str) -> None:
         """Reads the clips, so that bad data is found before the merge. `model` has the merge's config and tokenizer."""
         self._device = device
-        spoken = [utterance for utterance in read_data(source, language) if plain(utterance.text)]
+        spoken = [one for one in read_data(source, language) if plain(one.text, one.language)]
         if not spoken:
             raise InputError(f"{source.path}: every transcript is empty, so it has no error rate. Fill in `text`.")
         count = min(_CLIPS, len(spoken))
@@ -99,7 +99,8 @@ class Audition:
             prepare(evaluator, read_audio(one, evaluator.sample_rate), one.language) for one in self._utterances
         ]
         texts = [transcript.text for transcript in transcribe(evaluator, prepared)]
-        edits = [score(one.text, text, (), plain).characters for one, text in zip(self._utterances, texts, strict=True)]
+        pairs = zip(self._utterances, texts, strict=True)
+        edits = [score(one.text, text, (), plain, one.language).characters for one, text in pairs]
         lengths = [len(plain(text)) for text in texts]
         return Hearing(
             public_name(model.label),

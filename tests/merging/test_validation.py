@@ -11,6 +11,8 @@ from safetensors.torch import save_file
 
 import evomerge
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.evaluation.evaluator import Transcript
+from evomerge.merging import audition
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.merging.validation import compare
 from evomerge.strategies.interpolation import Linear
@@ -178,6 +180,13 @@ def test_a_merge_is_heard_beside_a_parent_and_computed_only_once(terse, tmp_path
     assert [(parent["model"], parent["cer"]) for parent in heard["parents"]] == [("a", 0)]
     assert heard["merge"]["cer"] == 0
     assert sorted(reads) == sorted(weights(out))
+
+
+def test_clips_are_scored_by_the_rules_of_their_language(terse, tmp_path, monkeypatch):
+    monkeypatch.setattr(audition, "transcribe", lambda _, clips: [Transcript("\u0131l\u0131k", ()) for _ in clips])
+    clips = save_clips(tmp_path / "tr.jsonl", ["ILIK"])
+    out = evomerge.merge(soup(terse / "a"), tmp_path / "out", data=clips, language="tr")
+    assert record(out)["validation"]["transcription"]["merge"]["cer"] == 0
 
 
 def only_says(folder, copy, token):
