@@ -91,7 +91,7 @@ def _check_models(written: Sequence[str], base: str | None, device: str, listene
 def _check_recipe(
     kind: Literal["recipe", "models"], recipe: Recipe, labels: Mapping[str, str], device: str, listener: _Listener
 ) -> CheckReport:
-    load = ModelLoader(recipe.base_model)
+    load = ModelLoader(recipe.base_model, recipe.format)
     merge = FileMerge(recipe, load, device)
     merged = merge.unrefitted(recipe.recalibrated(lambda *_: None))
     names = named_models(recipe)

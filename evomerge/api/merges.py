@@ -59,7 +59,7 @@ def merge(
     destination, device = Destination(Path(out), format, max_shard_gib), _device_for(recipe, device)
     if recipe.pins and recipe.pins.device:
         recipe = recipe.model_copy(update={"pins": recipe.pins.model_copy(update={"device": device})})
-    load = ModelLoader(recipe.base_model)
+    load = ModelLoader(recipe.base_model, recipe.format)
     planned = FileMerge(recipe, load, device)
     check_destination(destination, planned.inputs, overwrite)
     model = planned.unrefitted(recipe.recalibrated(lambda *_: None))

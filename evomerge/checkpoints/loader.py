@@ -17,10 +17,12 @@ class ModelLoader:
     """Opens each reference once.
 
     An adapter or a task vector applies to `base`, or without one to the model that it names itself.
+    `format` is that of the recipe. In 1, an adapter of one name of a tied weight changes both.
     """
 
-    def __init__(self, base: str | None = None) -> None:
+    def __init__(self, base: str | None = None, format: int = 2) -> None:
         self._base = base
+        self._in_place = format == 1
         self._opened: dict[str, Checkpoint] = {}
         self._stored: list[StoredCheckpoint] = []
 
@@ -42,9 +44,10 @@ class ModelLoader:
             base = base or self._own_base(source, "task vector", header.base.reference)
             return TaskVectorCheckpoint(base, source.path, header)
         if base is None or isinstance(base, LoraCheckpoint | TaskVectorCheckpoint):
-            return LoraCheckpoint(self._own_base(source, "adapter", declared_base(source)), source)
-        _refuse_other_base(source, base)
-        return LoraCheckpoint(base, source)
+            base = self._own_base(source, "adapter", declared_base(source))
+        else:
+            _refuse_other_base(source, base)
+        return LoraCheckpoint(base, source, self._in_place)
 
     def _store(self, source: Source, is_base: bool) -> Checkpoint:
         self._stored.append(StoredCheckpoint(source, self._stored, is_base))
@@ -64,7 +67,7 @@ class ModelLoader:
             raise InputError(
                 f"{change.label}: no adapter_config.json. After `+`, name a LoRA adapter's folder or a task vector."
             )
-        return LoraCheckpoint(base, change)
+        return LoraCheckpoint(base, change, self._in_place)
 
     def _own_base(self, change: Source, kind: str, declared: str | None) -> Checkpoint:
         remedy = f"Name the model that it applies to, as BASE+{change.label}."

@@ -1,6 +1,7 @@
 """A base with a PEFT LoRA or AdaLoRA adapter, merged one tensor at a time as it is read.
 
 The arithmetic keeps the order of operations of PEFT's `merge_and_unload`, so that the bits agree.
+Where that merge gives another model than was trained, as it does for tied weights, the trained model counts.
 """
 
 import os
@@ -139,7 +140,9 @@ _Step = _Replace | _ReplaceRows | _AddBias | _AddProduct | _AddSingularProduct
 
 
 class LoraCheckpoint(Checkpoint):
-    def __init__(self, base: Checkpoint, adapter: Source) -> None:
+    def __init__(self, base: Checkpoint, adapter: Source, in_place: bool = False) -> None:
+        """With `in_place`, a change to one name of a tied weight reaches the other, as in PEFT's merge."""
+        self._in_place = in_place
         self.label = adapter.label
         self.folder = base.folder
         self._base = base
@@ -198,7 +201,7 @@ class LoraCheckpoint(Checkpoint):
 
     @cached_property
     def _steps(self) -> Mapping[str, tuple[_Step, ...]]:
-        return _Planner(self._base, self._file.path, self._held, self._options).plan()
+        return _Planner(self._base, self._file.path, self._held, self._options).plan(self._in_place)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""
@@ -218,16 +221,17 @@ class _Planner:
         self._options = options
         self._unclaimed = set(held)
         self._names = base.tensors.keys() | base.ties.keys()
-        # PEFT merges in place, so a change to one name of a tied weight reaches the other.
         self._shared = base.ties if base.config.get("tie_word_embeddings", True) else {}
         self._steps: dict[str, list[_Step]] = defaultdict(list)
         self._copies: dict[str, _Replace] = {}
+        self._own: dict[str, list[_Step]] = {}
+        """Of the steps that a tied weight's names share, the factors and rows that each name was trained with."""
 
         # An adapter of `WhisperModel` sees only what the generation model keeps under `model.`.
         roots = {key.removeprefix(KEY_PREFIX).partition(".")[0] for key in held}
         self._root = "" if roots & {name.partition(".")[0] for name in self._names} else "model."
 
-    def plan(self) -> dict[str, tuple[_Step, ...]]:
+    def plan(self, in_place: bool) -> dict[str, tuple[_Step, ...]]:
         """For each name of the base, the changes in the order in which PEFT makes them."""
         if not self._unclaimed:
             raise self._refusal(f"it holds no tensors. {_SAVE_AGAIN}")
@@ -239,10 +243,27 @@ class _Planner:
             raise self._refusal(self._explain(min(self._unclaimed)))
         for second, first in self._base.ties.items():
             self._tie_copies(second, first)
-        return {
-            name: (self._copies[name],) if name in self._copies else tuple(self._steps[self._shared.get(name, name)])
-            for name in self._names
-        }
+        return {name: self._steps_of(name, in_place) for name in self._names}
+
+    def _steps_of(self, name: str, in_place: bool) -> tuple[_Step, ...]:
+        if name in self._copies:
+            return (self._copies[name],)
+        steps = self._steps[self._shared.get(name, name)]
+        if in_place or name not in {*self._shared, *self._shared.values()}:
+            return tuple(steps)
+        return (*(step for step in steps if isinstance(step, _Replace)), *self._trained_changes(name))
+
+    def _trained_changes(self, name: str) -> list[_Step]:
+        """An output layer that was trained with the embedding's change gets that very step, and so stays tied."""
+        own = self._own.get(name, [])
+        match self._own.get(self._shared.get(name, name), []), own:
+            case [_ReplaceRows()] as followed, []:
+                return followed
+            case [_ReplaceRows() as first], [_ReplaceRows() as second] if first.rows == second.rows:
+                return [first] if self._equal(first.key, second.key) else own
+            case [_AddProduct(magnitude=None) as first], [_AddProduct() as second] if self._options.ties_factors:
+                return [first] if first.scale == second.scale else own
+        return own
 
     def _claim_whole_tensors(self) -> None:
         """Trained biases, saved embeddings and `modules_to_save`."""
@@ -267,6 +288,7 @@ class _Planner:
         if kind != "weight" or len(self._base.info(name).shape) < 2:
             return
         steps = self._steps[self._shared.get(name, name)]
+        shared = len(steps)
         follows_embedding = name in self._shared and self._options.ties_factors
         if self._options.targets(module) or follows_embedding:
             if name in self._copies:
@@ -286,6 +308,7 @@ class _Planner:
         if rows != followed or (rows and key in self._unclaimed):
             steps.append(self._claim_rows(key, name, rows))
         self._check_one_method(name, steps)
+        self._own[name] = steps[shared:]
 
     def _check_one_method(self, name: str, steps: list[_Step]) -> None:
         """PEFT nests its wrappers when trained tokens meet another method, and its merge then leaves some in place."""

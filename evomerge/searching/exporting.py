@@ -62,7 +62,7 @@ def export_trials(
     trials = TrialLog(folder.database).trials
     summary = folder.read_summary()
     chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top, pareto)
-    load = ModelLoader(record.models[BASE])
+    load = ModelLoader(record.models[BASE], min((one.candidate.recipe.format for one in trials), default=2))
 
     planned = []
     for number, refitted in chosen:

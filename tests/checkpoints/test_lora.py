@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import WhisperForConditionalGeneration
 
+import evomerge
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
 from evomerge.checkpoints.sources import open_source
@@ -73,15 +74,15 @@ def edit_weights(adapter, change):
     save_file(change(tensors), adapter / WEIGHTS)
 
 
-def open_adapter(base, adapter):
-    return LoraCheckpoint(StoredCheckpoint(open_source(str(base))), open_source(str(adapter)))
+def open_adapter(base, adapter, in_place=False):
+    return LoraCheckpoint(StoredCheckpoint(open_source(str(base))), open_source(str(adapter)), in_place)
 
 
 def assert_equals_peft(base, adapter, inner=False):
     model = load_model(base)
     with fixed_order():
         peft.PeftModel.from_pretrained(model.model if inner else model, adapter).merge_and_unload()
-    expected, ours = model.state_dict(), open_adapter(base, adapter)
+    expected, ours = model.state_dict(), open_adapter(base, adapter, in_place=True)
     assert ours.tensors.keys() | ours.ties.keys() == expected.keys()
     assert [name for name in expected if not torch.equal(ours.read(name).float(), expected[name])] == []
     assert (OUTPUT in ours.ties) == torch.equal(expected[OUTPUT], expected[EMBEDDING])
@@ -143,6 +144,35 @@ REPRODUCED = {
 @pytest.mark.parametrize("options", REPRODUCED.values(), ids=REPRODUCED)
 def test_every_tensor_has_the_bits_of_pefts_merge(base, tmp_path, options):
     assert_equals_peft(base, save_adapter(base, tmp_path, **options))
+
+
+ON_TIED = {
+    name: options
+    for name, options in REPRODUCED.items()
+    if any(word in str(options) for word in ("embed_tokens", "proj_out", "trainable_token_indices"))
+}
+
+
+@pytest.mark.parametrize("options", ON_TIED.values(), ids=ON_TIED)
+def test_an_adapter_of_tied_weights_gives_the_trained_models_logits(base, tmp_path, options):
+    adapter = save_adapter(base, tmp_path, **options)
+    trained, ours = peft.PeftModel.from_pretrained(load_model(base), adapter), open_adapter(base, adapter)
+    model = WhisperForConditionalGeneration.from_pretrained(base, dtype=torch.float32)
+    model.proj_out.weight = torch.nn.Parameter(model.proj_out.weight.clone())
+    model.load_state_dict({name: ours.read(name) for name in ours.names})
+    inputs = {"encoder_outputs": (torch.randn(1, 4, 16),), "decoder_input_ids": torch.arange(12)[None]}
+    torch.testing.assert_close(model(**inputs).logits, trained(**inputs).logits, atol=1e-3, rtol=1e-3)
+    assert (OUTPUT in ours.ties) == torch.allclose(ours.read(OUTPUT), ours.read(EMBEDDING))
+
+
+@pytest.mark.parametrize(("format", "stays_tied"), [(1, True), (2, False)])
+def test_only_format_1_lets_an_adapter_of_the_output_change_the_embedding(base, tmp_path, format, stays_tied):
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules=["proj_out"])
+    recipe = {"format": format, "merge_method": "task_arithmetic", "base_model": str(base), "models": [str(adapter)]}
+    recipe["parameters"] = {"weight": 1}
+    merged, original = load_model(evomerge.merge(recipe, tmp_path / "out")).state_dict(), load_model(base).state_dict()
+    assert not torch.equal(merged[OUTPUT], original[OUTPUT])
+    assert torch.equal(merged[EMBEDDING], merged[OUTPUT] if stays_tied else original[EMBEDDING])
 
 
 def test_an_adapter_of_the_inner_model_is_matched_by_its_own_names(base, tmp_path):
