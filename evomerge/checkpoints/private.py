@@ -15,12 +15,16 @@ from evomerge.checkpoints.views import as_companion
 from evomerge.files import read_json
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
-_ROOTED_PATH = re.compile(r"/[^/\n]+/[^/\n]|~\w*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file://")
+_ROOT = r"~\w*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|\$\{?\w+\}?/|(?!https?:)[a-z][a-z0-9]*://"
+_ROOTED_PATH = re.compile(rf"/[^/\n]+/[^/\n]|{_ROOT}")
+_PATH_IN_TEXT = re.compile(rf"""(?<=[\s=,("'])(?:/[^/\s]+/[^/\s]|{_ROOT})[^\s,)"']*""")
 _RELATIVE_FILE = re.compile(r"[^\s:<>]+[/\\][^\s:<>]+\.(?!en$)[a-z][a-z0-9]{1,10}")
 """`.en` ends the hub ids of the English Whispers."""
 
 _KEY_OF_A_PATH = re.compile(r"(^|[._])((file)?path|dir|folder|file|manifest|dataset|tokenizer_name)s?$")
-_KEY_OF_VOCABULARY = re.compile(r"(token|tokens|tokens_decoder|token_list|template|id2label)$|^tokenizer\.")
+_KEY_OF_VOCABULARY = re.compile(
+    r"(token|tokens|tokens_decoder|token_list|template|id2label|label2id|vocab)$|^tokenizer\."
+)
 _ESPNET_TRAINING_KEY = re.compile(r"^(config|init_param)$|^(wandb|dist)_|_(dir|file|scp)$|_path(_|$)")
 _ESPNET_PART_PATH = re.compile(r"(^|_)(dir|file|scp|(?<!or_)path)$")
 _ACCESS_TOKEN = re.compile(r"hf_[A-Za-z0-9]{20,}")
@@ -97,13 +101,19 @@ def _with_bare_paths(content: Any, key: str = "") -> Any:
 
 
 def _shortened(content: Any, drop: Callable[[str, object], bool]) -> Any:
-    """With the last name of each path, and without the entries to `drop`."""
+    """With the last name of each path, and without the entries to `drop` or whose key is a path."""
     if isinstance(content, Mapping):
-        kept = {key: value for key, value in content.items() if not drop(key, value)}
+        kept = {key: value for key, value in content.items() if not (drop(key, value) or _is_rooted(key))}
         return {key: one if _KEY_OF_VOCABULARY.search(str(key)) else _shortened(one, drop) for key, one in kept.items()}
     if isinstance(content, list):
         return [_shortened(one, drop) for one in content]
-    return last_name(content) if isinstance(content, str) and _is_path(content) else content
+    if not isinstance(content, str):
+        return content
+    return last_name(content) if _is_path(content) else _PATH_IN_TEXT.sub(lambda path: last_name(path[0]), content)
+
+
+def _is_rooted(key: object) -> bool:
+    return isinstance(key, str) and bool(_ROOTED_PATH.match(key))
 
 
 def _is_path(text: str) -> bool:

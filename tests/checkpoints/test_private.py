@@ -109,6 +109,24 @@ def test_a_gguf_header_loses_its_paths_and_keeps_its_tokens(project):
     assert GGUFReader(out).fields["tokenizer.ggml.tokens"].contents() == ["/usr/bin/env", "./"]
 
 
+def test_a_config_loses_paths_in_sentences_keys_and_buckets(project):
+    public = {"docs": "https://example.org/a/b", "hint": "and/or 1/2", "label2id": {"./": 0, "/a/b": 1}}
+    private = {
+        "command": "python train.py --data=/home/mallory/acme/train.tsv --out ~/acme/run",
+        "data": "s3://acme/speaker-17/all",
+        "cache": "$HOME/acme/cache",
+        "shares": {"/data/acme/speaker-17.tsv": 0.5, "fleurs": 0.5},
+    }
+    (project / "config.json").write_text(json.dumps(public | private))
+    remove_private(project)
+    assert json.loads((project / "config.json").read_text()) == public | {
+        "command": "python train.py --data=train.tsv --out run",
+        "data": "all",
+        "cache": "cache",
+        "shares": {"fleurs": 0.5},
+    }
+
+
 def test_an_espnet_config_loses_what_only_the_trainer_read(project):
     model = {"token_list": ["<blank>", "./", "a/b.c"], "encoder": "conformer", "bpemodel": "bpe.model"}
     training = {
