@@ -9,6 +9,8 @@ from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.checkpoints.writer import check_destination, write_checkpoint
 from evomerge.errors import InputError
+from evomerge.merging.kinship import share_nothing
+from evomerge.merging.publishing import refuse
 
 
 def espnet_export(checkpoint: str | Path, out: str | Path, *, overwrite: bool = False) -> Path:
@@ -36,11 +38,13 @@ def espnet_rebuild(
     out: str | Path,
     decoder: str | Path | None = None,
     decoder_from: str | Path | None = None,
+    strict: bool = True,
     overwrite: bool = False,
 ) -> Path:
     """Write the split `source` as one state dict, with a merged encoder.
 
-    Its decoder may be replaced too: by the merge `decoder`, or by that of the split `decoder_from`.
+    Its decoder may be replaced too: by the merge `decoder`, or by that of the split `decoder_from`. An encoder that
+    is unrelated to those of the splits raises InputError, or with `strict=False` logs a warning.
     """
     if decoder and decoder_from:
         raise InputError("--decoder and --decoder-from exclude each other. Give one of them.")
@@ -56,6 +60,14 @@ def espnet_rebuild(
     model = rebuild(parts, replacements)
     inputs = [file for group in (parts, replacements, donor) for part in group.values() for file in part.files]
     destination = _destination(Path(out), inputs, overwrite)
+    merged, trained_with = replacements["encoder"], [one["encoder"] for one in (parts, donor) if one]
+    faults = [
+        f"{merged.label} does not descend from {own.label}: their weights are unrelated, so the other parts of that "
+        "model make nothing of what it gives them. Name the split of a model that was merged, or of their base."
+        for own in trained_with
+        if share_nothing(merged, own)
+    ]
+    refuse(faults, strict)
     write_checkpoint(model, destination)
     return destination.path
 

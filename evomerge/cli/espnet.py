@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli.options import Overwrite
+from evomerge.cli.options import Overwrite, Strict
 
 app = typer.Typer(name="espnet", help="Take ESPnet checkpoints apart and put them together.", no_args_is_help=True)
 
@@ -43,11 +43,18 @@ def rebuild(
     out: Annotated[Path, Option(help="The .pth or .pt file to write.")],
     decoder: Annotated[Path | None, Option(help="The folder of a merge of decoders.")] = None,
     decoder_from: Annotated[Path | None, Option(help="Another split, whose decoder is taken as it is.")] = None,
+    strict: Strict = True,
     overwrite: Overwrite = False,
 ) -> None:
     """Put merged parts into a whole state dict."""
     typer.echo(
         evomerge.espnet_rebuild(
-            encoder=encoder, source=source, out=out, decoder=decoder, decoder_from=decoder_from, overwrite=overwrite
+            encoder=encoder,
+            source=source,
+            out=out,
+            decoder=decoder,
+            decoder_from=decoder_from,
+            strict=strict,
+            overwrite=overwrite,
         )
     )

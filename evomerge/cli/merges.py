@@ -8,14 +8,13 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table
-from evomerge.cli.options import Device, Overwrite, Plugins
+from evomerge.cli.options import Device, Overwrite, Plugins, Strict
 from evomerge.reporting.tables import TextTable
 
 app = typer.Typer()
 
 _Out = Annotated[Path, Argument(help="A folder, or one .safetensors, .pt, .pth, .gguf or .nemo file.")]
 _ShardSize = Annotated[float, Option(help="The largest file in a folder, in GiB.")]
-_Strict = Annotated[bool, Option("--strict/--force", help="Refuse a merge that is broken, or write it anyway.")]
 
 
 @app.command()
@@ -30,7 +29,7 @@ def merge(
         str | None, Option(help="A data set, of which the merge must transcribe a few clips: PATH, or '{path: ...}'.")
     ] = None,
     language: Annotated[str | None, Option(help="Of --data. [default: each line's `lang`, else detected]")] = None,
-    strict: _Strict = True,
+    strict: Strict = True,
     overwrite: Overwrite = False,
     device: Device = "auto",
     plugins: Plugins = None,
@@ -64,7 +63,7 @@ def blend(
     missing: Annotated[str, Option(help="error, or a or b: copy the tensors that only that model has.")] = "error",
     dry_run: Annotated[bool, Option("--dry-run", help="Check and count the tensors, and write nothing.")] = False,
     max_shard_gib: _ShardSize = 5.0,
-    strict: _Strict = True,
+    strict: Strict = True,
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:

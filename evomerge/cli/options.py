@@ -14,6 +14,7 @@ def _load(files: list[Path] | None) -> list[Path] | None:
     return files
 
 
+Strict = Annotated[bool, Option("--strict/--force", help="Refuse a merge that is broken, or write it anyway.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a model that is already there. Your own files are never lost.")
 ]

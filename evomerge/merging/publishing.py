@@ -19,7 +19,7 @@ from evomerge.merging.provenance import provenance
 from evomerge.merging.recipe import Recipe
 from evomerge.merging.validation import Inspected
 
-_ANYWAY = "`merge` and `blend` write it anyway with --force, or in Python with strict=False."
+_ANYWAY = "`merge`, `blend` and `espnet rebuild` write it anyway with --force, or in Python with strict=False."
 _FORCED = "its recipe or its parents have faults, which `evomerge check` names."
 """The faults themselves name local paths, and the record may be published."""
 

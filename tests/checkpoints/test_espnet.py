@@ -229,3 +229,19 @@ def test_decoders_with_other_token_lists_of_one_length_are_not_mixed(states, tmp
         evomerge.espnet_rebuild(encoder="merged", source="base", decoder_from="B", out="out.pth")
     assert evomerge.merge(soup | {"models": ["A/encoder.safetensors", "B/encoder.safetensors"]}, "encoder").exists()
     assert evomerge.espnet_rebuild(encoder="merged", source="base", decoder_from="A", out="out.pth").exists()
+
+
+def test_an_encoder_is_not_put_before_the_parts_of_an_unrelated_model(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["ours", "theirs"]):
+        torch.manual_seed(seed)
+        state = nn.ModuleDict({"encoder": nn.Linear(32, 32), "decoder": nn.Linear(32, 8)}).state_dict()
+        torch.save(state, f"{name}.pth")
+        evomerge.espnet_split(f"{name}.pth", name)
+    encoder = "ours/encoder.safetensors"
+    for others in ({"source": "theirs"}, {"source": "ours", "decoder_from": "theirs"}):
+        with pytest.raises(InputError, match=r"does not descend from \S*theirs"):
+            evomerge.espnet_rebuild(encoder=encoder, out="out.pth", **others)
+    assert not (tmp_path / "out.pth").exists()
+    assert cli("espnet", "rebuild", "--encoder", encoder, "--source", "theirs", "--out", "out.pth", "--force")[0] == 0
+    assert evomerge.espnet_rebuild(encoder=encoder, source="ours", out="own.pth").exists()
