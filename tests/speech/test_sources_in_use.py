@@ -74,5 +74,6 @@ def test_merge_hears_its_clips_from_any_source(family, tmp_path, cli):
     evomerge.Recipe.parse({"merge_method": "linear", "parameters": {"weight": 1}, "models": [str(family / "a")]}).save(
         tmp_path / "recipe.yaml"
     )
-    status, *_ = cli("merge", tmp_path / "recipe.yaml", tmp_path / "out", "--data", json.dumps(source))
+    # A random model's transcripts run away.
+    status, *_ = cli("merge", tmp_path / "recipe.yaml", tmp_path / "out", "--data", json.dumps(source), "--force")
     assert (status, record(tmp_path / "out")["validation"]["transcription"]["clips"]) == (0, 2)
