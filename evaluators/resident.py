@@ -72,8 +72,11 @@ class Resident:
 
     def _made(self, dtype: torch.dtype) -> nn.Module:
         if dtype not in self._models:
-            if self._device == "cuda":  # Full fidelity means float32, which cuDNN's convolutions do not use unasked.
+            if self._device == "cuda":
+                # Full fidelity means float32, which cuDNN's convolutions do not use unasked.
                 torch.backends.cudnn.allow_tf32 = False
+                # cuDNN's attention builds a plan for each new shape, and nearly every step of decoding has one.
+                torch.backends.cuda.enable_cudnn_sdp(False)
             model = self._build().to(self._device, dtype).eval().requires_grad_(False)
             for module in model.modules():
                 if type(module) is nn.Linear:

@@ -9,6 +9,7 @@ method is built at the centre of its search range. It needs neither Ray nor Optu
 import argparse
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -45,14 +46,13 @@ def _compared(cpu: dict[str, torch.Tensor], cuda: dict[str, torch.Tensor], again
     }
 
 
-def _methods(paths: dict[str, str], load: ModelLoader) -> dict[str, Any]:
-    parents, found = [name for name in paths if name != BASE], {}
+def _methods(paths: dict[str, str], load: ModelLoader) -> Iterator[tuple[str, dict]]:
+    parents = [name for name in paths if name != BASE]
     for method in all_strategies():
         space = PerModuleSpace(SpaceOptions(methods=[method.name]), parents[: method.model_count])
         recipe = space.recipe(space.starts[0].point).renamed(lambda name, _: paths[name])
         builds = [_weights(MergeEngine(load, device=build.split()[0]).build(recipe)) for build in _BUILDS]
-        found[method.name] = _compared(*builds)
-    return found
+        yield method.name, _compared(*builds)
 
 
 def _refitted(study: dict[str, Any], paths: dict[str, str], folder: Path) -> Recipe:
@@ -117,7 +117,9 @@ def main() -> None:
         result["one model"] = _decoding(study, folder, load(paths[BASE]), {"cpu": cpu, "cuda": cpu})
         result["each device's own"] = _decoding(study, folder, load(paths[BASE]), {"cpu": cpu, "cuda": cuda})
     write_result(arguments.result, result)
-    write_result(arguments.result, result | _methods(paths, load))
+    for name, compared in _methods(paths, load):
+        result[name] = compared
+        write_result(arguments.result, result)
 
 
 if __name__ == "__main__":
