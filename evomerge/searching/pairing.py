@@ -1,5 +1,6 @@
 """Which domains speak for each parent, and which parents are left with none."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,12 +59,19 @@ def _unspoken(study: Study, domains: Mapping[str, list[str]]) -> list[str]:
     parts = objective.aims if objective.is_multiple else [None]
     steering = {name for part in parts for name in objective.members(part)}
     is_described = any(
-        domains[name] or parent.calibration or parent.domains is not None for name, parent in study.models.items()
+        domains[name] or parent.calibration or parent.domains is not None or _hints_at_a_domain(name, study)
+        for name, parent in study.models.items()
     )
     # Where nothing tells the parents apart, a domain for each is taken to cover them all.
     if len(study.models) == 1 or (not is_described and len(steering) >= len(study.models)):
         return []
     return [parent for parent, own in domains.items() if steering.isdisjoint(own)]
+
+
+def _hints_at_a_domain(parent: str, study: Study) -> bool:
+    """Whether a word of its name, which another parent's lacks, is in the name of a domain, even of a test set."""
+    common = set.intersection(*(set(_words(name)) for name in study.models))
+    return any((set(_words(parent)) - common).intersection(_words(name)) for name in study.domains)
 
 
 def _audible(study: Study) -> list[str]:
@@ -98,9 +106,9 @@ def _holds(words: list[str], part: list[str]) -> bool:
 
 def _by_audio(parent: str, domains: Sequence[str], study: Study) -> list[str]:
     calibration = study.models[parent].calibration
-    paths = {source.path for source in (calibration.audio if calibration else None) or ()}
+    paths = {os.path.normpath(source.path) for source in (calibration.audio if calibration else None) or ()}
     sets = {name: (study.domains[name].dev, study.domains[name].train) for name in domains}
-    return [name for name, own in sets.items() if any(source and source.path in paths for source in own)]
+    return [name for name, own in sets.items() if any(one and os.path.normpath(one.path) in paths for one in own)]
 
 
 def _named_within(parent: str, domains: Sequence[str]) -> list[str]:
@@ -113,9 +121,17 @@ def _named_within(parent: str, domains: Sequence[str]) -> list[str]:
 def _by_language(parent: str, domains: Sequence[str], study: Study) -> list[str]:
     """The one domain in a language that this parent's name has, and no other parent's."""
     others = {code for name in study.models if name != parent for code in _languages_in(name)}
-    spoken = {name: _code(study.domains[name].language or name) for name in domains}
-    found = [name for name, code in spoken.items() if code in _languages_in(parent)]
-    return found if len(found) == 1 and spoken[found[0]] not in others else []
+    spoken = {name: _languages_of(name, study) & _languages_in(parent) for name in domains}
+    found = [name for name, codes in spoken.items() if codes]
+    return found if len(found) == 1 and others.isdisjoint(spoken[found[0]]) else []
+
+
+def _languages_of(domain: str, study: Study) -> set[str]:
+    """As stated, or else by its name: `cv-fr` beside `cv-it` is French, though `cv` is a language's code too."""
+    if stated := study.domains[domain].language:
+        return {code for code in [_code(stated)] if code}
+    named = [_languages_in(name) for name in study.domains]
+    return _languages_in(domain) - (set.intersection(*named) if len(named) > 1 else set())
 
 
 def _languages_in(name: str) -> set[str]:

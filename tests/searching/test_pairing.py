@@ -46,6 +46,19 @@ def test_a_parent_is_paired_by_its_calibration_audio_or_as_the_study_says():
         paired({"x": {"path": "x", "domains": "ti"}}, ["it"])
 
 
+def test_a_domain_is_found_by_the_language_in_its_name_and_by_a_path_that_is_spelt_otherwise():
+    models = ["whisper-tiny-fr", "whisper-tiny-it", "whisper-cv-nl"]
+    assert list(paired(models, ["cv-fr", "cv-it"]).domains.values()) == [["cv-fr"], ["cv-it"], []]
+    assert paired({"x": {"path": "x", "calibration": "./fr.jsonl"}}, ["fr", "it"]).domains == {"x": ["fr"]}
+
+
+def test_enough_dev_sets_do_not_speak_for_parents_whose_names_point_elsewhere():
+    assert "legal-expert" in paired(["medical-expert", "legal-expert"], ["medical-calls", "medical-notes"]).kept
+    models = {"base_model": "base", "models": {"fr": "x", "it": "y"}}
+    domains = {"fr": {"test": "a"}, "it": {"test": "b"}, "nl": {"dev": "c"}, "de": {"dev": "d"}}
+    assert pair(Study.parse({**models, "domains": domains})).kept == ["fr", "it"]
+
+
 def test_parents_that_no_dev_set_speaks_for_are_kept_unless_the_study_says_otherwise():
     assert paired(["fr", "it", "nl"], ["nl"]).kept == ["fr", "it"]
     assert paired(["fr", "nl"], {"nl": {}, "fr": {"weight": 0, "max_regression": 0.1}}).kept == ["fr"]
