@@ -64,12 +64,17 @@ class Limits:
                 raise InputError(f"{place}: the space has no such dimension. {suggest(spelling, self._spellings)}")
 
     def _keeping(self, parameter: Parameter, usual: SearchRange, owner: str | None) -> SearchRange:
-        """A kept parent stays as it starts, and no other parent may outweigh it. Slerp's `t` is a share too."""
+        """A kept parent stays as it starts, and no other parent may outweigh it. Slerp's `t` is a share too.
+
+        Nor may the whole merge shrink to suit the other parents' dev sets.
+        """
         if owner in self.kept or (self.kept and parameter.name == "t" and parameter.limits == (0, 1)):
             centre = usual.at(0.5, self._models)
             return SearchRange(centre, centre, centre)
         if self.kept and parameter.name in SHARES and owner != BASE:
             return replace(usual, high=usual.centre)
+        if 0 < len(self.kept) < self._models and parameter.name == "lambda":
+            return replace(usual, low=usual.centre)
         return usual
 
     def _find(self, module: str, parameter: str, owner: str | None) -> tuple[str, Sequence[float | str]]:

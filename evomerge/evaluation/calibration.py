@@ -18,6 +18,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Calibrates, Evaluator
 from evomerge.evaluation.speech_set import check_languages
 from evomerge.files import find_path, hash_values
+from evomerge.plugins import code_version
 from evomerge.speech.audio import Waveform
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
@@ -127,7 +128,8 @@ class CalibrationSet:
                 self.clips.take(spread, index)
         self.seconds = sum(len(audio) for audio, _ in self._chosen) / rate
         heard = [hashlib.sha256(audio.tobytes()).hexdigest() for audio, _ in self._chosen]
-        self.digest = hash_values(heard, [language for _, language in self._chosen], evaluator.fingerprint)
+        own_code = filter(None, [code_version(type(evaluator))])
+        self.digest = hash_values(heard, [language for _, language in self._chosen], evaluator.fingerprint, *own_code)
 
     def key(self, model: Checkpoint, device: str) -> str:
         """For the statistics of a model on these clips."""

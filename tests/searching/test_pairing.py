@@ -94,6 +94,7 @@ def test_no_point_of_the_space_lets_another_parent_outweigh_a_kept_one(parents, 
             assert "fr" in rules
             assert block.strategy.calibrated or "fr" not in calibrated
             assert "t" not in block.shared_rules or block.shared_rules["t"][0].knots == (0.5,)
+            assert "lambda" not in block.shared_rules or min(block.shared_rules["lambda"][0].knots) >= 1
             for name in {"weight", "emphasis"} & rules["fr"].keys():
                 others = [max(own[name][0].knots) for model, own in rules.items() if model != "base"]
                 assert min(rules["fr"][name][0].knots) >= max(others) - 1e-4
