@@ -162,6 +162,11 @@ class LoraCheckpoint(Checkpoint):
         return self._base.stored_as
 
     def companions(self) -> Mapping[str, Path | bytes]:
+        return self._companions
+
+    @cached_property
+    def _companions(self) -> Mapping[str, Path | bytes]:
+        """Kept, since a worker on another node cannot search the adapter's folder."""
         return with_own_letters(self._base, _config_path(self._adapter).parent)
 
     @cached_property

@@ -85,12 +85,12 @@ def export_trials(
                     f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
                     f"that trial. Restore the files of: {', '.join(record.models.values())}."
                 )
+            recipe, pinned = (as_scored(one, merged.fingerprint) for one in (recipe, pinned))
             parents = {name: load(name) for name in named_models(recipe)}
             publish(merged, recipe, parents, model, strict=trials[number].outcome is None, scores=scores)
             if statistics:
                 recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
                 recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))
-            recipe = as_scored(recipe, merged.fingerprint)
         write_output(model.with_suffix(".yaml"), format_yaml(recipe.content()))
     return [model for *_, model in planned]
 

@@ -1,8 +1,10 @@
+import copy
 import json
 import shutil
 
 import pytest
 import torch
+from ctc_models import shaken
 from safetensors.torch import load_file, save_file, save_model
 from transformers import LlamaConfig, LlamaForCausalLM, Wav2Vec2Config, Wav2Vec2ForCTC, WhisperForConditionalGeneration
 
@@ -71,9 +73,11 @@ def test_files_that_are_not_one_whole_model_are_refused(tmp_path, files, weight_
 def test_the_two_spellings_of_a_weight_norm_merge_and_the_references_is_kept(tmp_path, order):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     config = Wav2Vec2Config(**sizes, conv_dim=[4] * 7, num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2)
-    models = {name: Wav2Vec2ForCTC(config) for name in order}
+    base = Wav2Vec2ForCTC(config)
+    models = {name: shaken(copy.deepcopy(base), seed, scale=0.01) for seed, name in enumerate(order)}
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
+        (tmp_path / name / "vocab.json").write_text(json.dumps({f"t{row}": row for row in range(config.vocab_size)}))
     rename(tmp_path / "old", *((f"parametrizations.weight.original{i}", f"weight_{x}") for i, x in enumerate("gv")))
     out = soup(tmp_path / "out", *(tmp_path / name for name in order))
     assert weights(out).keys() == weights(tmp_path / order[0]).keys()

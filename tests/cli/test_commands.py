@@ -85,7 +85,7 @@ def broken(tmp_path_factory):
         ("{family}/b\n", "{family}/a\n", "the same model as 'a'"),
         ("{family}/b\n", "{broken}/wide\n", "wide has d_model 32"),
         ("i-dev.jsonl", "gone.jsonl", "gone.jsonl: No such file or directory. Check the path."),
-        ("i-dev.jsonl", "i-test.jsonl", "domains.it.test: 5 of its 5 clips are in a dev set too"),
+        ("i-dev.jsonl", "i-test.jsonl", "domains.it.test: 5 of its 5 clips are in a dev set or"),
         ("{data}/i-dev.jsonl", "", "domains.it.dev: it has no value"),
         ("language: it", "language: auto", "Leave it out to have it detected"),
         ("{data}/i-dev.jsonl", "{broken}/empty.jsonl", "empty.jsonl: it lists no utterances"),

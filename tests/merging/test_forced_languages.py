@@ -131,7 +131,7 @@ def test_older_parents_with_no_generation_config_force_no_language_if_they_diffe
 
 def problem(family, folder, models, domain):
     study = {"base_model": str(family / "base"), "models": dict(zip("ab", models, strict=True))}
-    (folder / "study.yaml").write_text(json.dumps(study | {"domains": {"calls": domain}}))
+    (folder / "study.yaml").write_text(json.dumps(study | {"domains": {"calls": domain}, "keep": []}))
     return Problem(folder / "study.yaml", {})
 
 

@@ -29,7 +29,7 @@ def test_pytorchs_own_complaint_is_known_for_want_of_memory():
 
 
 def test_patience_follows_the_model_and_the_pace_unless_the_study_sets_it():
-    batch, calibration = Transcribe(None, [], [], None), Calibrate("a", [], None)
+    batch, calibration = Transcribe(None, [], [], None), Calibrate("a", [], None, None)
     usual, fixed = Patience(None, 10**9, own_limit=100), Patience(5, 10**9, own_limit=100)
     assert (usual.seconds_for(batch), usual.seconds_for(calibration)) == (1300, 13000)
     for patience in (usual, fixed):

@@ -53,7 +53,7 @@ def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_p
     assert [kill["victim"] for kill in report["kills"]] == ["actor", "driver"]
     assert (report["lost trials"], report["processes left"]) == (0, 0)
     assert Outcome.of(tmp_path) == Outcome.of(run)
-    assert [path.name for path in tmp_path.rglob(".*")] == [".lock"]
+    assert sorted(path.name for path in tmp_path.rglob(".*")) == [".lock", ".written.json"]
 
 
 @needs_mounts

@@ -27,15 +27,15 @@ def test_one_set_is_split_by_speaker_and_a_saved_recipe_calibrates_on_its_dev_pa
     source = corpora.named_columns(make_clips(["a b"] * 12), tmp_path / "data") | {"path": "data/list.dat", "seed": 4}
     domain = json.dumps({"data": source, "test_share": 0.3, "language": "fr", "max_regression": 0.1})
     problem = Problem(save_study(family, tmp_path, domain), {})
-    dev, test = (sets["fr"].utterances for sets in problem.data.values())
+    dev, test = (sets["fr"].utterances for sets in problem.listed.values())
     assert (len(dev), len(test)) == (8, 4)
     assert not {one.speaker for one in dev} & {one.speaker for one in test}
 
     calibration = problem.calibrator._given["fr"].model_dump(exclude_none=True)
     evomerge.Recipe.parse(regmean(family, calibration)).save(tmp_path / "split.yaml")
-    corpora.save_audio(
-        [c for c in make_clips(["a b"] * 12) if c.speaker in {u.speaker for u in dev}], tmp_path / "bare"
-    )
+    heard = {one.audio.name for one in dev} - {one.audio.name for one in problem.data["dev"]["fr"].utterances}
+    assert len(heard) == 4
+    corpora.save_audio([clip for clip in make_clips(["a b"] * 12) if clip.id in heard], tmp_path / "bare")
     monkeypatch.chdir(family)
     from_split = evomerge.merge(tmp_path / "split.yaml", tmp_path / "x")
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
