@@ -153,7 +153,11 @@ class Problem:
         self.space = self.open_space(study.space.model_copy(update={"modules": self.modules}))
         with blame(file, "space"):
             if not movable(self.space.dimensions):
-                raise InputError("nothing is left to search. Fix less, or build the recipe with `evomerge merge`.")
+                kept = f" The shares of {', '.join(pairing.kept)} are kept, unless the study has `keep: []`."
+                raise InputError(
+                    "nothing is left to search. Fix less, or build the recipe with `evomerge merge`."
+                    + (kept if pairing.kept else "")
+                )
             first = self._finished(self.space.recipe(self.space.starts[0].point), None)
             self.engine.build(first.recalibrated(lambda *_: None))
         parents = [self.checkpoints[name] for name in study.models]
