@@ -56,7 +56,7 @@ def write_clips(recordings: Iterable[Recording], language: str, folder: Path) ->
 
 def study() -> dict[str, Any]:
     domains: dict[str, dict[str, Any]] = {
-        language: {"dev": f"{name}/dev.jsonl", "test": f"{name}/test.jsonl", "language": language}
+        language: {**{split: f"{name}/{split}.jsonl" for split in MOST_CLIPS}, "language": language}
         for language, (name, _) in DOMAINS.items()
     }
     domains[GUARD]["max_regression"] = 0.01

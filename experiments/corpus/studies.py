@@ -18,7 +18,7 @@ def read_study(file: Path) -> Study:
     for key in study.keys() & {"base_model", "reference", "models", "baselines"}:
         study[key] = _anchored(study[key], file.parent)
     for domain in study["domains"].values():
-        for split in domain.keys() & {"dev", "test"}:
+        for split in domain.keys() & {"dev", "test", "train"}:
             domain[split] = _anchored(domain[split], file.parent)
     return study
 

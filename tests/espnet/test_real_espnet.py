@@ -120,7 +120,10 @@ def test_a_search_with_regmean_exports_the_model_that_it_scored(recipe, task, tm
         (recipe / f"exp/{task}_a" / WEIGHTS, recipe, summary.baselines["a"]),
     ]:
         theirs = decode(task, model, within, recipe / "data/a/wav.scp", decoding)
-        rate = jiwer.wer(list(said.values()), [plain(theirs[key]) for key in said])
+        rows = map(json.loads, (run / result.dev.utterances).read_text().splitlines())
+        judged = [row["id"] for row in rows if row["domain"] == "a"]
+        assert 0 < len(judged) < len(said)
+        rate = jiwer.wer([said[key] for key in judged], [plain(theirs[key]) for key in judged])
         assert rate == pytest.approx(result.dev.domains["a"])
 
 
