@@ -1,5 +1,6 @@
 """The quick transcription check: whether a merge still transcribes a few clips about as well as some parent does."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,13 +62,20 @@ class Audition:
         """The report, and the failure if any. Parents are heard in turn, until one is not far better than the merge."""
         ours, clips = self._hear(merge, self._evaluator), len(self._utterances)
         theirs: list[Hearing] = []
+        able = [one for one in parents if not is_headless(one)]
         if 2 * ours.empty > clips:
-            failure = f"the merge's transcript is empty for {ours.empty} of {clips} clips."
+            failure: str | None = f"the merge's transcript is empty for {ours.empty} of {clips} clips."
         elif 2 * ours.runaway > clips:
             failure = f"the merge's transcript runs away for {ours.runaway} of {clips} clips."
+            theirs = [self._hear(parent, self._evaluator_for(parent, merge)) for parent in able]
+            if len(theirs) > 1 and all(2 * hearing.runaway > clips for hearing in theirs):
+                logging.getLogger("evomerge").warning(
+                    f"WARNING: {failure} So does every parent's, so these clips cannot judge the merge."
+                )
+                failure = None
         else:
             failure = None
-            for parent in (one for one in parents if not is_headless(one)):
+            for parent in able:
                 theirs.append(self._hear(parent, self._evaluator_for(parent, merge)))
                 if ours.cer <= _FAR_WORSE[0] * theirs[-1].cer + _FAR_WORSE[1]:
                     break

@@ -236,3 +236,11 @@ def test_a_copy_that_the_recipe_silences_is_not_odd(family, tmp_path):
     recipe = {"merge_method": "passthrough", "parameters": {"scale": [{"filter": "fc2", "value": 0}]}}
     out = evomerge.merge({**recipe, "models": [str(family / "a")]}, tmp_path / "out")
     assert not weights(out)["model.encoder.layers.0.fc2.weight"].any()
+
+
+def test_a_merge_is_not_blamed_for_running_away_where_every_parent_does(family, tmp_path, caplog):
+    recipe = {"merge_method": "linear", "parameters": {"weight": 1}, "models": [str(family / name) for name in "ab"]}
+    out = evomerge.merge(recipe, tmp_path / "out", data=save_clips(tmp_path / "set.jsonl", ["un"]), language="fr")
+    heard = record(out)["validation"]["transcription"]
+    assert [one["runaway"] for one in (heard["merge"], *heard["parents"])] == [1, 1, 1]
+    assert "these clips cannot judge the merge" in caplog.text
