@@ -23,9 +23,11 @@ _FEWEST, _MOST = 256, 2**16
 """Entries of a matrix. Fewer can have any cosine by chance, and more tell nothing new."""
 
 
-def check_descent(base_name: str, base: Checkpoint, parents: Mapping[str, Checkpoint]) -> None:
-    """Refuse a parent that does not descend from the base in every module."""
-    for stranger in strangers(base_name, base, parents):
+def check_descent(
+    base_name: str, base: Checkpoint, parents: Mapping[str, Checkpoint], modules: Collection[str] | None = None
+) -> None:
+    """Refuse a parent that does not descend from the base in each of `modules`, by default in all."""
+    for stranger in strangers(base_name, base, parents, modules):
         raise InputError(stranger)
 
 

@@ -113,7 +113,9 @@ class Calibrator:
         def opened(calibration: Calibration) -> CalibrationSet:
             audio = CalibrationSet(calibration, evaluator)
             dev, test = ([one.clips for one in data[split].values()] for split in ("dev", "test"))
-            leaked = shared(audio.clips, test) - shared(audio.clips, dev)
+            leaked = shared(audio.clips, test)
+            if leaked:
+                leaked -= shared(audio.clips, dev)
             if 2 * len(leaked) > len(audio.clips):
                 raise InputError(
                     f"{len(leaked)} of its clips are in a test set, so the merge would be tuned on it. Use other audio."

@@ -174,7 +174,7 @@ def survey(data: Data) -> list[SetReport]:
                     hours=sum(sound.seconds for sound in one.clips.sounds.values()) / 3600,
                     speakers=len(speakers) or None,
                     unreadable=[fault for _, fault in sorted(one.clips.faults.items())],
-                    clips_in_dev=len(_in_dev(one, data)) if split == "test" else None,
+                    clips_in_dev=len(in_dev(one, data)) if split == "test" else None,
                     speakers_in_dev=len(speakers & steering) if speakers and steering else None,
                 )
             )
@@ -194,7 +194,7 @@ def _check_data(domains: Mapping[str, Domain], file: Path, data: Data) -> None:
             raise InputError("every transcript is empty, so the best model would be a silent one. Fill in the text.")
 
 
-def _in_dev(test: SpeechSet, data: Data) -> set[int]:
+def in_dev(test: SpeechSet, data: Data) -> set[int]:
     return shared(test.clips, [dev.clips for dev in data["dev"].values()])
 
 

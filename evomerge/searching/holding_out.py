@@ -7,7 +7,7 @@ from pathlib import Path
 from evomerge.documents import blame
 from evomerge.errors import InputError
 from evomerge.evaluation.speech_set import SpeechSet
-from evomerge.searching.domains import Data
+from evomerge.searching.domains import Data, in_dev
 from evomerge.searching.study import Study
 from evomerge.speech.clips import Clips
 from evomerge.speech.overlap import shared
@@ -52,7 +52,7 @@ def hold_out(data: Data, heard: Heard, study: Study, file: Path) -> HeldOut:
                     "calibration hears all of its speech, so none is left to judge by. Calibrate on other audio."
                 )
     for name, whole in data["test"].items():
-        used = heard.among(whole) | shared(whole.clips, [one.clips for one in data["dev"].values()])
+        used = heard.among(whole) | in_dev(whole, data)
         test[name] = whole.without(used)
         if 2 * len(used) > len(whole) or test[name].wordless != whole.wordless:
             with blame(file, "domains", name, "data" if domains[name].data else "test"):
@@ -77,10 +77,9 @@ def hold_out(data: Data, heard: Heard, study: Study, file: Path) -> HeldOut:
 
 def judge_on_all(data: Data, heard: Heard) -> HeldOut:
     """For a run that began before dev was held out. Its stored scores are of whole sets."""
-    dev = [one.clips for one in data["dev"].values()]
     counts = {
         "dev clips were heard by calibration or the refit": sum(len(heard.among(one)) for one in data["dev"].values()),
-        "test clips are in a dev set": sum(len(shared(one.clips, dev)) for one in data["test"].values()),
+        "test clips are in a dev set": sum(len(in_dev(one, data)) for one in data["test"].values()),
     }
     notes = [
         f"{count} {fault}, which flatters the winner. This run goes on as it began. A new one leaves them out."

@@ -21,7 +21,7 @@ from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import find_path, hash_values
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.from_files import identity_note
-from evomerge.merging.kinship import strangers
+from evomerge.merging.kinship import check_descent
 from evomerge.merging.recipe import Recipe
 from evomerge.plugins import SEARCH_SPACES, code_version, load_plugin
 from evomerge.searching.calibrating import Calibrator, assign_calibration, sparing_dev
@@ -291,8 +291,7 @@ class Problem:
         chosen = self.study.space.modules
         modules = None if not chosen or WHOLE_MODEL in chosen else {name.partition(".")[0] for name in chosen}
         parents = {name: self.checkpoints[name] for name in self.study.models}
-        for stranger in strangers("the base", self.checkpoints[BASE], parents, modules):
-            raise InputError(stranger)
+        check_descent("the base", self.checkpoints[BASE], parents, modules)
 
     def _model_keys(self) -> dict[str, Keys]:
         reference: dict[str, Keys] = {REFERENCE: ("reference",)} if self.study.reference else {}
