@@ -16,11 +16,11 @@ test-slow: install
 	$(PYTEST) -m slow
 
 # The core of the tests, which calls every dependency.
-CORE := tests/lower_bounds.py tests/test_documents.py tests/test_schemas.py tests/cli/test_commands.py \
-	tests/store/test_stored_work.py tests/searching/test_sampler.py tests/tensors/test_selection.py \
+CORE := tests/lower_bounds.py tests/config/test_documents.py tests/config/test_schemas.py tests/cli/test_commands.py \
+	tests/store/test_stored_work.py tests/searching/samplers/test_cmaes.py tests/tensors/test_selection.py \
 	tests/evaluation/test_counts.py tests/evaluation/test_normalizers.py tests/evaluation/test_pieces.py \
-	tests/speech/test_audio.py tests/speech/test_formats.py tests/checkpoints/test_gguf_files.py \
-	tests/checkpoints/test_pytorch_files.py tests/evaluators/test_ctc.py \
+	tests/speech/test_audio.py tests/speech/test_formats.py tests/checkpoints/formats/test_gguf_files.py \
+	tests/checkpoints/formats/test_pytorch_files.py tests/evaluators/test_ctc.py \
 	tests/evaluators/test_whisper.py::test_whisper_tiny_gives_the_transcripts_of_generate
 
 test-lowest: .venv-lowest/installed

@@ -1,4 +1,4 @@
-"""Decoding by the user's own program, which gets a checkpoint and a list of WAV files, as in `docs/command.md`."""
+"""Decoding by the user's own program, which gets a checkpoint and a list of WAV files."""
 
 import io
 import json
@@ -24,10 +24,10 @@ from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.views import View
 from evomerge.checkpoints.whisper_prompt import is_whisper, prompt_of, prompted
 from evomerge.checkpoints.writer import write_scratch
+from evomerge.config.imports import Imports
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_file, hash_values
-from evomerge.imports import Imports
 from evomerge.speech.audio import Waveform
 
 from .command_processes import Ending, Scratch, run

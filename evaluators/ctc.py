@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_speech_encoder
 from evomerge.checkpoints.layout import is_training_aid
-from evomerge.checkpoints.statistics import Grams
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_values
@@ -102,19 +102,19 @@ class CtcEvaluator:
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         return self.screen(prepared, drafts, Precision(torch.float32))
 
-    def shortcuts(self, examples: Sequence[Prepared]) -> list[Precision]:
+    def proxies(self, examples: Sequence[Prepared]) -> list[Precision]:
         return [Precision(half)] if (half := fast_half_precision(self._device)) else []
 
     @torch.inference_mode()
     def screen(
-        self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], shortcut: Precision
+        self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], proxy: Precision
     ) -> list[Transcript]:
         texts: dict[int, str] = {}
         for language in dict.fromkeys(clip.language for clip in prepared):
             head = self._head_for(language)
             clips = {index: clip for index, clip in enumerate(prepared) if clip.language == language}
-            way = hash_values(self._resident.identity(lambda _: True), shortcut.name)
-            states = self._encodings.fetch(way, list(clips.values()), partial(self._encode, shortcut.dtype))
+            way = hash_values(self._resident.identity(lambda _: True), proxy.name)
+            states = self._encodings.fetch(way, list(clips.values()), partial(self._encode, proxy.dtype))
             texts |= dict(zip(clips, map(head.spell, states), strict=True))
         return [Transcript(texts[index], ()) for index in range(len(prepared))]
 

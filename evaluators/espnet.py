@@ -6,8 +6,8 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
+from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.statistics import Grams
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_values
@@ -70,10 +70,10 @@ class EspnetEvaluator:
     def transcribe(self, prepared: Sequence[Clip], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         return [self._recogniser.transcribe(clip) for clip in prepared]
 
-    def shortcuts(self, examples: Sequence[Clip]) -> list[Greedy]:
+    def proxies(self, examples: Sequence[Clip]) -> list[Greedy]:
         return [Greedy()] if self._decoding.has_plain_beam else []
 
-    def screen(self, prepared: Sequence[Clip], drafts: Sequence[Sequence[int]], shortcut: Greedy) -> list[Transcript]:
+    def screen(self, prepared: Sequence[Clip], drafts: Sequence[Sequence[int]], proxy: Greedy) -> list[Transcript]:
         with self._recogniser.greedily():
             return self.transcribe(prepared, drafts)
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from evomerge.checkpoints.espnet_config import CONFIG_NAME, EspnetConfig, format_config, read_config
-from evomerge.checkpoints.weight_files import WeightFile
+from evomerge.checkpoints.formats.espnet_config import CONFIG_NAME, EspnetConfig, format_config, read_config
+from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path, hash_file, hash_values

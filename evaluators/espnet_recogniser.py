@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.espnet_config import EspnetConfig
-from evomerge.checkpoints.statistics import Grams
+from evomerge.checkpoints.formats.espnet_config import EspnetConfig
 from evomerge.evaluation.evaluator import Transcript
 from evomerge.speech.audio import Waveform
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 from unittest.mock import patch
 
-from evomerge.checkpoints.espnet_config import EspnetConfig
+from evomerge.checkpoints.formats.espnet_config import EspnetConfig
 from evomerge.errors import InputError
 
 _FETCHING_PARTS = {

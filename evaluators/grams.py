@@ -9,8 +9,8 @@ from itertools import count
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.spellings import standard
-from evomerge.checkpoints.statistics import Grams
 from evomerge.tensors.products import cross_product
 
 Rows = Callable[[str, Tensor], Tensor]

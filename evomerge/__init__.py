@@ -16,19 +16,19 @@ if TYPE_CHECKING:
     from evomerge.api.searches import demo, export, report, search
     from evomerge.api.starting import init, schema
     from evomerge.api.strategies import Method, load_methods, methods, unload_method
+    from evomerge.building.blending import BlendReport
     from evomerge.errors import InputError, RunError
     from evomerge.evaluation.evaluator import Evaluator, Transcript
     from evomerge.evaluation.single_model import Evaluation
-    from evomerge.merging.blending import BlendReport
-    from evomerge.merging.recipe import Recipe
-    from evomerge.searching.interrupts import SearchInterrupted
+    from evomerge.recipes.recipe import Recipe
+    from evomerge.scoring.interrupts import SearchInterrupted
     from evomerge.searching.progress import Progress
-    from evomerge.searching.space import Categorical, Continuous, SearchSpace, Start
     from evomerge.store.comparison import Comparison
     from evomerge.store.model_registry import RegisteredModel
     from evomerge.store.summary import Summary
     from evomerge.strategies.parameters import Parameter, SearchRange
     from evomerge.strategies.strategy import MergeStrategy
+    from evomerge.study.space import Categorical, Continuous, SearchSpace, Start
 
 __all__ = [
     "BlendReport",
@@ -88,8 +88,8 @@ _HOMES = {
     "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
     "errors": ("InputError", "RunError"),
     "evaluation.evaluator": ("Evaluator", "Transcript"),
-    "searching.interrupts": ("SearchInterrupted",),
-    "searching.space": ("Categorical", "Continuous", "SearchSpace", "Start"),
+    "scoring.interrupts": ("SearchInterrupted",),
+    "study.space": ("Categorical", "Continuous", "SearchSpace", "Start"),
     "strategies.parameters": ("Parameter", "SearchRange"),
     "strategies.strategy": ("MergeStrategy",),
 }

@@ -1,5 +1,6 @@
 """The errors that users are meant to see."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -35,3 +36,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(wrong.lower(), names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of: {', '.join(names)}."
+
+
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocator for the CPU raises a plain RuntimeError, and a study's command can only print it."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))

@@ -1,4 +1,4 @@
-"""The most that is read of a user's files. Each is above anything real. `docs/limits.md` lists them."""
+"""The most that is read of a user's files. Each is above anything real. `docs/reference/limits.md` lists them."""
 
 DOCUMENT_BYTES = 2**20
 DOCUMENT_VALUES = 100_000

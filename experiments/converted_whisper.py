@@ -20,8 +20,8 @@ from evomerge.evaluation import pieces
 from evomerge.evaluation.counts import pool
 from evomerge.evaluation.evaluator import Transcript, open_evaluator
 from evomerge.evaluation.speech_set import SpeechSet
-from evomerge.searching.problem import Problem
 from evomerge.speech.audio import read_audio
+from evomerge.study.loaded import LoadedStudy
 from experiments.speed.records import write_result
 
 
@@ -51,8 +51,8 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--clips", type=int, default=12, help="of each set")
     arguments = parser.parse_args()
-    problem, export = Problem(arguments.study, {}, "cpu"), ModelLoader()(str(arguments.model))
-    sets, clips = list(problem.data["dev"].values()), range(arguments.clips)
+    loaded, export = LoadedStudy(arguments.study, {}, "cpu"), ModelLoader()(str(arguments.model))
+    sets, clips = list(loaded.data["dev"].values()), range(arguments.clips)
     result: dict[str, object] = {"clips": len(sets) * len(clips)}
     result |= {name: version(name) for name in ("ctranslate2", "faster-whisper", "transformers")}
 
@@ -62,7 +62,7 @@ def main() -> None:
         )
         converted = WhisperModel(converter.convert(f"{scratch}/model"), device="cpu", compute_type="float32")
         for beams in (1, 5):
-            evaluator = open_evaluator(export, problem.study.evaluator.model_copy(update={"beam_size": beams}))
+            evaluator = open_evaluator(export, loaded.settings.evaluator.model_copy(update={"beam_size": beams}))
             evaluator.load(export)
             ours = [[one.text for one in pieces.transcribe(evaluator, [*map(s.prepare, clips)])] for s in sets]
             theirs = [[converted_text(converted, data, index, beams) for index in clips] for data in sets]

@@ -18,7 +18,7 @@ from mergekit.scripts.run_yaml import main as mergekit_yaml
 from safetensors.torch import load_file
 
 import evomerge
-from evomerge.documents import format_yaml
+from evomerge.config.documents import format_yaml
 
 DEPTH = 5
 WEIGHT, DENSITY, SCALE = {"weight": (0.1, 1.0)}, {"density": (0.2, 0.9)}, {"lambda": (0.5, 1.5)}

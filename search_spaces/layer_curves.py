@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from evomerge.merging.rules import Rule
-from evomerge.searching.space import Continuous, Dimension, Point
+from evomerge.recipes.rules import Rule
 from evomerge.strategies.parameters import Parameter, SearchRange
+from evomerge.study.space import Continuous, Dimension, Point
 
 from .limits import coordinate
 from .per_module import PerModuleSpace, rounded

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from evomerge.documents import Mistake
+from evomerge.config.documents import Mistake
 from evomerge.errors import InputError, suggest
-from evomerge.searching.space import BASE, SpaceOptions
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.registry import find_strategy
+from evomerge.study.space import BASE, SpaceOptions
 
 SHARES = ("weight", "emphasis")
 """A model for which either is zero is left out."""

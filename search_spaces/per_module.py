@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from evomerge.errors import InputError
-from evomerge.merging.blocks import Block
-from evomerge.merging.recipe import Recipe
-from evomerge.merging.rules import Rule, general
-from evomerge.searching.space import ALL_METHODS, BASE, Categorical, Continuous, Dimension, Point, SpaceOptions, Start
+from evomerge.recipes.blocks import Block
+from evomerge.recipes.recipe import Recipe
+from evomerge.recipes.rules import Rule, general
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.strategies.strategy import MergeStrategy
+from evomerge.study.space import ALL_METHODS, BASE, Categorical, Continuous, Dimension, Point, SpaceOptions, Start
 
 from .limits import SHARES, Limits, coordinate
 

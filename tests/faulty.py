@@ -15,7 +15,7 @@ class Faulty(WhisperEvaluator):
         super().__init__(reference, options, device)
         self.orders = Path(os.environ["FAULTS"])
 
-    def shortcuts(self, examples):
+    def proxies(self, examples):
         return []
 
     def load(self, candidate):

@@ -1,4 +1,4 @@
-"""The plug-in of `docs/methods.md`."""
+"""The plug-in of `docs/reference/methods.md`."""
 
 import torch
 

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 import yaml
 
-from evomerge.searching.ray_start import running_ray
+from evomerge.workers.cluster.ray_start import running_ray
 from experiments.cluster.sleeper import write_study
 from tiny import ROOT
 

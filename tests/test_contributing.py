@@ -16,7 +16,7 @@ from transformers import MoonshineConfig, MoonshineForConditionalGeneration
 import evomerge
 from evomerge import InputError
 from evomerge.evaluation.evaluator import EvaluatorOptions
-from evomerge.searching.space import SpaceOptions
+from evomerge.study.space import SpaceOptions
 from tiny import ROOT, merge_tensors, same_files, save_clips, save_fine_tune, weights
 
 PAGE = (ROOT / "CONTRIBUTING.md").read_text()

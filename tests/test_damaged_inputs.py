@@ -20,9 +20,9 @@ import evomerge
 from damage import CHANCES, damage_bytes, damage_json, damaged
 from evomerge import InputError
 from evomerge.checkpoints.hub import outage
-from evomerge.searching.problem import Problem
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
+from evomerge.study.loaded import LoadedStudy
 
 LAYERS = [f"model.{side}.layers.{layer}.fc1" for side in ("encoder", "decoder") for layer in range(2)]
 CONFIG = {
@@ -153,7 +153,7 @@ def alone(model):
 
 
 def test_the_files_are_sound_to_begin_with():
-    assert Problem(Path("study.yaml"), {}).baselines
+    assert LoadedStudy(Path("study.yaml"), {}).baselines
     for recipe in ("recipe.yaml", *map(alone, ["a", "sharded", "adapter", "zipped.pt", "legacy.pt", "model.gguf"])):
         assert merges(recipe)
         shutil.rmtree("out")
@@ -163,7 +163,7 @@ def test_the_files_are_sound_to_begin_with():
 def test_a_study(chance):
     with at_risk(Path("study.yaml")) as file:
         damage_yaml(file, chance)
-        assert Problem(file, {}).inputs()
+        assert LoadedStudy(file, {}).inputs()
 
 
 @pytest.mark.parametrize("name", ["recipe.yaml", "base/config.json", "adapter/adapter_config.json"])

@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from evomerge.checkpoints.fitted import Origin
+from evomerge.building.from_files import FileMerge
+from evomerge.calibration.audio import calibrate
+from evomerge.calibration.fitted import Origin
+from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.statistics import Statistics
-from evomerge.evaluation.calibration import calibrate
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.from_files import FileMerge
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.space import SpaceOptions
+from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.registry import all_strategies
+from evomerge.study.space import SpaceOptions
 from evomerge_search_spaces.per_module import PerModuleSpace
 from tiny import Listener, save_clips
 
@@ -67,7 +67,7 @@ def test_refits_agree(family, tmp_path):
 def test_transcripts_agree_and_half_precision_comes_close(listeners):
     gpu, exact = listeners["cuda"], listeners["cpu"].hear()
     assert gpu.hear() == exact
-    [half] = gpu.evaluator.shortcuts(gpu.prepared)
+    [half] = gpu.evaluator.proxies(gpu.prepared)
     screened = gpu.evaluator.screen(gpu.prepared, [()] * len(exact), half)
     assert half.name == "float16"
     assert sum(a == b for a, b in zip(screened, exact, strict=True)) >= len(exact) / 2

@@ -1,4 +1,4 @@
-"""Input past a limit of `docs/limits.md` is refused, with the limit, before it takes time or memory."""
+"""Input past a limit of `docs/reference/limits.md` is refused, with the limit, before it takes time or memory."""
 
 import gzip
 import json
@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from evomerge import InputError, Recipe, limits
-from evomerge.documents import read_yaml
+from evomerge.config.documents import read_yaml
 from evomerge.speech.audio import read_audio
 from evomerge.speech.formats import read_data
 

@@ -1,4 +1,4 @@
-"""A toy recogniser of tones, decoded by the script in `docs/command.md`. Each fine-tune knows half of the words."""
+"""A toy recogniser of tones, decoded by the script in the docs. Each fine-tune knows half of the words."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 from safetensors.numpy import save_file
 
-GUIDE = (Path(__file__).parents[1] / "docs" / "command.md").read_text()
+GUIDE = (Path(__file__).parents[1] / "docs" / "guides/command.md").read_text()
 BINS = {"do": 10, "ré": 20, "mi": 30, "fa": 40}
 HALVES = {"low": ["do", "ré"], "high": ["mi", "fa"]}
 

@@ -13,13 +13,13 @@ import transformers
 from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutput
 
+from evomerge.calibration.protocols import Grams, LayerResidual
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.statistics import Grams
 from evomerge.checkpoints.views import read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.checkpoints.whisper_prompt import GENERATION, PROMPT_KEYS, Prompt, is_whisper, prompt_of
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Shortfall, Transcript, in_batches
+from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript, in_batches
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
@@ -67,7 +67,7 @@ class Fidelity:
     """If set, the encoder is sketched, with the padding that follows this clip."""
 
     is_yardstick: bool = False
-    """Plain greedy decoding, which is the shortcut of a beam search."""
+    """Plain greedy decoding, which is the proxy of a beam search."""
 
     @property
     def name(self) -> str:
@@ -190,7 +190,7 @@ class WhisperEvaluator:
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         return self._transcripts(self._decode(prepared, drafts, self._beams))
 
-    def shortcuts(self, examples: Sequence[Prepared]) -> list[Fidelity]:
+    def proxies(self, examples: Sequence[Prepared]) -> list[Fidelity]:
         greedy = [_GREEDY] if self._beams > 1 else []
         if not self._prompts.is_argmax:
             return greedy
@@ -201,11 +201,11 @@ class WhisperEvaluator:
 
     @torch.inference_mode()
     def screen(
-        self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], shortcut: Fidelity
+        self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], proxy: Fidelity
     ) -> list[Transcript]:
-        if shortcut.is_yardstick:
+        if proxy.is_yardstick:
             return self._transcripts(self._decode(prepared, drafts, beams=1))
-        model, encoded = self._resident.model(shortcut.dtype), self._encode(prepared, shortcut)
+        model, encoded = self._resident.model(proxy.dtype), self._encode(prepared, proxy)
         rules = replace(self._prompts.rules, stops_runaways=True)
         decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded, self._forced), drafts, rules)
         for tokens in decoded:
@@ -233,7 +233,7 @@ class WhisperEvaluator:
         prepared: Sequence[Prepared],
         corrections: Mapping[str, torch.Tensor],
         catch_up: float,
-    ) -> Iterator[Shortfall]:
+    ) -> Iterator[LayerResidual]:
         template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
         tracer = Tracer(self._resident.model(), corrections, teacher, catch_up)
         return tracer.trace(template, clips, partial(self._own_words, prepared))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from evomerge.calibration.protocols import LayerResidual
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.evaluation.evaluator import Shortfall
 from evomerge.tensors.products import attend, linear
 
 from .attention import Encoded, by_head
@@ -54,7 +54,7 @@ class _View:
     causal: bool = False
 
 
-_Stops = Generator[Shortfall, None, _Pair]
+_Stops = Generator[LayerResidual, None, _Pair]
 
 
 class Tracer:
@@ -70,7 +70,7 @@ class Tracer:
 
     def trace(
         self, template: Tensor, clips: Sequence[Tensor], transcribe: Callable[[list[Encoded]], list[list[int]]]
-    ) -> Iterator[Shortfall]:
+    ) -> Iterator[LayerResidual]:
         """`transcribe` gives the tokens, prompts included, that both decoders are to read."""
         encoder, decoder = self._model.get_encoder(), self._model.get_decoder()
         sizes, views, frames = self._lay_out(Sketcher(encoder, template), clips)
@@ -153,7 +153,9 @@ class Tracer:
         yield self._shortfall([f"{name}fc2"], hidden, rows, x)
         return x.plus(self._linear(f"{name}fc2", hidden))
 
-    def _shortfall(self, layers: Sequence[str], inputs: _Pair, rows: _Rows, stream: _Pair | None = None) -> Shortfall:
+    def _shortfall(
+        self, layers: Sequence[str], inputs: _Pair, rows: _Rows, stream: _Pair | None = None
+    ) -> LayerResidual:
         """`stream` is the residual stream, if the layers add to it."""
         ours, theirs = (x[rows.indices] for x in inputs)
         scale = (ours.new_ones(len(ours)) * rows.weights).sqrt()
@@ -167,7 +169,7 @@ class Tracer:
         for layer in layers:
             outputs = self._linear(layer, _Pair(ours, ours.lerp(theirs, self._catch_up)))
             errors[f"{layer}.weight"] = (outputs.teacher - outputs.merge + drift) * scale[:, None]
-        return Shortfall(ours * scale[:, None], errors)
+        return LayerResidual(ours * scale[:, None], errors)
 
     def _linear(self, name: str, x: _Pair) -> _Pair:
         biased = self._model.get_submodule(name).bias is not None

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from evomerge.building.costs import Estimate, merge_costs
+from evomerge.building.diagnostics import Diagnostics, diagnose
+from evomerge.building.faults import faults
+from evomerge.building.from_files import FileMerge
+from evomerge.building.provenance import named_models
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.documents import lower_keys, read_yaml
+from evomerge.config.documents import lower_keys, read_yaml
 from evomerge.errors import InputError
-from evomerge.merging.costs import Estimate, merge_costs
-from evomerge.merging.diagnostics import Diagnostics, diagnose
-from evomerge.merging.faults import faults
-from evomerge.merging.from_files import FileMerge
-from evomerge.merging.kinship import strangers
-from evomerge.merging.provenance import named_models
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.domains import SetReport, survey
-from evomerge.searching.forecast import data_warnings, search_costs
-from evomerge.searching.problem import Problem
-from evomerge.searching.space import BASE
+from evomerge.merging.ancestry import strangers
+from evomerge.recipes.recipe import Recipe
+from evomerge.searching.estimates import data_warnings, search_costs
+from evomerge.study.domains import SetReport, survey
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.space import BASE
 from evomerge.tensors.device import choose_device
 
 _Listener = Callable[[int, int], None] | None
@@ -76,7 +76,7 @@ def check(
         raise InputError(f"--base is for a list of models. Set `base_model` in {files[0]} instead.")
     content = lower_keys(read_yaml(files[0]))
     if isinstance(content, dict) and (_STUDY_KEYS & content.keys() or isinstance(content.get("models"), dict)):
-        return _check_study(Problem(files[0], {}, device, thorough=True), on_progress)
+        return _check_study(LoadedStudy(files[0], {}, device, thorough=True), on_progress)
     return _check_recipe("recipe", Recipe.load(files[0]), {}, choose_device(device or "auto"), on_progress)
 
 
@@ -108,17 +108,17 @@ def _check_recipe(
     return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings, found)
 
 
-def _check_study(problem: Problem, listener: _Listener) -> CheckReport:
-    base, parents = problem.checkpoints[BASE], {name: problem.checkpoints[name] for name in problem.study.models}
+def _check_study(loaded: LoadedStudy, listener: _Listener) -> CheckReport:
+    base, parents = loaded.checkpoints[BASE], {name: loaded.checkpoints[name] for name in loaded.settings.models}
     diagnostics = diagnose("the base", base, parents, listener)
     utterances = {
-        domain: {str(split): len(sets[domain]) for split, sets in problem.listed.items() if domain in sets}
-        for domain in problem.study.domains
+        domain: {str(split): len(sets[domain]) for split, sets in loaded.listed.items() if domain in sets}
+        for domain in loaded.settings.domains
     }
-    sets = survey(problem.listed)
+    sets = survey(loaded.listed)
     found = list(strangers("the base", base, parents))
-    warnings = [*found, *diagnostics.warnings(), *data_warnings(problem, sets), *problem.notes]
-    return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(problem), warnings, found)
+    warnings = [*found, *diagnostics.warnings(), *data_warnings(loaded, sets), *loaded.notes]
+    return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(loaded), warnings, found)
 
 
 def _size(model: Checkpoint) -> tuple[int, int]:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from evomerge.comparing.contest import run_comparison
+from evomerge.comparing.comparison import run_comparison
 from evomerge.comparing.methods import for_comparison
+from evomerge.config.places import default_comparison_folder
 from evomerge.errors import InputError
-from evomerge.places import default_comparison_folder
 from evomerge.reporting.comparisons import comparison_tables
 from evomerge.reporting.formats import write_tables
-from evomerge.searching.problem import Problem
-from evomerge.searching.ray_start import cluster_address
-from evomerge.searching.workspace import full_disk_explained
+from evomerge.scoring.workspace import full_disk_explained
 from evomerge.store.comparison import Comparison
 from evomerge.store.run_folder import RunFolder
+from evomerge.study.loaded import LoadedStudy
+from evomerge.workers.cluster.ray_start import cluster_address
 
 _MOST_TRIALS = 1000
 
@@ -40,8 +40,10 @@ def compare(
         raise InputError(f"--trials must lie between 0 and {_MOST_TRIALS}, not {trials}.")
     address, folder = cluster_address(ray_address), Path(out or default_comparison_folder(study))
     revise = partial(for_comparison, methods=methods)
-    problem = Problem(Path(study), {"workers": workers, "seed": seed}, device, revise=revise, out=folder, compares=True)
-    comparison = run_comparison(problem, folder, trials, on_progress, address)
+    loaded = LoadedStudy(
+        Path(study), {"workers": workers, "seed": seed}, device, revise=revise, out=folder, compares=True
+    )
+    comparison = run_comparison(loaded, folder, trials, on_progress, address)
     with full_disk_explained(folder):
         write_tables(comparison_tables(comparison), RunFolder(folder))
     return comparison

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from evomerge.building.publishing import refuse
 from evomerge.checkpoints.destination import Destination
-from evomerge.checkpoints.espnet import StateDict, read_merged, read_split, rebuild, split
+from evomerge.checkpoints.formats.espnet_parts import StateDict, read_merged, read_split, rebuild, split
+from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.sources import locate
-from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.checkpoints.writer import check_destination, write_checkpoint
 from evomerge.errors import InputError
-from evomerge.merging.kinship import share_nothing
-from evomerge.merging.publishing import refuse
+from evomerge.merging.ancestry import share_nothing
 
 
 def espnet_export(checkpoint: str | Path, out: str | Path, *, overwrite: bool = False) -> Path:

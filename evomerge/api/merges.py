@@ -6,14 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evomerge.checkpoints.destination import Destination
-from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.private import public_name
-from evomerge.checkpoints.sources import locate
-from evomerge.checkpoints.writer import check_destination
-from evomerge.errors import InputError
-from evomerge.merging.audition import Audition
-from evomerge.merging.blending import (
+from evomerge.building.blending import (
     BlendReport,
     Completed,
     blend_recipe,
@@ -23,12 +16,19 @@ from evomerge.merging.blending import (
     chosen,
     only_in,
 )
+from evomerge.building.faults import faults
+from evomerge.building.from_files import FileMerge
+from evomerge.building.provenance import named_models, with_pins
+from evomerge.building.publishing import publish, refuse
+from evomerge.building.smoke_test import SmokeTest
+from evomerge.checkpoints.destination import Destination
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.private import public_name
+from evomerge.checkpoints.sources import locate
+from evomerge.checkpoints.writer import check_destination
+from evomerge.errors import InputError
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.faults import faults
-from evomerge.merging.from_files import FileMerge
-from evomerge.merging.provenance import named_models, with_pins
-from evomerge.merging.publishing import publish, refuse
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.recipe import Recipe
 from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
 
@@ -64,7 +64,7 @@ def merge(
     check_destination(destination, planned.inputs, overwrite)
     model = planned.unrefitted(recipe.recalibrated(lambda *_: None))
     forced = refuse(faults(recipe, model, load), strict)
-    audition = Audition(model, DataSource.of(data), language, device) if data else None
+    audition = SmokeTest(model, DataSource.of(data), language, device) if data else None
     with planned.built() as (merged, pinned):
         parents = {name: load(name) for name in named_models(recipe)}
         recipe = with_pins(recipe, pinned)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from evomerge.checkpoints.deltas.task_vector import write_task_vector
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.checkpoints.task_vector import write_task_vector
 from evomerge.checkpoints.writer import check_destination
 from evomerge.errors import InputError
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer

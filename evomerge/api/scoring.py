@@ -8,7 +8,7 @@ from typing import Any
 
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.documents import Section, blame, lower_keys, read_yaml
+from evomerge.config.documents import Section, blame, lower_keys, read_yaml
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import MetricName
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator

@@ -5,19 +5,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError
 from evomerge.files import read_text, staged, write_text
-from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.reporting.page import write_report
-from evomerge.searching.exporting import export_trials
-from evomerge.searching.interrupts import SearchInterrupted
-from evomerge.searching.problem import Problem
+from evomerge.scoring.interrupts import SearchInterrupted
+from evomerge.scoring.workspace import full_disk_explained
+from evomerge.searching.outputs.export import export_trials
 from evomerge.searching.progress import Progress
-from evomerge.searching.ray_start import cluster_address
 from evomerge.searching.run import run_search
-from evomerge.searching.workspace import full_disk_explained
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
+from evomerge.study.loaded import LoadedStudy
+from evomerge.workers.cluster.ray_start import cluster_address
 
 _DEMO_DATA = Path(__file__).parents[1] / "demo_data"
 
@@ -42,9 +42,9 @@ def search(
     started, address = time.monotonic(), cluster_address(ray_address)
     folder = Path(out or default_run_folder(study))
     limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
-    problem = Problem(Path(study), limits, device, out=folder)
+    loaded = LoadedStudy(Path(study), limits, device, out=folder)
     try:
-        summary = run_search(problem, folder, started, on_progress, address)
+        summary = run_search(loaded, folder, started, on_progress, address)
     except SearchInterrupted as interruption:
         if interruption.summary:
             report(folder)

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from evomerge.documents import Section
+from evomerge.config.documents import Section
+from evomerge.config.schemas import json_schema
 from evomerge.errors import InputError, suggest
 from evomerge.ledger import Ledger
-from evomerge.merging.recipe import Recipe
-from evomerge.schemas import json_schema
-from evomerge.searching.study import Study
-from evomerge.starting.draft import check_draft, draft_command, draft_domains, draft_models, draft_reading, spelt
-from evomerge.starting.naming import Entries
-from evomerge.starting.text import SCHEMA_NAME, study_text
+from evomerge.recipes.recipe import Recipe
+from evomerge.study.drafting.draft import check_draft, draft_command, draft_domains, draft_models, draft_reading, spelt
+from evomerge.study.drafting.naming import Entries
+from evomerge.study.drafting.text import SCHEMA_NAME, study_text
+from evomerge.study.file import Study
 
 _DOCUMENTS: Mapping[str, type[Section]] = {"study": Study, "recipe": Recipe}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from evomerge.plugins import STRATEGIES, plugin_names
+from evomerge.config.plugins import STRATEGIES, plugin_names
 from evomerge.strategies import registry
 from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.parameters import Parameter

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from evomerge.checkpoints.espnet_config import EspnetConfig
+from evomerge.checkpoints.formats.espnet_config import EspnetConfig
 from evomerge.checkpoints.side_files import find_side_files
 from evomerge.files import hash_values
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.nemo_archives import write_nemo
-from evomerge.checkpoints.openai_whisper import write_openai
-from evomerge.checkpoints.pytorch_files import write_pytorch
+from evomerge.checkpoints.formats.nemo_archives import write_nemo
+from evomerge.checkpoints.formats.openai_whisper import write_openai
+from evomerge.checkpoints.formats.pytorch_files import write_pytorch
+from evomerge.checkpoints.formats.shards import write_safetensors, write_shards
 from evomerge.checkpoints.runtime_files import with_runtime_files, with_text_context
-from evomerge.checkpoints.shards import write_safetensors, write_shards
 from evomerge.errors import InputError, suggest
 from evomerge.files import write_json
 
@@ -124,7 +124,7 @@ def write_weights(
     if format == "openai":
         write_openai(checkpoint, path)
     elif format == "gguf":
-        from evomerge.checkpoints.gguf_files import write_gguf  # The package is slow to import.
+        from evomerge.checkpoints.formats.gguf_files import write_gguf  # The package is slow to import.
 
         write_gguf(checkpoint, names, path)
     elif format == "nemo":

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.hub import not_cached, outage
 from evomerge.checkpoints.sources import Source
-from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
 from evomerge.files import read_json
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.deltas.lora import LoraCheckpoint, declared_base, is_adapter
+from evomerge.checkpoints.deltas.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.checkpoints.folders import WEIGHT_NAMES
-from evomerge.checkpoints.lora import LoraCheckpoint, declared_base, is_adapter
 from evomerge.checkpoints.sources import HUB_ID, Source, locate, open_source, source_at_hand, split_adapter
 from evomerge.checkpoints.stored import StoredCheckpoint
-from evomerge.checkpoints.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.errors import InputError
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from evomerge.checkpoints.espnet_config import config_beside, format_config
-from evomerge.checkpoints.sentencepiece_models import without_training_data
+from evomerge.checkpoints.formats.espnet_config import config_beside, format_config
+from evomerge.checkpoints.formats.sentencepiece_models import without_training_data
 from evomerge.checkpoints.sources import split_adapter
 from evomerge.checkpoints.views import as_companion
 from evomerge.files import read_json

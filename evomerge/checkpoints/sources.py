@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
-from evomerge.checkpoints.espnet_config import CONFIG_NAME
+from evomerge.checkpoints.formats.espnet_config import CONFIG_NAME
 from evomerge.checkpoints.hub import download
 from evomerge.checkpoints.names import NAME, model_files, read_names
 from evomerge.errors import InputError, suggest

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from evomerge.checkpoints.openai_whisper import transformers_names
+from evomerge.checkpoints.formats.openai_whisper import transformers_names
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 

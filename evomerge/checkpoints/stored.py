@@ -11,14 +11,14 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.config_file import read_model_config
-from evomerge.checkpoints.espnet_config import config_beside
 from evomerge.checkpoints.folders import find_tensors
+from evomerge.checkpoints.formats.espnet_config import config_beside
+from evomerge.checkpoints.formats.openai_whisper import transformers_config, transformers_names
+from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.layout import TIED_NAMES
-from evomerge.checkpoints.openai_whisper import transformers_config, transformers_names
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.spellings import standard, unwrapped
 from evomerge.checkpoints.tying import Home, Homes, find_ties, noted_ties, uneven_ties, with_first_names
-from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.checkpoints.wrappers import as_transformers_loads, named_like
 from evomerge.errors import InputError
 from evomerge.files import hash_values

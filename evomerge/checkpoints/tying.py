@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.layout import TIED_NAMES
-from evomerge.checkpoints.weight_files import WeightFile
 
 _HEAD = re.compile(r"(^|\.)(lm_head|proj_out)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte)\.weight$")

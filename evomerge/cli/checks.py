@@ -16,9 +16,9 @@ from evomerge.reporting.tables import TextTable, percent
 
 if TYPE_CHECKING:
     from evomerge.api.checks import CheckReport
-    from evomerge.merging.costs import Estimate
-    from evomerge.merging.diagnostics import Diagnostics
-    from evomerge.searching.domains import SetReport
+    from evomerge.building.costs import Estimate
+    from evomerge.building.diagnostics import Diagnostics
+    from evomerge.study.domains import SetReport
 
 app = typer.Typer()
 
@@ -34,7 +34,7 @@ def check(
     plugins: Plugins = None,
 ) -> None:
     """See whether models can be merged, how they differ, and what it will take. Builds nothing."""
-    from evomerge.searching.domains import BadData
+    from evomerge.study.domains import BadData
 
     try:
         with status_line("checking the inputs") as show:

@@ -15,11 +15,11 @@ import evomerge
 from evomerge.cli import checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import describe, print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins, RayAddress, StudyDevice, Workers
+from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError, RunError, suggest
-from evomerge.places import DEMO_FOLDER, default_run_folder
 from evomerge.reporting.tables import TextTable, result_tables
 from evomerge.reporting.verdict import verdict
-from evomerge.searching.interrupts import SearchInterrupted
+from evomerge.scoring.interrupts import SearchInterrupted
 from evomerge.searching.progress import Progress
 from evomerge.store.summary import Summary
 

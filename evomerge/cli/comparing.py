@@ -9,10 +9,10 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli.display import print_table, status_line
 from evomerge.cli.options import Plugins, RayAddress, StudyDevice, Workers
-from evomerge.places import default_comparison_folder
+from evomerge.config.places import default_comparison_folder
 from evomerge.printing import printable
 from evomerge.reporting.comparisons import comparison_tables, remarks
-from evomerge.searching.interrupts import SearchInterrupted
+from evomerge.scoring.interrupts import SearchInterrupted
 
 app = typer.Typer()
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.problem import Problem
-from evomerge.searching.space import ALL_METHODS, BASE, Categorical, Continuous, SpaceOptions, Start
-from evomerge.searching.study import Study
+from evomerge.recipes.recipe import Recipe
+from evomerge.study.file import Study
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.space import ALL_METHODS, BASE, Categorical, Continuous, SpaceOptions, Start
 
 _SPREAD, _EDGE = 0.22, 0.02
 """Of the tuning points round the defaults, and from the ends, where a model would be left out."""
@@ -33,13 +33,13 @@ def for_comparison(study: Study, methods: str | Sequence[str] | None) -> Study:
     return study.model_copy(update={"space": space, "search": search, "keep": study.keep or []})
 
 
-def methods_of(problem: Problem, trials: int) -> list[Method]:
+def methods_of(problem: LoadedStudy, trials: int) -> list[Method]:
     """The problem's study must be `for_comparison`."""
     names = next(d.choices for d in problem.space.dimensions if isinstance(d, Categorical))
     return [_method(problem, name, trials) for name in names]
 
 
-def _method(problem: Problem, name: str, trials: int) -> Method:
+def _method(problem: LoadedStudy, name: str, trials: int) -> Method:
     """As in papers, a parameter has one value for all modules and models. Weights are tuned only if nothing else is."""
     space = problem.open_space(SpaceOptions(kind="per_module", modules=problem.modules, methods=[name]))
     centre, continuous = space.starts[0].point, [d for d in space.dimensions if isinstance(d, Continuous)]

@@ -1,21 +1,19 @@
 """The plug-in point at which weights and audio become text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
 
 from pydantic import Field, PositiveInt, PrivateAttr, field_validator
-from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.statistics import Grams
-from evomerge.documents import Mistake, Section
+from evomerge.config.documents import Mistake, Section
+from evomerge.config.plugins import EVALUATORS, load_plugin, plugin_names
+from evomerge.config.schemas import Described, choice
 from evomerge.errors import InputError
 from evomerge.evaluation.normalizers import NormalizerName
 from evomerge.limits import BEAM_SIZE, COMMAND_SECONDS
-from evomerge.plugins import EVALUATORS, load_plugin, plugin_names
-from evomerge.schemas import Described, choice
 from evomerge.speech.audio import Waveform
 
 _Item = TypeVar("_Item")
@@ -124,7 +122,7 @@ class Evaluator(Protocol):
         """A draft is another model's tokens for the utterance, or empty. It may save time, but not change the text."""
 
 
-class Shortcut(Protocol):
+class Proxy(Protocol):
     """A way to decode that is faster than `transcribe`, and may give other text. Only its evaluator looks inside.
 
     The last of an evaluator's may have a true attribute `is_yardstick`, as greedy decoding has beside a beam search.
@@ -136,46 +134,13 @@ class Shortcut(Protocol):
 
 
 @runtime_checkable
-class Screens(Protocol):
-    """An evaluator that has shortcuts. The search ranks candidates by one for as long as it proves faithful."""
+class SupportsProxies(Protocol):
+    """An evaluator that has proxies. The search ranks candidates by one for as long as it proves faithful."""
 
-    def shortcuts(self, examples: Sequence[Any]) -> Sequence[Shortcut]:
+    def proxies(self, examples: Sequence[Any]) -> Sequence[Proxy]:
         """The fastest first. `examples` are some prepared utterances, the same throughout a run."""
 
-    def screen(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]], shortcut: Any) -> list[Transcript]: ...
-
-
-@runtime_checkable
-class Calibrates(Protocol):
-    """An evaluator that can serve data-aware merge methods."""
-
-    def layer_inputs(self, prepared: Sequence[Any]) -> Grams:
-        """Of the loaded model's linear layers, while it hears these utterances and reads its own transcripts."""
-
-
-@dataclass(frozen=True)
-class Shortfall:
-    """How far the linear layers that share an input are from a teacher's. Each row is scaled by how much it counts."""
-
-    inputs: Tensor
-    """(rows, in), in the merge."""
-
-    errors: Mapping[str, Tensor]
-    """By the name of the weight, as (rows, out): what should be added to the layer's outputs."""
-
-
-@runtime_checkable
-class Traces(Protocol):
-    """An evaluator that can serve a refit."""
-
-    def trace(
-        self, teacher: Checkpoint, prepared: Sequence[Any], corrections: Mapping[str, Tensor], catch_up: float
-    ) -> Iterator[Shortfall]:
-        """Take the loaded model and a teacher through these utterances, stopping before each linear layer.
-
-        At each stop the caller may add to `corrections`, which count as added to the loaded weights. The errors
-        include the share `catch_up` of what earlier layers have left. Several traces may advance in threads at once.
-        """
+    def screen(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]], proxy: Any) -> list[Transcript]: ...
 
 
 def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str = "cpu") -> Evaluator:
@@ -200,3 +165,15 @@ def _kind_of(reference: Checkpoint) -> str:
         f"{reference.label} is a {reference.config.get('model_type')} model, which no evaluator can score. "
         "Decode with your own program (`evaluator: {command: [...]}`)."
     )
+
+
+@runtime_checkable
+class RunsProgram(Protocol):
+    """An evaluator whose transcripts depend on more than its fingerprint holds. They are not shared between runs."""
+
+    def code_files(self) -> Mapping[str, Path]:
+        """As much of the program's code as can be found, by names that survive a move."""
+
+
+def code_files(evaluator: Evaluator) -> Mapping[str, Path]:
+    return evaluator.code_files() if isinstance(evaluator, RunsProgram) else {}

@@ -11,13 +11,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from evomerge.documents import Mistake
+from evomerge.config.documents import Mistake
+from evomerge.config.plugins import PythonFile, code_version
+from evomerge.config.schemas import Described, choice, matching
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.markup import unescaped, visible, without_markers
 from evomerge.evaluation.orthography import folded, respelt
 from evomerge.files import find_path, hash_file
-from evomerge.plugins import PythonFile, code_version
-from evomerge.schemas import Described, choice, matching
 
 Normalizer = Callable[[str], str]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from evomerge.evaluation.evaluator import Evaluator, Screens, Shortcut, Transcript, in_batches
+from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript, in_batches
 from evomerge.speech.audio import Waveform
 from evomerge.speech.pauses import split_at_pauses
 
@@ -32,10 +32,10 @@ def transcribe(
     evaluator: Evaluator,
     prepared: Sequence[Any],
     drafts: Sequence[Sequence[int]] | None = None,
-    shortcut: Shortcut | None = None,
+    proxy: Proxy | None = None,
     at_once: int | None = None,
 ) -> list[Transcript]:
-    """With no shortcut, at full fidelity."""
+    """With no proxy, at full fidelity."""
     clips = list(map(pieces_of, prepared))
     pieces = [piece for clip in clips for piece in clip]
     parts = [
@@ -45,9 +45,9 @@ def transcribe(
     ]
     heard: list[Transcript] = []
     for batch in zip(*(in_batches(items, at_once or evaluator.batch_size) for items in (pieces, parts)), strict=True):
-        if shortcut:
-            assert isinstance(evaluator, Screens)
-            heard += evaluator.screen(batch[0], batch[1], shortcut)
+        if proxy:
+            assert isinstance(evaluator, SupportsProxies)
+            heard += evaluator.screen(batch[0], batch[1], proxy)
         else:
             heard += evaluator.transcribe(*batch)
     following = iter(heard)

@@ -14,9 +14,9 @@ from evomerge.evaluation.scripts import likely_language
 from evomerge.files import hash_values
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
-from evomerge.speech.gaps import SILENCE, is_noise_manifest, transcribed
 from evomerge.speech.languages import find_language
 from evomerge.speech.pauses import has_speech
+from evomerge.speech.readers.missing_values import SILENCE, is_noise_manifest, transcribed
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
 

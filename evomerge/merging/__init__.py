@@ -1,1 +1,1 @@
-"""Recipes, and the engine that builds them."""
+"""A recipe becomes a checkpoint."""

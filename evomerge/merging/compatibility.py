@@ -3,15 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from evomerge.checkpoints.adapter_keys import is_factor
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.depths import DEPTH_KEYS
+from evomerge.checkpoints.deltas.adapter_keys import is_factor
 from evomerge.checkpoints.layout import is_training_aid
-from evomerge.checkpoints.padding import FEED_FORWARD_KEYS, HEAD_KEYS
-from evomerge.checkpoints.token_rows import token_tensors
 from evomerge.checkpoints.views import View
 from evomerge.checkpoints.vocabulary import has_tokenizer, read_vocabulary
 from evomerge.errors import InputError
+from evomerge.merging.alignment.depths import DEPTH_KEYS
+from evomerge.merging.alignment.token_rows import token_tensors
+from evomerge.merging.alignment.widths import FEED_FORWARD_KEYS, HEAD_KEYS
 
 _REMEDY = "Only fine-tunes of one model can be merged: remove it, or correct the base."
 _BY_TOKEN = "To align the rows by token, merge by a recipe that has `tokenizer: {source: union}`."

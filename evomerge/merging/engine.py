@@ -7,24 +7,24 @@ from pathlib import Path
 
 import torch
 
+from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
-from evomerge.checkpoints.corrections import Corrections
 from evomerge.checkpoints.ctc import has_head
 from evomerge.checkpoints.layout import is_statistic
-from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
 from evomerge.checkpoints.whisper_prompt import agreed_prompt, in_language, is_whisper, prompted
 from evomerge.errors import InputError
-from evomerge.merging.blocks import Block
+from evomerge.merging.alignment.conforming import conformed, freedoms
+from evomerge.merging.alignment.heads import HeadFitter
+from evomerge.merging.alignment.layer_matching import LayerMatcher
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
-from evomerge.merging.conforming import conformed, freedoms
-from evomerge.merging.heads import HeadFitter
-from evomerge.merging.listing import with_base_listed
-from evomerge.merging.matching import LayerMatcher
 from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
-from evomerge.merging.recipe import Recipe
 from evomerge.merging.splicing import Splice
+from evomerge.recipes.blocks import Block
+from evomerge.recipes.listing import with_base_listed
+from evomerge.recipes.recipe import Recipe
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.memo import Memo
 

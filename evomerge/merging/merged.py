@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
-from evomerge.checkpoints.corrections import Corrections
 from evomerge.checkpoints.ctc import has_head, shipped_with
 from evomerge.checkpoints.layout import TIED_NAMES
-from evomerge.checkpoints.statistics import Statistics
 from evomerge.checkpoints.weight_norms import Multiplied, lengths
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.depths import restacked_companions, restacked_config
 from evomerge.checkpoints.layout import Layout, Place, layout_of, place_of, precedes_layers
-from evomerge.checkpoints.padding import Blendable
 from evomerge.checkpoints.views import Assembled
-from evomerge.documents import describe_place
+from evomerge.config.documents import describe_place
 from evomerge.errors import InputError
-from evomerge.merging.blocks import Block, BlockKey
+from evomerge.merging.alignment.depths import restacked_companions, restacked_config
+from evomerge.merging.alignment.layer_matching import LayerMatcher, proportional
+from evomerge.merging.alignment.widths import Blendable
 from evomerge.merging.compatibility import OTHER_DEPTH
-from evomerge.merging.matching import LayerMatcher, proportional
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.blocks import Block, BlockKey
+from evomerge.recipes.recipe import Recipe
 
 _Parts = dict[str, tuple[Checkpoint, str]]
 _Numbers = dict[int, int]

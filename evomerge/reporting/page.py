@@ -7,17 +7,17 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from evomerge.documents import format_yaml
+from evomerge.config.documents import format_yaml
 from evomerge.errors import InputError
 from evomerge.evaluation.alignment import aligned_pairs
 from evomerge.printing import printable
 from evomerge.reporting import plots
+from evomerge.reporting.composition import makeup
 from evomerge.reporting.formats import write_tables
-from evomerge.reporting.influence import influences
-from evomerge.reporting.makeup import makeup
+from evomerge.reporting.importance import influences
 from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
 from evomerge.reporting.verdict import verdict
-from evomerge.searching.proposals import BY_SAMPLERS
+from evomerge.searching.samplers.probes import BY_SAMPLERS
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder, RunRecord
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evomerge.printing import printable
-from evomerge.reporting.doubts import doubts
+from evomerge.reporting.caveats import doubts
 from evomerge.reporting.tables import bounds, percent, trial_name
 from evomerge.store.summary import SPLITS, Split, Summary
 

@@ -1,1 +1,1 @@
-"""Studies, the search driver, its sampler and its Ray actors."""
+"""The schedule of a search: its samplers, races, finalists and budget."""

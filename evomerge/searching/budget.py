@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 
 from evomerge.files import hash_values
-from evomerge.searching.pool import WorkerPool
-from evomerge.searching.problem import Problem
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.study.loaded import LoadedStudy
+from evomerge.workers.cluster.ray_pool import WorkerPool
 
 DEFAULT_TRIALS = 60
 _CAUTION = 1.1
@@ -22,7 +22,13 @@ class OutOfTime(Exception):
 
 class Budget:
     def __init__(
-        self, problem: Problem, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool, started: float
+        self,
+        problem: LoadedStudy,
+        folder: RunFolder,
+        record: RunRecord,
+        cache: Cache,
+        workers: WorkerPool,
+        started: float,
     ) -> None:
         """`started` is when this command began, by `time.monotonic`."""
         options = problem.options
@@ -35,7 +41,7 @@ class Budget:
 
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
         self._cache = cache
-        decoding = problem.study.evaluator.model_dump(include={"beam_size", "decoding", "command"})
+        decoding = problem.settings.evaluator.model_dump(include={"beam_size", "decoding", "command"})
         self._key = hash_values("pace", problem.evaluator.fingerprint, decoding, problem.device, os.cpu_count())
         if record.seconds_per_utterance is None and (path := cache.find(self._key)):
             with suppress(OSError, TypeError, ValueError):

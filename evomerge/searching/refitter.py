@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable
 from statistics import fmean
 
-from evomerge.checkpoints.corrections import Corrections
+from evomerge.calibration.audio import recorded
+from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.refit import cache_key
+from evomerge.calibration.settings import Refit, Teacher
 from evomerge.errors import InputError
-from evomerge.evaluation.calibration import recorded
-from evomerge.merging.blocks import Block
-from evomerge.merging.recipe import Recipe, Refit, Teacher
-from evomerge.merging.refitting import cache_key
-from evomerge.searching.pool import Batch, Job, WorkerPool
-from evomerge.searching.problem import Candidate, Problem
-from evomerge.searching.space import BASE
+from evomerge.recipes.blocks import Block
+from evomerge.recipes.candidate import Candidate
+from evomerge.recipes.recipe import Recipe
 from evomerge.searching.trials import Trial
-from evomerge.searching.worker import Correct
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.space import BASE
+from evomerge.workers.cluster.ray_pool import Batch, Job, WorkerPool
+from evomerge.workers.worker import Correct
 
 _PER_TEACHER, _PER_CLIP, _PER_WINDOW = 9.0, 0.15, 3.0
 """What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
@@ -32,7 +34,7 @@ def _shares(block: Block) -> dict[str, float]:
 
 class Refitter:
     def __init__(
-        self, problem: Problem, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool
+        self, problem: LoadedStudy, folder: RunFolder, record: RunRecord, cache: Cache, workers: WorkerPool
     ) -> None:
         self._problem, self._folder, self._record, self._cache, self._workers = problem, folder, record, cache, workers
         self._lessons = problem.calibrator.lessons
@@ -65,7 +67,7 @@ class Refitter:
         if not (path.exists() or self._cache.fetch(recorded(key), path)):
             task = Correct(recipe, [clips.prepare() for clips in sets], [clips.heard for clips in sets], path)
             [job] = self._workers.run(iter([Job(iter([[Batch(task)]]))]), tick)
-            problem.seal.check()
+            problem.file_guard.check()
             if job.error:
                 raise job.error
             self._cache.keep(recorded(key), path)

@@ -6,21 +6,22 @@ from pathlib import Path
 
 from evomerge.errors import InputError
 from evomerge.files import find_path, write_json
-from evomerge.searching.best import Best
+from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.interrupts import SearchInterrupted
+from evomerge.scoring.workspace import Workspace, open_workspace
 from evomerge.searching.budget import Budget
-from evomerge.searching.driver import Driver
-from evomerge.searching.interrupts import SearchInterrupted
-from evomerge.searching.judging import Judge
-from evomerge.searching.modules import module_depths
-from evomerge.searching.problem import Candidate, Problem
+from evomerge.searching.finalists import FinalistSelector
+from evomerge.searching.leaderboard import Finalist
+from evomerge.searching.outputs.best import Best
+from evomerge.searching.outputs.summary import Summariser
 from evomerge.searching.progress import Progress
 from evomerge.searching.refitter import Refitter
-from evomerge.searching.standings import Finalist
-from evomerge.searching.summarising import Summariser
+from evomerge.searching.schedule import Driver
 from evomerge.searching.trials import TrialLog
-from evomerge.searching.workspace import Workspace, open_workspace
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.modules import module_depths
 
 Listener = Callable[[Progress], None]
 
@@ -30,7 +31,7 @@ class _Stop(Exception):
 
 
 def run_search(
-    problem: Problem, out: Path, started: float, listener: Listener | None, address: str | None = None
+    problem: LoadedStudy, out: Path, started: float, listener: Listener | None, address: str | None = None
 ) -> Summary:
     """`address` is that of a Ray cluster."""
     best = RunFolder(out).best_model.resolve()
@@ -90,7 +91,7 @@ class _Run:
     def _new_driver(self) -> Driver:
         problem, results, scorer = self._problem, self._results, self._scorer
         refitter = Refitter(problem, self._folder, self._record, self._workspace.cache, self._workers)
-        judge = Judge(problem, results, scorer, refitter, self._log, self._budget, self._record, self._tick)
+        judge = FinalistSelector(problem, results, scorer, refitter, self._log, self._budget, self._record, self._tick)
         return Driver(problem, results, scorer, judge, self._log, self._budget, self._record, self._tick)
 
     def _export_winner(self, driver: Driver) -> None:
@@ -111,14 +112,14 @@ class _Run:
         """The only place where test sets are decoded. The winner is fixed by now."""
         results, baselines = self._results, list(self._problem.baselines.values())
         self._final_work, self._counted_at = self._count_final_work(winner), self._workers.exact_utterances_done
-        for activity, candidates, selection, neighbour in (
+        for activity, candidates, subset, neighbour in (
             ("scoring the winner on test", [winner], results.test, None),
             ("scoring the baselines on test", baselines, results.test, winner),
             ("scoring the baselines on dev", baselines, results.dev, winner),
         ):
-            if selection.keys:
+            if subset.keys:
                 self._final_activity = activity
-                self._scorer.complete(candidates, selection, None, neighbour, self._tick)
+                self._scorer.complete(candidates, subset, None, neighbour, self._tick)
 
     def _count_final_work(self, winner: Candidate | None) -> int:
         """In utterances. Before the winner is known, it is a rough count that reads nothing of the test sets."""
@@ -128,9 +129,9 @@ class _Run:
             return len(unscored) * len(results.dev.keys) + (len(models) + 1) * len(results.test.keys)
         work = 0
         for candidate in (models | {winner.fingerprint: winner}).values():
-            for selection in (results.dev, results.test):
-                results.recall(candidate, selection)
-                work += len(results.missing(candidate, selection))
+            for subset in (results.dev, results.test):
+                results.recall(candidate, subset)
+                work += len(results.missing(candidate, subset))
         return work
 
     def _summary(self, driver: Driver, complete: bool) -> Summary:

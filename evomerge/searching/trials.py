@@ -15,10 +15,10 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from evomerge.errors import InputError, RunError
 from evomerge.files import staged
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.problem import Candidate
-from evomerge.searching.racing import Outcome
-from evomerge.searching.space import Continuous, Dimension, Point
+from evomerge.recipes.candidate import Candidate
+from evomerge.recipes.recipe import Recipe
+from evomerge.searching.race import Outcome
+from evomerge.study.space import Continuous, Dimension, Point
 
 _STUDY_NAME = "evomerge"
 

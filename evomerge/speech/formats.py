@@ -9,21 +9,21 @@ from pathlib import Path
 
 from evomerge.errors import InputError
 from evomerge.limits import MANIFEST_LINES, TRANSCRIPT_CHARACTERS
-from evomerge.speech.audiofolder import METADATA, find_metadata, read_audiofolder, read_bare_audio
-from evomerge.speech.common_voice import read_common_voice
-from evomerge.speech.fleurs import read_fleurs
-from evomerge.speech.gaps import transcribed
-from evomerge.speech.kaldi import read_kaldi
-from evomerge.speech.lhotse import read_lhotse
-from evomerge.speech.librispeech import SUFFIX, find_transcripts, read_librispeech
-from evomerge.speech.manifest_text import SMALLER, read_manifest_text
-from evomerge.speech.nemo import read_nemo
-from evomerge.speech.parquet import find_shards, read_parquet
+from evomerge.speech.readers.audiofolder import METADATA, find_metadata, read_audiofolder, read_bare_audio
+from evomerge.speech.readers.common_voice import read_common_voice
+from evomerge.speech.readers.fleurs import read_fleurs
+from evomerge.speech.readers.json_objects import read_records
+from evomerge.speech.readers.kaldi import read_kaldi
+from evomerge.speech.readers.lhotse import read_lhotse
+from evomerge.speech.readers.librispeech import SUFFIX, find_transcripts, read_librispeech
+from evomerge.speech.readers.manifest_text import SMALLER, read_manifest_text
+from evomerge.speech.readers.missing_values import transcribed
+from evomerge.speech.readers.nemo import read_nemo
+from evomerge.speech.readers.parquet import find_shards, read_parquet
+from evomerge.speech.readers.tables import first_rows, read_csv
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
-from evomerge.speech.records import read_records
 from evomerge.speech.sampling import split, subsample
 from evomerge.speech.source import FORMATS, Columns, DataSource, Format
-from evomerge.speech.tables import first_rows, read_csv
 from evomerge.speech.utterance import Utterance
 
 _READERS: dict[Format, Callable[[Path, DataSource, bool], Iterable[Utterance]]] = {

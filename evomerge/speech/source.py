@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from evomerge.documents import Mistake, Section, parse_yaml
+from evomerge.config.documents import Mistake, Section, parse_yaml
+from evomerge.config.schemas import Described, any_case, matching
 from evomerge.errors import InputError
 from evomerge.files import find_path
-from evomerge.schemas import Described, any_case, matching
 
 Format = Literal[
     "kaldi", "nemo", "lhotse", "common_voice", "fleurs", "librispeech", "audiofolder", "parquet", "csv", "audio"

@@ -6,13 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from evomerge.checkpoints.deltas.lora import adapter_files, declared_base, is_adapter
+from evomerge.checkpoints.deltas.task_vector import read_header
 from evomerge.checkpoints.destination import RECORD_NAME, Destination
-from evomerge.checkpoints.lora import adapter_files, declared_base, is_adapter
+from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.names import Entry, FileHash, Kind, Origin, model_files
 from evomerge.checkpoints.sources import Source, open_source, split_adapter
 from evomerge.checkpoints.stored import StoredCheckpoint
-from evomerge.checkpoints.task_vector import read_header
-from evomerge.checkpoints.weight_files import WeightFile
 from evomerge.errors import InputError
 from evomerge.files import find_path, read_json
 

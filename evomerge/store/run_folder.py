@@ -165,7 +165,7 @@ class RunFolder:
                 file.unlink()
 
     def results_name(self, fingerprint: str, part: str) -> str:
-        """A part is a split, or a split and a shortcut as `SPLIT.SHORTCUT`."""
+        """A part is a split, or a split and a proxy as `SPLIT.SHORTCUT`."""
         return f"{'screening' if '.' in part else 'utterances'}/{fingerprint[:16]}.{part}.jsonl"
 
     def read_results(self, fingerprint: str, part: str) -> list[dict[str, Any]]:

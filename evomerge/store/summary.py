@@ -134,7 +134,7 @@ class Summary(Frozen):
 
     failures: list[FailedTrial]
     screening: str | None = None
-    """The shortcut by which trials were last raced, or `exact`."""
+    """The proxy by which trials were last raced, or `exact`."""
 
     sizes: dict[Split, dict[str, SetSize]] = {}
     """Of the sets on which the winner has been scored."""

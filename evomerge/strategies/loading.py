@@ -3,9 +3,9 @@
 import inspect
 from pathlib import Path
 
+from evomerge.config.plugins import STRATEGIES, PythonFile, code_version, load_plugin
 from evomerge.errors import InputError
 from evomerge.files import hash_values
-from evomerge.plugins import STRATEGIES, PythonFile, code_version, load_plugin
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.strategy import MergeStrategy
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from evomerge.documents import Keys, Mistake
+from evomerge.config.documents import Keys, Mistake
+from evomerge.config.plugins import STRATEGIES, plugin_names
 from evomerge.errors import InputError, suggest
-from evomerge.plugins import STRATEGIES, plugin_names
 from evomerge.strategies import dropping, interpolation, selective, spherical, subspaces, task_vectors
 from evomerge.strategies.loading import PluginFile, from_entry_point
 from evomerge.strategies.pcb import Pcb

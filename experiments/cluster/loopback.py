@@ -15,7 +15,7 @@ from typing import Self
 
 import psutil
 
-from evomerge.searching.sentry import clear_up, marks
+from evomerge.workers.cluster.reaper import clear_up, marks
 
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 _ANY_PORT = ("min-worker-port", "max-worker-port", "dashboard-agent-listen-port")

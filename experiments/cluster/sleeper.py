@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import save_file
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.documents import format_yaml
+from evomerge.config.documents import format_yaml
 from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 
 _NAMES = [f"{part}.layers.{layer}.fc1.weight" for part in ("encoder", "decoder") for layer in range(2)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from evomerge.documents import format_yaml, read_yaml
+from evomerge.config.documents import format_yaml, read_yaml
 from evomerge.speech.formats import read_data
 from evomerge.speech.utterance import Utterance
 

@@ -19,9 +19,9 @@ import pyarrow.parquet
 import soundfile
 
 import evomerge
-from evomerge.searching.problem import Problem
 from evomerge.speech.audio import read_audio, resampled
 from evomerge.speech.formats import read_data
+from evomerge.study.loaded import LoadedStudy
 from experiments.speed.records import processor, write_result
 
 DEMO = Path(evomerge.__file__).parent / "demo_data"
@@ -126,7 +126,7 @@ def measure(writer: Callable[[Corpus], Path], hours: float) -> dict[str, object]
         domains = {"radio": {"dev": dev, "language": "en"}}
         study = {"base_model": "openai/whisper-tiny", "models": models, "domains": domains}
         (file := Path(scratch, "study.yaml")).write_text(json.dumps(study))
-        return {"one_list": timed(lambda: read_data(dev)), "study": timed(lambda: Problem(file, {}))}
+        return {"one_list": timed(lambda: read_data(dev)), "study": timed(lambda: LoadedStudy(file, {}))}
 
 
 def main() -> None:

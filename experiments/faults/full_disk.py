@@ -21,10 +21,10 @@ from unittest.mock import patch
 
 import evomerge
 from evomerge.files import hash_file, read_json
-from evomerge.searching.fleet import Fleet
-from evomerge.searching.ray_start import running_ray
 from evomerge.searching.trials import TrialLog
-from evomerge.searching.worker import Transcribe
+from evomerge.workers.cluster.nodes import Fleet
+from evomerge.workers.cluster.ray_start import running_ray
+from evomerge.workers.worker import Transcribe
 from experiments.cluster.loopback import OWN_MOUNTS
 from experiments.faults.outcome import Outcome
 from experiments.speed.records import write_result

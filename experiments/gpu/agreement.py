@@ -16,19 +16,19 @@ from typing import Any
 
 import torch
 
+from evomerge.building.from_files import FileMerge
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.documents import read_yaml
+from evomerge.config.documents import read_yaml
 from evomerge.evaluation.counts import pool
-from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Screens, Transcript, open_evaluator
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, SupportsProxies, Transcript, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.pieces import transcribe
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.from_files import FileMerge
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.space import BASE, SpaceOptions
+from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.registry import all_strategies
+from evomerge.study.space import BASE, SpaceOptions
 from evomerge_search_spaces.per_module import PerModuleSpace
 from experiments.speed.records import write_result
 
@@ -69,10 +69,10 @@ def _refitted(study: dict[str, Any], paths: dict[str, str], folder: Path) -> Rec
 
 def _decoded(evaluator: Evaluator, sets: list[SpeechSet], half: bool) -> tuple[list[list[Transcript]], float]:
     prepared = [[data.prepare(index) for index in range(len(data))] for data in sets]
-    assert isinstance(evaluator, Screens)
-    shortcut = evaluator.shortcuts(prepared[0])[0] if half else None
+    assert isinstance(evaluator, SupportsProxies)
+    proxy = evaluator.proxies(prepared[0])[0] if half else None
     started = time.perf_counter()
-    transcripts = [transcribe(evaluator, clips, shortcut=shortcut) for clips in prepared]
+    transcripts = [transcribe(evaluator, clips, proxy=proxy) for clips in prepared]
     return transcripts, time.perf_counter() - started
 
 

@@ -22,12 +22,12 @@ from safetensors.torch import save_file
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
 import evomerge
+from evomerge.building.from_files import FileMerge
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.evaluation.evaluator import EvaluatorOptions, Screens, open_evaluator
+from evomerge.evaluation.evaluator import EvaluatorOptions, SupportsProxies, open_evaluator
 from evomerge.evaluation.pieces import transcribe
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.from_files import FileMerge
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.recipe import Recipe
 from evomerge.speech.audio import Waveform, read_audio
 from evomerge.speech.formats import read_data
 from experiments.speed.records import write_result
@@ -58,13 +58,13 @@ def _save_family(folder: Path) -> None:
 def _decoding(folder: Path, audio: list[Waveform], measure: Measure) -> None:
     base = ModelLoader()(str(folder / "base"))
     evaluator = open_evaluator(base, EvaluatorOptions(max_new_tokens=_TOKENS), "cuda")
-    assert isinstance(evaluator, Screens)
+    assert isinstance(evaluator, SupportsProxies)
     measure("load", partial(evaluator.load, base))
     # Other clips for each pass, since the encoder's outputs are kept.
     first, second = ([evaluator.prepare(clip[skipped:], "en") for clip in audio] for skipped in (0, 160))
-    for name, shortcut in {"float32": None, "float16": evaluator.shortcuts(first)[0]}.items():
-        measure(f"decoding, {name}, first pass", partial(transcribe, evaluator, first, shortcut=shortcut))
-        measure(f"decoding, {name}", partial(transcribe, evaluator, second, shortcut=shortcut))
+    for name, proxy in {"float32": None, "float16": evaluator.proxies(first)[0]}.items():
+        measure(f"decoding, {name}, first pass", partial(transcribe, evaluator, first, proxy=proxy))
+        measure(f"decoding, {name}", partial(transcribe, evaluator, second, proxy=proxy))
 
 
 def _generating(folder: Path, audio: list[Waveform], measure: Measure) -> None:

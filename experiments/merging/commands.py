@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from evomerge.documents import format_yaml
+from evomerge.config.documents import format_yaml
 from evomerge.strategies.registry import find_strategy
 
 _VALUES = {"weight": 0.5, "density": 0.2, "t": 0.3, "select_topk": 0.2, "keep": 0.9}

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from evomerge.comparing.contest import scoring_inputs
+from evomerge.comparing.comparison import scoring_inputs
 from evomerge.comparing.methods import for_comparison
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.intervals import Intervals
-from evomerge.searching.problem import Problem
-from evomerge.searching.space import BASE, Start
-from evomerge.searching.workspace import open_workspace
+from evomerge.recipes.recipe import Recipe
+from evomerge.scoring.intervals import Intervals
+from evomerge.scoring.workspace import open_workspace
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.space import BASE, Start
 from experiments.methods.findings import in_points
 from experiments.speed.records import write_result
 
@@ -71,35 +71,33 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("result", type=Path)
     parser.add_argument("--workers", type=int)
-    parser.add_argument("--screen", action="store_true", help="decode by the fastest shortcut, as races do")
+    parser.add_argument("--screen", action="store_true", help="decode by the fastest proxy, as races do")
     args = parser.parse_args()
-    problem = Problem(args.study, {"workers": args.workers}, revise=partial(for_comparison, methods="ties"))
-    planned, inputs = list(points(list(problem.study.models))), scoring_inputs(problem, "curves")
-    candidates = {(p.curve, p.x): problem.candidate(Start(p.curve, {}, recipe=p.recipe)) for p in planned}
-    with open_workspace(problem, args.run, None, inputs, [point.recipe for point in planned]) as work:
+    loaded = LoadedStudy(args.study, {"workers": args.workers}, revise=partial(for_comparison, methods="ties"))
+    planned, inputs = list(points(list(loaded.settings.models))), scoring_inputs(loaded, "curves")
+    candidates = {(p.curve, p.x): loaded.candidate(Start(p.curve, {}, recipe=p.recipe)) for p in planned}
+    with open_workspace(loaded, args.run, None, inputs, [point.recipe for point in planned]) as work:
 
         def tick() -> None:
             if work.stop.is_set():
                 raise KeyboardInterrupt
 
-        dev, base = work.results.dev.only(list(problem.study.models)), problem.baselines[BASE]
-        shortcut = work.scorer.shortcuts(dev)[0] if args.screen else None
+        dev, base = work.results.dev.only(list(loaded.settings.models)), loaded.baselines[BASE]
+        proxy = work.scorer.proxies(dev)[0] if args.screen else None
         sets = [dev.only([point.domain]) if point.domain else dev for point in planned]
-        work.scorer.complete([base], dev, shortcut, None, tick)
+        work.scorer.complete([base], dev, proxy, None, tick)
         entries = [(candidate, [own]) for candidate, own in zip(candidates.values(), sets, strict=True)]
-        for candidate, error in work.scorer.score(entries, shortcut, base, tick):
+        for candidate, error in work.scorer.score(entries, proxy, base, tick):
             if error:
                 raise RuntimeError(f"{candidate.label}: {error}")
-        rows, intervals = [], Intervals(problem, work.results, shortcut)
+        rows, intervals = [], Intervals(loaded, work.results, proxy)
         for point, own in zip(planned, sets, strict=True):
             candidate = candidates[point.curve, point.x]
             rivals = {"rate": None, "less reference": candidates[point.curve, point.reference]}
             rivals |= {f"less {n}": candidates[n, point.x] for n in ("ties", "dare") if point.curve == "ties_dare"}
-            changes = {
-                n: problem.objective.resampled(intervals.resampled(candidate, r, own)) for n, r in rivals.items()
-            }
+            changes = {n: loaded.objective.resampled(intervals.resampled(candidate, r, own)) for n, r in rivals.items()}
             rows.append({"curve": point.curve, "x": point.x, **{n: in_points(one) for n, one in changes.items()}})
-    write_result(args.result, {"decoding": shortcut.name if shortcut else "exact", "points": rows})
+    write_result(args.result, {"decoding": proxy.name if proxy else "exact", "points": rows})
 
 
 if __name__ == "__main__":

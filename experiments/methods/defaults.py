@@ -18,13 +18,13 @@ import torch
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
-from evomerge.documents import read_yaml
+from evomerge.config.documents import read_yaml
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.single_model import Transcribed
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.recipe import Recipe
 from evomerge.speech.source import DataSource
 from evomerge.strategies.parameters import RESTRAIN
 from evomerge.strategies.registry import all_strategies, find_strategy

@@ -23,8 +23,8 @@ import torch
 from evomerge.evaluation.counts import Scored, pool
 from evomerge.evaluation.evaluator import in_batches
 from evomerge.files import read_json, write_json
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.problem import Problem
+from evomerge.recipes.recipe import Recipe
+from evomerge.study.loaded import LoadedStudy
 
 SEED = 0
 GUARD_PENALTY = 2.0
@@ -38,8 +38,8 @@ Scorer = Callable[[space.Parameters | None, str, Drafts], tuple[dict[str, float]
 
 
 @cache
-def open_problem(study: Path) -> Problem:
-    return Problem(study, {})
+def open_problem(study: Path) -> LoadedStudy:
+    return LoadedStudy(study, {})
 
 
 @cache
@@ -51,33 +51,33 @@ def prepare(study: Path, clip: Clip) -> Any:
 def score_share(study: Path, parameters: space.Parameters | None, drafts: Drafts) -> dict[Clip, Scored]:
     """One worker's part of a trial: the clips that `drafts` names."""
     torch.set_num_threads(1)
-    problem = open_problem(study)
-    recipe = problem.baseline_recipes["base"]
+    loaded = open_problem(study)
+    recipe = loaded.baseline_recipes["base"]
     if parameters:
         kept = {"reference": recipe.reference, "out_dtype": recipe.out_dtype}
-        recipe = Recipe.parse(space.recipe(list(problem.study.models), parameters)).model_copy(update=kept)
-    problem.evaluator.load(problem.engine.build(recipe))
+        recipe = Recipe.parse(space.recipe(list(loaded.settings.models), parameters)).model_copy(update=kept)
+    loaded.evaluator.load(loaded.engine.build(recipe))
     results = {}
-    for batch in in_batches(list(drafts), problem.evaluator.batch_size):
-        heard = problem.evaluator.transcribe([prepare(study, clip) for clip in batch], [drafts[clip] for clip in batch])
+    for batch in in_batches(list(drafts), loaded.evaluator.batch_size):
+        heard = loaded.evaluator.transcribe([prepare(study, clip) for clip in batch], [drafts[clip] for clip in batch])
         for (split, domain, index), transcript in zip(batch, heard, strict=True):
-            results[split, domain, index] = problem.data[split][domain].score(index, transcript)
+            results[split, domain, index] = loaded.data[split][domain].score(index, transcript)
     return results
 
 
 @contextmanager
 def open_scorer(study: Path, threads: int) -> Iterator[Scorer]:
     """Each thread is a process with a fixed share of the clips, whose features it keeps."""
-    problem = open_problem(study)
+    loaded = open_problem(study)
 
     def score(parameters: space.Parameters | None, split: str, drafts: Drafts) -> tuple[dict[str, float], Drafts]:
-        clips = [(split, domain, index) for domain, data in problem.data[split].items() for index in range(len(data))]
+        clips = [(split, domain, index) for domain, data in loaded.data[split].items() for index in range(len(data))]
         shares = [{clip: drafts.get(clip, ()) for clip in clips[offset::threads]} for offset in range(threads)]
         jobs = [w.submit(score_share, study, parameters, share) for w, share in zip(workers, shares, strict=True)]
         results = {clip: result for job in jobs for clip, result in job.result().items()}
         rates = {
-            name: pool((results[clip] for clip in clips if clip[1] == name), problem.metrics[name]).rate
-            for name in problem.data[split]
+            name: pool((results[clip] for clip in clips if clip[1] == name), loaded.metrics[name]).rate
+            for name in loaded.data[split]
         }
         return rates, {clip: result.tokens for clip, result in results.items()}
 
@@ -87,8 +87,8 @@ def open_scorer(study: Path, threads: int) -> Iterator[Scorer]:
 
 
 def replay(study: Path, out: Path, trials: int, threads: int) -> None:
-    problem = open_problem(study)
-    objective, models = problem.objective, list(problem.study.models)
+    loaded = open_problem(study)
+    objective, models = loaded.objective, list(loaded.settings.models)
     record = read_json(out) if out.exists() else {"seed": SEED, "guard_penalty": GUARD_PENALTY, "trials": []}
     if "best" in record:
         raise SystemExit(f"{out} is finished. Name another file to start again.")

@@ -20,9 +20,9 @@ from mergekit.merge_methods.api import merge_state_dicts
 
 from evomerge.evaluation.normalizers import NORMALIZERS
 from evomerge.files import read_json, write_json
-from evomerge.merging.recipe import Recipe
-from evomerge.searching.problem import Problem
+from evomerge.recipes.recipe import Recipe
 from evomerge.speech.audio import read_audio
+from evomerge.study.loaded import LoadedStudy
 
 BATCH_SIZES = (8, 4, 16, 32)
 """The dtypes are compared at the first, and the others are tried with the faster dtype."""
@@ -39,12 +39,12 @@ class Clip:
 
 
 class Loop:
-    def __init__(self, problem: Problem) -> None:
-        self._study = problem.study
-        base = problem.checkpoints["base"]
-        self._folder = problem.checkpoints.get("reference", base).folder
+    def __init__(self, loaded: LoadedStudy) -> None:
+        self._study = loaded.settings
+        base = loaded.checkpoints["base"]
+        self._folder = loaded.checkpoints.get("reference", base).folder
         self._processor = transformers.WhisperProcessor.from_pretrained(self._folder)
-        parents = {name: problem.checkpoints[name] for name in problem.study.models}
+        parents = {name: loaded.checkpoints[name] for name in loaded.settings.models}
         self._base = {name: base.read(name).float() for name in base.tensors if name not in base.ties}
         changed = [
             name
@@ -56,7 +56,7 @@ class Loop:
             for model, checkpoint in {"base": base, **parents}.items()
         }
         extractor, self.clips = self._processor.feature_extractor, []
-        for domain, data in problem.data["dev"].items():
+        for domain, data in loaded.data["dev"].items():
             for utterance in data.utterances:
                 audio = read_audio(utterance, extractor.sampling_rate)
                 features = extractor(audio, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
@@ -131,15 +131,15 @@ def tune(loop: Loop, merged: Weights) -> list[dict[str, Any]]:
     return sorted(tried, key=lambda setting: setting["seconds_per_clip"])
 
 
-def price(problem: Problem, replay: Path, out: Path, threads: int) -> None:
+def price(loaded: LoadedStudy, replay: Path, out: Path, threads: int) -> None:
     """Times the replay's best trial, since poor candidates are slower: they repeat themselves up to the token limit."""
     torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     trial = min(read_json(replay)["trials"], key=lambda trial: trial["value"])
-    loop = Loop(problem)
+    loop = Loop(loaded)
     merged = loop.merge(trial["parameters"])
-    ours = problem.engine.build(Recipe.parse(space.recipe(list(problem.study.models), trial["parameters"])))
+    ours = loaded.engine.build(Recipe.parse(space.recipe(list(loaded.settings.models), trial["parameters"])))
     # A few differ, where equal magnitudes lie on both sides of a density's cut.
     differing = sum(int(((ours.read(name) - tensor).abs() > 1e-6).sum()) for name, tensor in merged.items())
     tried = tune(loop, merged)
@@ -155,7 +155,7 @@ def price(problem: Problem, replay: Path, out: Path, threads: int) -> None:
         "trial": trial["number"],
         "dev": rates,
         "replay_dev": trial["dev"],
-        "mean": problem.objective.value(rates),
+        "mean": loaded.objective.value(rates),
         "replay_mean": trial["mean"],
         "largest_rate_difference": max(abs(rate - trial["dev"][name]) for name, rate in rates.items()),
         "merged_weights": sum(tensor.numel() for tensor in merged.values()),

@@ -17,15 +17,15 @@ from typing import Any
 from evomerge.evaluation.counts import Edits
 from evomerge.evaluation.paired import difference
 from evomerge.files import read_json
-from evomerge.searching.objective import Objective
-from evomerge.searching.pool import WorkerPool
-from evomerge.searching.problem import Problem
-from evomerge.searching.results import Results
-from evomerge.searching.samples import Selection
-from evomerge.searching.scorer import Scorer
-from evomerge.searching.worker import Equipment
+from evomerge.scoring.results import Results
+from evomerge.scoring.scorer import Scorer
+from evomerge.scoring.subsets import Subset
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.objective import Objective
+from evomerge.workers.cluster.ray_pool import WorkerPool
+from evomerge.workers.worker import WorkerConfig
 from experiments.speed.records import write_result
 
 SHARES = (8, 16, 32, None)
@@ -35,14 +35,14 @@ CLEAR_LEAD = 3.0
 Heard = dict[str, list[Edits]]
 
 
-def winner_edits(problem: Problem, out: Path) -> Heard:
+def winner_edits(loaded: LoadedStudy, out: Path) -> Heard:
     folder = RunFolder(out / "run")
     if not (test := read_json(folder.summary)["best"]["test"]):
         raise SystemExit(f"The winner in {out} was not scored on test.")
     name = Path(test["utterances"]).name
     edits: Heard = {}
     for row in folder.read_results(name.partition(".")[0], "test"):
-        unit = "words" if problem.metrics[row["domain"]] == "wer" else "characters"
+        unit = "words" if loaded.metrics[row["domain"]] == "wer" else "characters"
         edits.setdefault(row["domain"], []).append(Edits(**row[unit]))
     return edits
 
@@ -54,19 +54,19 @@ def compare(objective: Objective, winner: Heard, other: Heard) -> dict[str, Any]
     return {"utterances": sum(map(len, other.values())), "mean": objective.mean(rates), "winner_gap": asdict(gap)}
 
 
-def against_starts(problem: Problem, out: Path, winner: Heard) -> Iterator[tuple[str, dict[str, Any]]]:
+def against_starts(loaded: LoadedStudy, out: Path, winner: Heard) -> Iterator[tuple[str, dict[str, Any]]]:
     folder = RunFolder(out / "run")
-    problem.calibrator.place(folder, problem.device)
-    starts = list(map(problem.candidate, problem.starts))
-    results = Results(problem, folder, Cache())
-    equipment = Equipment(problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device)
+    loaded.calibrator.place(folder, loaded.device)
+    starts = list(map(loaded.candidate, loaded.starts))
+    results = Results(loaded, folder, Cache())
+    equipment = WorkerConfig(loaded.checkpoints, loaded.calibrator.statistics, loaded.evaluator, loaded.device)
     with closing(WorkerPool(equipment, None)) as workers:
-        scorer = Scorer(problem, results, workers)
+        scorer = Scorer(loaded, results, workers)
         for start in starts:
             for share in SHARES:
-                sample = Selection("test", {name: own[:share] for name, own in results.test.indices.items()})
+                sample = Subset("test", {name: own[:share] for name, own in results.test.indices.items()})
                 scorer.complete([start], sample, None, starts[0], lambda: None)
-                row = compare(problem.objective, winner, results.edits(start, sample, None))
+                row = compare(loaded.objective, winner, results.edits(start, sample, None))
                 if -row["winner_gap"]["mean"] > CLEAR_LEAD * row["winner_gap"]["standard_error"]:
                     break
             yield start.label, row
@@ -78,11 +78,11 @@ def main() -> None:
     parser.add_argument("result", type=Path)
     parser.add_argument("--rival", type=Path, action="append", default=[])
     args = parser.parse_args()
-    problem = Problem(args.out / "study.yaml", {})
-    winner, result = winner_edits(problem, args.out), {}
-    winners = {"winner": winner} | {rival.name: winner_edits(problem, rival) for rival in args.rival}
-    rows = ((label, compare(problem.objective, winner, edits)) for label, edits in winners.items())
-    for label, row in chain(rows, against_starts(problem, args.out, winner)):
+    loaded = LoadedStudy(args.out / "study.yaml", {})
+    winner, result = winner_edits(loaded, args.out), {}
+    winners = {"winner": winner} | {rival.name: winner_edits(loaded, rival) for rival in args.rival}
+    rows = ((label, compare(loaded.objective, winner, edits)) for label, edits in winners.items())
+    for label, row in chain(rows, against_starts(loaded, args.out, winner)):
         result[label] = row
         print(label, row, flush=True)
     write_result(args.result, result)

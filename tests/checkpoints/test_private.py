@@ -13,7 +13,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import evomerge
 from evomerge import InputError
-from evomerge.checkpoints.espnet_config import format_config
+from evomerge.checkpoints.formats.espnet_config import format_config
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.private import public_name, remove_private
 from tiny import edit_json, record, save_clips

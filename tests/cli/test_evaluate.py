@@ -6,7 +6,7 @@ import evomerge
 from evomerge.evaluation.alignment import aligned_pairs
 from evomerge.evaluation.single_model import Mishearing
 from evomerge.reporting.evaluations import aligned_lines
-from evomerge.searching.problem import Problem
+from evomerge.study.loaded import LoadedStudy
 from tiny import edited, save_clips
 
 OPTIONS = ["--language", "fr", "--max-new-tokens", 5]
@@ -76,10 +76,10 @@ def test_each_domain_has_its_own_normaliser_and_default_metric(study, tmp_path):
     (tmp_path / "own.py").write_text("clean = lambda text: text.upper()\n")
     chinese = save_clips(tmp_path / "zh.jsonl", ["今天天气很好"], seed=9)
     file = edited(study, tmp_path, "evaluator:", f"  zh: {{dev: {chinese}, normalizer: 'own.py:clean'}}\nevaluator:")
-    problem = Problem(file, {})
-    assert problem.metrics == {"fr": "wer", "it": "wer", "zh": "cer"}
-    assert [problem.data["dev"][name].normalize("A, b") for name in ("fr", "zh")] == ["a b", "A, B"]
-    assert "the code of own.py:clean" in problem.inputs()
+    loaded = LoadedStudy(file, {})
+    assert loaded.metrics == {"fr": "wer", "it": "wer", "zh": "cer"}
+    assert [loaded.data["dev"][name].normalize("A, b") for name in ("fr", "zh")] == ["a b", "A, B"]
+    assert "the code of own.py:clean" in loaded.inputs()
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 import evomerge
 from evomerge import InputError
-from evomerge.comparing.standings import columns_of
-from evomerge.searching.study import Study
+from evomerge.comparing.table import columns_of
+from evomerge.study.file import Study
 from sleepy import sleepy
 
 METHODS = "linear,task_arithmetic,ties,tsv_m"

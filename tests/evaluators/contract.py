@@ -13,10 +13,11 @@ import pytest
 import torch
 
 from evomerge import InputError
+from evomerge.calibration.protocols import SupportsStatistics
 from evomerge.checkpoints.checkpoint import TensorInfo
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.views import View
-from evomerge.evaluation.evaluator import Calibrates, EvaluatorOptions, Screens, open_evaluator
+from evomerge.evaluation.evaluator import EvaluatorOptions, SupportsProxies, open_evaluator
 
 
 @dataclass(frozen=True)
@@ -176,19 +177,19 @@ class EvaluatorContract:
 
     def test_screening_repeats_itself_and_leaves_full_fidelity_alone(self, bench):
         evaluator, drafts = bench.evaluator, [()] * len(bench.clips)
-        if not (isinstance(evaluator, Screens) and (shortcuts := evaluator.shortcuts(bench.clips))):
-            pytest.skip("it has no shortcut here")
-        assert len({shortcut.name for shortcut in shortcuts}) == len(shortcuts)
-        for shortcut in pickle.loads(pickle.dumps(shortcuts)):
+        if not (isinstance(evaluator, SupportsProxies) and (proxies := evaluator.proxies(bench.clips))):
+            pytest.skip("it has no proxy here")
+        assert len({proxy.name for proxy in proxies}) == len(proxies)
+        for proxy in pickle.loads(pickle.dumps(proxies)):
             heard = []
             for model in (bench.a, bench.b, bench.a):
                 evaluator.load(model)
-                heard.append(evaluator.screen(bench.clips, drafts, shortcut))
+                heard.append(evaluator.screen(bench.clips, drafts, proxy))
             assert heard[0] == heard[2] != heard[1]
             assert evaluator.transcribe(bench.clips, drafts) == bench.truth
 
     def test_grams_describe_real_weights_and_add_up_over_clips(self, bench):
-        if not isinstance(evaluator := bench.evaluator, Calibrates):
+        if not isinstance(evaluator := bench.evaluator, SupportsStatistics):
             pytest.skip("it does not calibrate")
         bench.hear(bench.a)  # Encodings that are kept must not hide clips from it.
         whole, first, rest = map(evaluator.layer_inputs, (bench.clips, bench.clips[:1], bench.clips[1:]))

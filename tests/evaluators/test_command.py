@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 import evomerge
 from evomerge import InputError, RunError
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.documents import read_yaml
+from evomerge.config.documents import read_yaml
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge_evaluators import command_processes
 from tiny import edited

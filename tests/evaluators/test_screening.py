@@ -5,7 +5,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.counts import pool, score
 from evomerge.evaluation.normalizers import plain
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.recipe import Recipe
 from evomerge_evaluators.drafts import runaway_period
 from evomerge_evaluators.encodings import Encodings
 from evomerge_evaluators.whisper.encoding import encode
@@ -27,10 +27,10 @@ def radio():
 
 def test_every_shortcut_hears_nearly_what_full_decoding_does(radio):
     listener, exact = radio
-    shortcuts = listener.evaluator.shortcuts(listener.prepared)
-    assert shortcuts[-1].name == "sketch-float32"
-    for shortcut in shortcuts:
-        heard = listener.evaluator.screen(listener.prepared, [()] * 4, shortcut)
+    proxies = listener.evaluator.proxies(listener.prepared)
+    assert proxies[-1].name == "sketch-float32"
+    for proxy in proxies:
+        heard = listener.evaluator.screen(listener.prepared, [()] * 4, proxy)
         scores = [score(a.text, b.text, (), plain) for a, b in zip(exact, heard, strict=True)]
         assert pool(scores, "wer").rate < 0.05
     assert listener.hear() == exact

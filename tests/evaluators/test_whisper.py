@@ -51,7 +51,7 @@ def test_whisper_tiny_gives_the_transcripts_of_generate(language, limit, speech)
 def test_beams_give_the_transcripts_of_generate_from_kept_encodings_and_screening_stays_greedy(speech):
     listener = Listener(WHISPER, speech, None, 24, beam_size=3)
     evaluator, passes = listener.evaluator, []
-    *sketches, greedy = evaluator.shortcuts(listener.prepared)
+    *sketches, greedy = evaluator.proxies(listener.prepared)
     assert sketches
     assert (greedy.name, greedy.is_yardstick) == ("greedy", True)
     screened = [transcript.text for transcript in evaluator.screen(listener.prepared, [()] * 3, greedy)]

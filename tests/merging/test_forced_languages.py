@@ -11,7 +11,7 @@ import evomerge
 from evomerge import InputError
 from evomerge.checkpoints.views import read_companion
 from evomerge.files import read_json, write_json
-from evomerge.searching.problem import Problem
+from evomerge.study.loaded import LoadedStudy
 from tiny import Listener, edit_json, save_clips, save_whisper, stock_processor
 
 START, UNTIMED, TRANSLATE, TRANSCRIBE = 50258, 50363, 50358, 50359
@@ -129,14 +129,14 @@ def test_older_parents_with_no_generation_config_force_no_language_if_they_diffe
     assert read_json(evomerge.merge(soup(models), tmp_path / "out") / "config.json")["forced_decoder_ids"] is None
 
 
-def problem(family, folder, models, domain):
+def loaded(family, folder, models, domain):
     study = {"base_model": str(family / "base"), "models": dict(zip("ab", models, strict=True))}
     (folder / "study.yaml").write_text(json.dumps(study | {"domains": {"calls": domain}, "keep": []}))
-    return Problem(folder / "study.yaml", {})
+    return LoadedStudy(folder / "study.yaml", {})
 
 
 def test_no_candidate_of_a_study_whose_parents_differ_forces_a_language(family, noise, tmp_path):
-    study = problem(family, tmp_path, saved(family, tmp_path, "french", "italian"), {"dev": str(noise)})
+    study = loaded(family, tmp_path, saved(family, tmp_path, "french", "italian"), {"dev": str(noise)})
     [alone] = [study.candidate(start) for start in study.starts if start.label == "a alone"]
     merges = map(study.engine.build, (alone.recipe, study.baseline_recipes["a"]))
     assert [read_companion(merge.companions(), GENERATION).get("language") for merge in merges] == [None, "french"]
@@ -145,6 +145,6 @@ def test_no_candidate_of_a_study_whose_parents_differ_forces_a_language(family, 
 @pytest.mark.parametrize(("language", "is_same"), [("fr", True), (None, False)])
 def test_a_parents_language_is_an_input_of_a_run_if_a_clip_has_none(language, is_same, family, noise, tmp_path):
     models, domain = list(saved(family, tmp_path, "plain", "plain")), {"dev": str(noise), "language": language}
-    before = problem(family, tmp_path, models, domain).inputs()
+    before = loaded(family, tmp_path, models, domain).inputs()
     edit_json(tmp_path / "a" / GENERATION, language="french")
-    assert (problem(family, tmp_path, models, domain).inputs() == before) == is_same
+    assert (loaded(family, tmp_path, models, domain).inputs() == before) == is_same

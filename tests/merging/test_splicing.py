@@ -12,7 +12,7 @@ from transformers import WhisperForConditionalGeneration
 
 import evomerge
 from evomerge import InputError
-from evomerge.merging.matching import best_path, proportional
+from evomerge.merging.alignment.layer_matching import best_path, proportional
 from tiny import edit_json, merge_anyway, merge_tensors, save_clips, save_whisper, stock_transcripts, weights
 
 

@@ -10,7 +10,7 @@ from ctc_models import LETTERS, make, noises, save, save_spoken, shaken, stock_t
 
 import evomerge
 from evomerge import InputError
-from evomerge.searching.problem import Problem
+from evomerge.study.loaded import LoadedStudy
 from tiny import Listener, edit_json, save_clips, weights
 
 REORDERED = [*LETTERS[:5], *LETTERS[:4:-1]]
@@ -72,9 +72,9 @@ def test_a_checkpoint_is_scored_with_the_vocabulary_above_it_and_a_resume_checks
     save(make("wav2vec2"), tmp_path / "base")
     study = {"base_model": "base", "models": {"a": str(save(tuned(1), tmp_path / "a")), "b": str(b)}}
     (tmp_path / "study.yaml").write_text(json.dumps(study | {"domains": {"calls": {"dev": "b.jsonl"}}}))
-    before = Problem(tmp_path / "study.yaml", {}).inputs()
+    before = LoadedStudy(tmp_path / "study.yaml", {}).inputs()
     edit_json(tmp_path / "b" / "vocab.json", a=REORDERED.index("b"), b=REORDERED.index("a"))
-    assert Problem(tmp_path / "study.yaml", {}).inputs() != before
+    assert LoadedStudy(tmp_path / "study.yaml", {}).inputs() != before
 
 
 @pytest.mark.parametrize("keys", [{}, {"tokenizer_source": "union"}, {"base_model": "base"}])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from evomerge import InputError, Recipe
-from evomerge.merging.rules import general
-from evomerge.searching.space import Continuous, SpaceOptions
+from evomerge.recipes.rules import general
+from evomerge.study.space import Continuous, SpaceOptions
 from evomerge_search_spaces.layer_curves import LayerCurvesSpace
 from evomerge_search_spaces.per_module import PerModuleSpace
 

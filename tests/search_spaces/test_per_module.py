@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evomerge
-from evomerge.searching.space import Continuous, SpaceOptions
+from evomerge.study.space import Continuous, SpaceOptions
 from evomerge_search_spaces.layer_curves import LayerCurvesSpace
 from evomerge_search_spaces.per_module import PerModuleSpace
 

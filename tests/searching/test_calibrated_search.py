@@ -130,7 +130,7 @@ def test_a_run_with_another_seed_finds_statistics_baselines_and_the_pace_in_the_
     run, first = finished
     study = edited(run.parent / "study.yaml", tmp_path, "sample: 4", "sample: 4, refit: false")
     shutil.copytree(run.parent, tmp_path, ignore=shutil.ignore_patterns("run", "study.yaml"), dirs_exist_ok=True)
-    monkeypatch.setattr("evomerge.searching.pool.running_ray", lambda _: pytest.fail("work was done twice"))
+    monkeypatch.setattr("evomerge.workers.cluster.ray_pool.running_ray", lambda _: pytest.fail("work was done twice"))
     seen = []
     second = evomerge.search(study, tmp_path / "run", trials=1, seed=5, on_progress=seen.append)
     assert seen[-1].final_seconds is not None

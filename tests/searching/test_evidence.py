@@ -5,22 +5,24 @@ from types import SimpleNamespace
 import pytest
 
 from evomerge.evaluation.evaluator import Transcript
-from evomerge.searching.problem import Candidate, Problem
-from evomerge.searching.racing import Race, is_faithful
-from evomerge.searching.results import Results
-from evomerge.searching.samples import Selection
-from evomerge.searching.standings import Standings
+from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.proxies import is_faithful
+from evomerge.scoring.results import Results
+from evomerge.scoring.subsets import Subset
+from evomerge.searching.leaderboard import Leaderboard
+from evomerge.searching.race import Race
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
+from evomerge.study.loaded import LoadedStudy
 from tiny import save_clips
 
 SIZE, WORDS = 16, 10
-SAMPLES = [Selection("dev", {"main": list(range(n)), "guard": list(range(n))}) for n in (4, 8, SIZE)]
+SAMPLES = [Subset("dev", {"main": list(range(n)), "guard": list(range(n))}) for n in (4, 8, SIZE)]
 SHORTCUT = SimpleNamespace(name="quick")
 
 
 @pytest.fixture(scope="module")
-def problem(family, tmp_path_factory):
+def loaded(family, tmp_path_factory):
     folder = tmp_path_factory.mktemp("evidence")
     save_clips(folder / "dev.jsonl", ["yes " * WORDS] * SIZE)
     (folder / "study.yaml").write_text(f"""\
@@ -30,32 +32,32 @@ domains:
   main: {{dev: dev.jsonl}}
   guard: {{dev: dev.jsonl, weight: 0, max_regression: 0.01}}
 """)
-    return Problem(folder / "study.yaml", {})
+    return LoadedStudy(folder / "study.yaml", {})
 
 
 @pytest.fixture
-def results(problem, tmp_path):
-    return Results(problem, RunFolder(tmp_path), Cache())
+def results(loaded, tmp_path):
+    return Results(loaded, RunFolder(tmp_path), Cache())
 
 
 @pytest.fixture
 def model(results):
-    def with_errors(name, main, guard=(0,) * SIZE, shortcut=None):
+    def with_errors(name, main, guard=(0,) * SIZE, proxy=None):
         candidate = Candidate(name, None, name)
         heard = {
             (domain, index): Transcript("no " * wrong + "yes " * (WORDS - wrong), ())
             for domain, errors in {"main": main, "guard": guard}.items()
             for index, wrong in enumerate(errors)
         }
-        results.add(candidate, "dev", shortcut, heard.items())
+        results.add(candidate, "dev", proxy, heard.items())
         return candidate
 
     return with_errors
 
 
 @pytest.fixture
-def race(problem, results, model):
-    return Race(results, problem.objective, {"guard": 0}, model("incumbent", [3] * SIZE), SAMPLES, None, 0.25)
+def race(loaded, results, model):
+    return Race(results, loaded.objective, {"guard": 0}, model("incumbent", [3] * SIZE), SAMPLES, None, 0.25)
 
 
 def test_a_loser_stops_at_the_first_sample_and_still_has_a_value(race, model):
@@ -88,9 +90,9 @@ def test_no_gain_makes_up_for_a_broken_guard(race, model):
     ],
     ids=["three utterances", "one lucky utterance", "four utterances", "a broken guard"],
 )
-def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, problem, results, model):
+def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, loaded, results, model):
     base = model("base", [9] * SIZE)
-    standings = Standings(results, problem.objective, base, starts=5)
+    standings = Leaderboard(results, loaded.objective, base, starts=5)
     standings.admit(None, base)
     standings.admit(0, model("start", [5] * SIZE))
     standings.admit(7, model("later", errors, [guard] * SIZE))
@@ -100,16 +102,16 @@ def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, pr
 @pytest.mark.parametrize(("heard", "faithful"), [([1, 2, 1, 2], True), ([5] * 4, False), ([9, 0, 9, 0], False)])
 def test_a_shortcut_that_erases_or_drowns_a_difference_is_unfaithful(heard, faithful, results, model):
     pair = model("tuned", [1] * 4), model("base", [5] * 4)
-    model("tuned", heard, shortcut=SHORTCUT)
-    model("base", [5] * 4, shortcut=SHORTCUT)
+    model("tuned", heard, proxy=SHORTCUT)
+    model("base", [5] * 4, proxy=SHORTCUT)
     assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful
 
 
 def test_beside_a_beam_search_a_shortcut_need_only_match_greedy_decoding(results, model):
     pair, greedy = (model("tuned", [1] * 4), model("base", [2] * 4)), SimpleNamespace(name="greedy")
     for way in (greedy, SHORTCUT):
-        model("tuned", [4, 1, 4, 1], shortcut=way)
-        model("base", [2, 6, 2, 6], shortcut=way)
+        model("tuned", [4, 1, 4, 1], proxy=way)
+        model("base", [2, 6, 2, 6], proxy=way)
     assert not is_faithful(results, *pair, SAMPLES[0], SHORTCUT)
     assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT, greedy)
 
@@ -117,6 +119,6 @@ def test_beside_a_beam_search_a_shortcut_need_only_match_greedy_decoding(results
 @pytest.mark.parametrize(("base_heard", "faithful"), [([9, 1, 9, 1], True), ([1] * 4, False)])
 def test_a_base_may_waver_under_a_shortcut_if_the_difference_survives(base_heard, faithful, results, model):
     pair = model("tuned", [1] * 4), model("base", [5] * 4)
-    model("tuned", [1] * 4, shortcut=SHORTCUT)
-    model("base", base_heard, shortcut=SHORTCUT)
+    model("tuned", [1] * 4, proxy=SHORTCUT)
+    model("base", base_heard, proxy=SHORTCUT)
     assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful

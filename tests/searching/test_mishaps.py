@@ -7,7 +7,7 @@ import pytest
 
 import evomerge
 from evomerge import InputError, RunError
-from evomerge.searching.ray_start import running_ray
+from evomerge.workers.cluster.ray_start import running_ray
 from experiments.faults.outcome import Outcome
 from tones import save_tones
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evomerge.searching.breeder import Breeder
+from evomerge.searching.leaderboard import Finalist, pareto_front
 from evomerge.searching.pareto import best_spread, clearance, dominates, fronts
-from evomerge.searching.space import Continuous
-from evomerge.searching.standings import Finalist, pareto_front
+from evomerge.searching.samplers.nsga2 import Nsga2Sampler
+from evomerge.study.space import Continuous
 
 VECTORS = st.lists(st.tuples(*[st.integers(0, 4)] * 3), min_size=1, max_size=12)
 
@@ -49,14 +49,14 @@ def test_breeding_comes_far_nearer_to_the_front_than_random_draws(seed):
     def values(point):
         return list(np.square(np.array(list(point.values())) - ends).sum(axis=1))
 
-    def shortfall(points):
+    def residual(points):
         """From the best that each of three trade-offs allows."""
         shares = np.array([[0.2, 0.8], [0.5, 0.5], [0.8, 0.2]])
         return ((shares @ np.array(list(map(values, points))).T).min(axis=1) - 1.8 * shares.prod(axis=1)).mean()
 
-    breeder, bred = Breeder(seed), [{d.name: 0.5 for d in dimensions}]
+    breeder, bred = Nsga2Sampler(seed), [{d.name: 0.5 for d in dimensions}]
     for _ in range(13):
         breeder.tell([(point, values(point)) for point in bred[-8:]])
         bred += breeder.ask(dimensions)
     drawn = [dict(enumerate(row)) for row in np.random.default_rng(seed).random((len(bred), 10))]
-    assert shortfall(bred) < 0.6 * shortfall(drawn)
+    assert residual(bred) < 0.6 * residual(drawn)

@@ -9,8 +9,8 @@ import evomerge
 from evomerge import InputError
 from evomerge.files import hash_file
 from evomerge.searching.pareto import dominates
-from evomerge.searching.problem import Problem
 from evomerge.searching.trials import TrialLog
+from evomerge.study.loaded import LoadedStudy
 from sleepy import sleepy
 
 GROUPS = {"target": ["d0", "d1"], "retained": {"domains": ["d2", "d3"], "max_regression": 0.0}}
@@ -91,11 +91,11 @@ def test_a_recipe_to_start_from_may_name_only_the_models_of_the_study(study):
     file = study("own", models={"a": "0.safetensors", "b": "1.safetensors"}, search={"start_from": "mine.yaml"})
     recipe = "merge_method: slerp\nbase_model: 0.safetensors\nmodels: [0.safetensors, {}]\nparameters: {{t: 0.3}}"
     (file.parent / "mine.yaml").write_text(recipe.format("1.safetensors"))
-    [own] = [start.recipe for start in Problem(file, {}).starts if start.recipe]
+    [own] = [start.recipe for start in LoadedStudy(file, {}).starts if start.recipe]
     assert own.blocks()[None].sources == ("a", "b")
     (file.parent / "mine.yaml").write_text(recipe.format("2.safetensors"))
     with pytest.raises(InputError, match=r"2\.safetensors is none of the study's models"):
-        Problem(file, {})
+        LoadedStudy(file, {})
 
 
 @pytest.mark.parametrize("free", ["decoder/lambda: [0.7, 0.9]", "decoder/method: [linear, task_arithmetic]"])
@@ -122,11 +122,11 @@ def test_a_space_with_one_free_dimension_is_searched(free, study, tmp_path):
 )
 def test_a_mistake_is_named(changes, message, study):
     with pytest.raises(InputError, match=message):
-        Problem(study("wrong", **changes), {})
+        LoadedStudy(study("wrong", **changes), {})
 
 
 def test_a_domain_with_only_a_test_set_can_be_neither_an_objective_nor_in_a_group(study):
     domains = study.domains | {"unseen": {"test": "test-1.jsonl", "language": "1"}}
     for changes in ({"search": {"objectives": ["d0", "unseen"]}}, {"groups": {"all": ["d0", "unseen"]}}):
         with pytest.raises(InputError, match="test sets never steer a search"):
-            Problem(study("wrong", domains=domains, **changes), {})
+            LoadedStudy(study("wrong", domains=domains, **changes), {})

@@ -195,7 +195,7 @@ def test_a_download_that_was_cut_short_is_named(name, file, cause, tmp_path):
 
 
 def test_a_parquet_row_group_too_large_for_memory_is_read_in_any_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("evomerge.speech.parquet._LARGE_GROUP_BYTES", 0)
+    monkeypatch.setattr("evomerge.speech.readers.parquet._LARGE_GROUP_BYTES", 0)
     clips = make_clips(["a"] * 40)
     rows = [{"voice": encoded(clip.samples), "text": clip.text} for clip in clips]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "one.parquet")

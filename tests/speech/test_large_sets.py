@@ -9,13 +9,13 @@ from speech.corpora import encoded, make_clips, write
 
 from evomerge import InputError
 from evomerge.evaluation.evaluator import Transcript
-from evomerge.searching.problem import Problem
-from evomerge.searching.results import Results
+from evomerge.scoring.results import Results
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
 from evomerge.speech.overlap import shared
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
+from evomerge.study.loaded import LoadedStudy
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +35,14 @@ def skimmed(source):
 
 def open_study(family, folder, domain):
     lines = [f"base_model: {family}/base", f"models: {{a: {family}/a, b: {family}/b}}", f"domains: {{fr: {domain}}}"]
-    return Problem(write(folder / "study.yaml", lines), {})
+    return LoadedStudy(write(folder / "study.yaml", lines), {})
 
 
 def test_a_study_decodes_only_the_first_clips_and_still_finds_every_missing_file(family, tmp_path, caplog):
     corpora.nemo(dev := numbered(6), tmp_path / "dev")
     domain = "{dev: dev/dev.json}"
-    problem = open_study(family, tmp_path, domain)
-    assert list(problem.data["dev"]["fr"].clips.sounds) == [0, 1]
+    loaded = open_study(family, tmp_path, domain)
+    assert list(loaded.data["dev"]["fr"].clips.sounds) == [0, 1]
     assert "Only the first clips of fr dev have been decoded" in caplog.text
     write(tmp_path / "dev" / f"{dev[1].id}.wav", b"not audio")
     write(tmp_path / "dev" / f"{dev[4].id}.wav", b"")
@@ -55,8 +55,8 @@ def test_a_moved_set_keeps_its_transcripts_and_a_changed_clip_never_does(family,
     corpora.nemo(clips := numbered(6), tmp_path / "here")
 
     def opened(folder, run):
-        problem = open_study(family, tmp_path, f"{{data: {tmp_path / folder}/dev.json, test_share: 0.2}}")
-        return problem, problem.baselines["base"], Results(problem, RunFolder(tmp_path / run), Cache())
+        loaded = open_study(family, tmp_path, f"{{data: {tmp_path / folder}/dev.json, test_share: 0.2}}")
+        return loaded, loaded.baselines["base"], Results(loaded, RunFolder(tmp_path / run), Cache())
 
     first, base, results = opened("here", "run")
     results.add(base, "dev", None, [(key, Transcript("heard", (1,))) for key in results.dev.keys])

@@ -8,7 +8,7 @@ from speech.corpora import make_clips, write
 
 import evomerge
 from evomerge import InputError
-from evomerge.searching.problem import Problem
+from evomerge.study.loaded import LoadedStudy
 from tiny import record, weights
 
 
@@ -26,14 +26,14 @@ def regmean(family, calibration):
 def test_one_set_is_split_by_speaker_and_a_saved_recipe_calibrates_on_its_dev_part(family, tmp_path, monkeypatch):
     source = corpora.named_columns(make_clips(["a b"] * 12), tmp_path / "data") | {"path": "data/list.dat", "seed": 4}
     domain = json.dumps({"data": source, "test_share": 0.3, "language": "fr", "max_regression": 0.1})
-    problem = Problem(save_study(family, tmp_path, domain), {})
-    dev, test = (sets["fr"].utterances for sets in problem.listed.values())
+    loaded = LoadedStudy(save_study(family, tmp_path, domain), {})
+    dev, test = (sets["fr"].utterances for sets in loaded.listed.values())
     assert (len(dev), len(test)) == (8, 4)
     assert not {one.speaker for one in dev} & {one.speaker for one in test}
 
-    calibration = problem.calibrator._given["fr"].model_dump(exclude_none=True)
+    calibration = loaded.calibrator._given["fr"].model_dump(exclude_none=True)
     evomerge.Recipe.parse(regmean(family, calibration)).save(tmp_path / "split.yaml")
-    heard = {one.audio.name for one in dev} - {one.audio.name for one in problem.data["dev"]["fr"].utterances}
+    heard = {one.audio.name for one in dev} - {one.audio.name for one in loaded.data["dev"]["fr"].utterances}
     assert len(heard) == 4
     corpora.save_audio([clip for clip in make_clips(["a b"] * 12) if clip.id in heard], tmp_path / "bare")
     monkeypatch.chdir(family)
@@ -50,7 +50,7 @@ def test_calibration_audio_that_is_a_test_set_in_another_format_is_refused(famil
     corpora.parquet(test := make_clips(seed=1), tmp_path / "test")
     corpora.save_audio(test[1:], tmp_path / "bare")
     with pytest.raises(InputError, match=r"models\.fr\.calibration: 3 of its clips are in a test set"):
-        Problem(save_study(family, tmp_path, "{dev: dev/dev.json, test: test}", ", calibration: bare"), {})
+        LoadedStudy(save_study(family, tmp_path, "{dev: dev/dev.json, test: test}", ", calibration: bare"), {})
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_calibration_audio_that_is_a_test_set_in_another_format_is_refused(famil
 )
 def test_a_domains_data_is_checked(domain, cause, family, tmp_path):
     with pytest.raises(InputError, match=cause):
-        Problem(save_study(family, tmp_path, domain), {})
+        LoadedStudy(save_study(family, tmp_path, domain), {})
 
 
 def test_merge_hears_its_clips_from_any_source(family, tmp_path, cli):

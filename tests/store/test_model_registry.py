@@ -17,7 +17,7 @@ from evomerge.api.models import remove_model
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.names import names_path
 from evomerge.checkpoints.sources import locate
-from evomerge.searching.problem import Problem
+from evomerge.study.loaded import LoadedStudy
 from tiny import DEMO, WHISPER, edit_json, save_clips, weights, whisper_files
 
 
@@ -58,10 +58,10 @@ def test_a_study_takes_names_and_records_what_they_stand_for(family, study, tmp_
     evomerge.add_model("second", evomerge.save_task_vector(family / "b", "b.safetensors", base="start"))
     text = study.read_text().replace(f"{family}/base", "start").replace(f"{family}/a", "first")
     (tmp_path / "study.yaml").write_text(text.replace(f"{family}/b", "second"))
-    problem = Problem(tmp_path / "study.yaml", {}, "cpu")
-    assert problem.references == {"base": f"{family}/base", "a": f"{family}/a", "b": f"{tmp_path}/b.safetensors"}
+    loaded = LoadedStudy(tmp_path / "study.yaml", {}, "cpu")
+    assert loaded.references == {"base": f"{family}/base", "a": f"{family}/a", "b": f"{tmp_path}/b.safetensors"}
     expected = weights(family / "b")
-    torch.testing.assert_close({name: problem.checkpoints["b"].read(name) for name in expected}, expected)
+    torch.testing.assert_close({name: loaded.checkpoints["b"].read(name) for name in expected}, expected)
 
 
 def test_evaluate_takes_names_on_both_sides_of_a_plus(family, tmp_path):
@@ -112,7 +112,7 @@ def flip_a_bit_and_keep_the_date(folder):
 
 
 @pytest.mark.parametrize(
-    ("change", "problem"),
+    ("change", "loaded"),
     [
         (flip_a_bit_and_keep_the_date, "model.safetensors has changed"),
         (
@@ -123,14 +123,14 @@ def flip_a_bit_and_keep_the_date(folder):
         (lambda folder: shutil.copy(DEMO / "experts/radio/adapter_config.json", folder), "adapter_config.json is new"),
     ],
 )
-def test_a_model_whose_files_differ_is_reported_and_refused(family, tmp_path, cli, change, problem):
+def test_a_model_whose_files_differ_is_reported_and_refused(family, tmp_path, cli, change, loaded):
     folder = shutil.copytree(family / "a", tmp_path / "copy")
     evomerge.add_model("expert", folder)
     change(folder)
-    with pytest.raises(InputError, match=f"'expert' is no longer the same: .*{problem}"):
+    with pytest.raises(InputError, match=f"'expert' is no longer the same: .*{loaded}"):
         evomerge.merge(soup("expert"), "out")
-    assert problem in cli("models", "list")[1]
-    assert problem in cli("models", "show", "expert")[1]
+    assert loaded in cli("models", "list")[1]
+    assert loaded in cli("models", "show", "expert")[1]
 
 
 def test_a_fresh_copy_of_the_same_files_is_the_same_model(family, tmp_path):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import evomerge
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.threads import fixed_order
@@ -197,6 +197,6 @@ def test_an_average_of_one_fine_tune_with_itself_is_that_fine_tune(method, tmp_p
 
 
 def test_every_method_is_documented_with_its_parameters():
-    page = (ROOT / "docs" / "methods.md").read_text()
+    page = (ROOT / "docs" / "reference/methods.md").read_text()
     for method in (one for one in evomerge.methods() if one.name != "median"):
         assert all(f"`{name}`" in page for name in [method.name, *(p.name for p in method.parameters)]), method.name

@@ -5,7 +5,7 @@ import evomerge
 from evomerge import InputError, RunError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
-from evomerge.searching.problem import Problem
+from evomerge.study.loaded import LoadedStudy
 from tiny import ROOT, edited, merge_tensors, record, same_files
 
 MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
@@ -29,7 +29,7 @@ def median(folder):
 
 
 def test_the_manuals_example_is_the_one_that_is_tested():
-    assert MEDIAN.partition("\n\n")[2] in (ROOT / "docs" / "methods.md").read_text()
+    assert MEDIAN.partition("\n\n")[2] in (ROOT / "docs" / "reference/methods.md").read_text()
 
 
 def test_a_file_loads_reloads_and_unloads(file, tmp_path):
@@ -115,9 +115,9 @@ def test_a_plugin_does_not_get_what_another_method_remembers_under_its_key(file,
 def test_a_resume_would_notice_an_edit_to_a_method_that_only_a_starting_recipe_has(file, study, tmp_path):
     (tmp_path / "own.yaml").write_text("{merge_method: median, base_model: base, models: [a, b]}")
     study = edited(study, tmp_path, "search: {", "plugins: my_median.py\nsearch: {start_from: own.yaml, ")
-    before = Problem(study, {}).inputs()
+    before = LoadedStudy(study, {}).inputs()
     file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
-    after = Problem(study, {}).inputs()
+    after = LoadedStudy(study, {}).inputs()
     assert [key for key in after if after[key] != before[key]] == ["the code of the method median"]
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import evomerge
+from evomerge.calibration.statistics import Statistics, write_statistics
 from evomerge.checkpoints.loader import ModelLoader
-from evomerge.checkpoints.statistics import Statistics, write_statistics
 from evomerge.merging.engine import MergeEngine
-from evomerge.merging.recipe import Recipe
+from evomerge.recipes.recipe import Recipe
 from tiny import weights
 
 OUT, IN = 5, 8

@@ -1,0 +1,1 @@
+"""A recipe on disk becomes a model folder, validated and with its provenance."""

@@ -1,0 +1,161 @@
+"""Building recipes whose models and calibration lie in files."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from evomerge.calibration.audio import CalibrationSet, calibrate, check_statistics, other_origin, recorded
+from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.protocols import SupportsRefit
+from evomerge.calibration.refit import TeacherData, cache_key, refit
+from evomerge.calibration.settings import Calibration, Refit
+from evomerge.calibration.statistics import Statistics
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.errors import InputError
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
+from evomerge.merging.engine import MergeEngine
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.recipes.lint import doubts
+from evomerge.recipes.recipe import Recipe
+from evomerge.store.cache import Cache
+
+_log = logging.getLogger("evomerge")
+
+
+def identity_note(models: list[str]) -> str:
+    return (
+        f"No calibration audio for {', '.join(models)}: regmean uses identity statistics there, and merges less well. "
+        "To mend that, add `calibration: MANIFEST` to each model's entry. It needs no transcripts."
+    )
+
+
+def _check_models(recipe: Recipe, load: ModelLoader) -> None:
+    for name, fingerprint in recipe.pins.models.items() if recipe.pins else ():
+        if load(name).fingerprint != fingerprint.lower():
+            raise InputError(
+                f"{name} has other weights than the recipe's `pins` record, so this would be another model. "
+                "Restore it, or remove `pins` to merge it as it is now."
+            )
+
+
+class FileMerge:
+    def __init__(self, recipe: Recipe, load: ModelLoader, device: str, trusts_files: bool = False) -> None:
+        """Checks a located recipe, short of calibrating.
+
+        With `trusts_files`, stored statistics and corrections are not compared with the audio that it names.
+        """
+        self._trusts_files = trusts_files
+        self._recipe, self._load, self._device = recipe, load, device
+        self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
+        _check_models(recipe, load)
+        unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
+        planned = self._engine.build(unfitted.recalibrated(lambda *_: None))
+        self.inputs, self.doubts = planned.files, doubts(recipe, load)
+        self._sets: dict[str, CalibrationSet] = {}
+        recipe.recalibrated(self._open_audio)
+        if recipe.refit and not recipe.refit.corrections:
+            if not isinstance(self._evaluator, SupportsRefit):
+                raise InputError("this kind of model cannot be refitted. Remove `refit`.")
+            self._lessons = [CalibrationSet(teacher.calibration, self._evaluator) for teacher in recipe.refit.teachers]
+        elif recipe.refit:
+            self._check_corrections(recipe.refit)
+
+    @contextmanager
+    def built(self) -> Iterator[tuple[MergedCheckpoint, Recipe]]:
+        """The merge, and its recipe with its files pinned. Those just computed last as long as the block."""
+        blocks = [block for block in self._recipe.blocks().values() if block.strategy.calibrated]
+        if bare := [m for block in blocks for m, c in zip(block.models, block.calibrations, strict=True) if not c]:
+            _log.warning(identity_note(list(dict.fromkeys(bare))))
+        for note in self.doubts:
+            _log.warning(note)
+        with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
+            recipe = self._recipe.recalibrated(lambda model, given, _: self._stored(model, given, Path(scratch)))
+            recipe = recipe.with_refit(recipe.refit and self._corrected(recipe, recipe.refit, Path(scratch)))
+            yield self._engine.build(recipe), recipe
+
+    def unrefitted(self, pinned: Recipe) -> MergedCheckpoint:
+        """For the recipe that `built` gives."""
+        return self._engine.build(pinned.with_refit(None))
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return open_evaluator(self._load(self._recipe.reference_model()), EvaluatorOptions(), self._device)
+
+    def _open_audio(self, model: str, calibration: Calibration, _: object) -> Calibration:
+        key = calibration.model_dump_json()
+        if not calibration.statistics:
+            self._sets[key] = self._sets.get(key) or CalibrationSet(calibration, self._evaluator)
+            return calibration
+        if audio := self._sets.get(key) or self._audio_at_hand(calibration):
+            self._sets[key] = audio
+        stored = self._engine.statistics(calibration.statistics)
+        stored.check({name: info.shape for name, info in self._load(model).tensors.items()})
+        check_statistics(stored, calibration.sha256, model, self._load(model), audio)
+        return calibration
+
+    def _audio_at_hand(self, calibration: Calibration) -> CalibrationSet | None:
+        """A stored file serves without its audio, and for a model that cannot be calibrated here."""
+        if calibration.audio and not self._trusts_files:
+            try:
+                return CalibrationSet(calibration, self._evaluator)
+            except InputError as error:
+                _log.warning(f"A stored file is used without being compared with the audio beside it: {error}")
+        return None
+
+    def _check_corrections(self, given: Refit) -> None:
+        stored = Corrections(Path(str(given.corrections)))
+        if not stored.origin:
+            return
+        sets = [self._audio_at_hand(teacher.calibration) for teacher in given.teachers]
+        heard = [clip for audio in sets if audio for clip in audio.heard]
+        if heard != list(stored.origin.clips) if all(sets) else not set(heard) <= set(stored.origin.clips):
+            raise InputError(
+                f"{stored.path} was computed from other audio than the refit's teachers name. "
+                "To refit on theirs, remove `corrections` and `sha256` from `refit`."
+            )
+
+    def _stored(self, model: str, calibration: Calibration, scratch: Path) -> Calibration:
+        audio = self._sets.get(calibration.model_dump_json())
+        if calibration.statistics:
+            statistics = self._engine.statistics(calibration.statistics)
+            if audio and not statistics.origin and not statistics.resembles(self._computed(model, audio, scratch)):
+                raise other_origin(statistics, f"another model or other audio than those of {model}")
+        else:
+            assert audio
+            statistics = self._computed(model, audio, scratch)
+            check_statistics(statistics, calibration.sha256, model, self._load(model), audio)
+        return calibration.model_copy(update={"statistics": str(statistics.path), "sha256": statistics.digest})
+
+    def _computed(self, name: str, audio: CalibrationSet, scratch: Path) -> Statistics:
+        model, cache = self._load(name), Cache()
+        key = recorded(audio.key(model, self._device))
+        path = scratch / f"{key}.safetensors"
+        if not (path.exists() or cache.fetch(key, path)):
+            calibrate(model, self._evaluator, audio.prepare(), audio.origin(model), path)
+            cache.keep(key, path)
+        return self._engine.statistics(str(path))
+
+    def _corrected(self, recipe: Recipe, given: Refit, scratch: Path) -> Refit:
+        path = Path(given.corrections or scratch / "corrections.safetensors")
+        if not given.corrections:
+            merge, cache = self._engine.build(recipe), Cache()
+            key = cache_key(merge, self._lessons, self._device)
+            if not cache.fetch(recorded(key), path):
+                pairs = zip(given.teachers, self._lessons, strict=True)
+                lessons = [
+                    TeacherData(self._load(teacher.model), clips.prepare(), clips.heard) for teacher, clips in pairs
+                ]
+                refit(given, merge, lessons, self._evaluator, torch.get_num_threads(), path)
+                cache.keep(recorded(key), path)
+        corrections = Corrections(path)
+        if not corrections.fits_pin(given.sha256):
+            raise InputError(
+                "the refit's corrections are not those that its `sha256` pins. The recipe, a model, the audio, the "
+                "hardware or a library has changed. Name the original file as `corrections`, or remove `sha256`."
+            )
+        return given.model_copy(update={"corrections": str(path), "sha256": corrections.digest})

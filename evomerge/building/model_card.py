@@ -1,0 +1,83 @@
+"""The model card of a merge: the Hugging Face Hub's front matter, the parents, the scores if any, and the recipe."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from evomerge.building.provenance import public_names, public_recipe
+from evomerge.checkpoints.sources import split_adapter
+from evomerge.config.documents import format_yaml
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.printing import printable
+from evomerge.recipes.recipe import Recipe
+
+TASK = "automatic-speech-recognition"
+_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.*)?")
+
+
+@dataclass(frozen=True)
+class Scores:
+    paragraphs: Sequence[str]
+    """In Markdown."""
+
+    on_test: Sequence[EvalResult] = ()
+    languages: Sequence[str] = ()
+
+
+def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = None) -> str:
+    """The recipe's paths are absolute, so what else names a model is a hub id."""
+    models = list(public_names(recipe).values())
+    parts = [part for model in models for part in split_adapter(model) or [model]]
+    # The Hub refuses a card that names anything but its own repositories.
+    repositories = list(dict.fromkeys(match[1] for part in parts if (match := _REPOSITORY.fullmatch(part))))
+    architectures = str(merge.config.get("architectures", ""))
+    recognises_speech = (
+        scores or merge.espnet or merge.config.get("model_type") == "whisper" or "ForCTC" in architectures
+    )
+    front_matter = ModelCardData(
+        library_name="espnet" if merge.espnet else "transformers" if architectures else None,
+        pipeline_tag=TASK if recognises_speech else None,
+        language=list(scores.languages) or None if scores else None,
+        tags=["merge", "evomerge"],
+        base_model=repositories or None,
+        base_model_relation="merge" if repositories else None,
+        model_name="Merged model" if scores and scores.on_test else None,
+        eval_results=list(scores.on_test) or None if scores else None,
+    )
+    paragraphs = [
+        f"---\n{front_matter.to_yaml()}\n---",
+        "# Merged model",
+        "Made with evomerge from the weights of these models, whose licences apply:",
+        "\n".join(f"- {literal(model)}" for model in models),
+        *(["## Scores", *scores.paragraphs] if scores else []),
+        "## Recipe",
+        f"It was built on the device {literal(merge.device)}.",
+        "`evomerge merge RECIPE OUT` builds it, once the names of local models and audio are replaced by their paths. "
+        "`evomerge.json` has the parents' hashes and the libraries' versions.",
+        yaml_block(public_recipe(recipe).content()),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def literal(text: str) -> str:
+    """A code span, in which nothing is markup, a link or a formula."""
+    text = printable(" ".join(text.split()))
+    fence, gap = _fence(text, 1), " " * ("`" in text or not text)
+    return f"{fence}{gap}{text}{gap}{fence}"
+
+
+def yaml_block(content: object) -> str:
+    fence = _fence(text := format_yaml(content), 3)
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """All columns but the first are aligned to the right."""
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

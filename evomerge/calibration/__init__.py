@@ -1,0 +1,1 @@
+"""What is fitted to audio: each model's statistics, and the refit of a merge."""

@@ -1,0 +1,39 @@
+"""The file in which a refit keeps what it adds to a merge's weights."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from evomerge.calibration.fitted import FittedFile, Origin, write_fitted
+from evomerge.errors import InputError
+
+_FORMAT = 1
+_NO_WEIGHTS = ("format", "recipe")
+
+
+class Corrections(FittedFile):
+    @cached_property
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self._file.tensors.items() if name not in _NO_WEIGHTS}
+
+    def check(self, recipe: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """That they were computed for the refit with this key, on a model with these tensors."""
+        stored = self._file.tensors if self.path.suffix.lower() == ".safetensors" else {}
+        if not all(name in stored for name in _NO_WEIGHTS) or stored["format"].tolist() != _FORMAT:
+            raise InputError(
+                f"{self.path}: not a refit's corrections, or from a newer evomerge. Name the search's file."
+            )
+        fitting = all(tensor.shape == shapes.get(name) for name, tensor in self.tensors.items())
+        if not fitting or stored["recipe"].tolist() != list(bytes.fromhex(recipe)):
+            raise InputError(
+                f"{self.path}: these corrections were computed for another recipe, or other models. "
+                "To refit this one, remove `corrections` and `sha256` from its `refit`."
+            )
+
+
+def write_corrections(tensors: Mapping[str, torch.Tensor], origin: Origin, path: Path) -> None:
+    """The origin's model is the key of the refit."""
+    key = torch.tensor(list(bytes.fromhex(origin.model)), dtype=torch.uint8)
+    write_fitted({**tensors, "format": torch.tensor(_FORMAT), "recipe": key}, origin, path)

@@ -1,0 +1,64 @@
+"""Safetensors files that were computed from audio, and record what from."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from evomerge.checkpoints.formats.weight_files import WeightFile, write_tensors
+from evomerge.errors import InputError
+from evomerge.files import hash_file
+
+_ORIGIN = "origin"
+_LENGTH_BYTES = 8
+
+
+class Origin(BaseModel):
+    model: str
+    """The fingerprint of the model that heard the audio."""
+
+    clips: Sequence[tuple[str, str | None]]
+    """The hash of each clip's samples, and its language."""
+
+
+class FittedFile:
+    """The file need not exist until it is first read."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = WeightFile(path)
+        self.path = path
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """None if the file does not record it."""
+        if self.path.is_dir() or _ORIGIN not in self._file.metadata:
+            return None
+        try:
+            return Origin.model_validate_json(self._file.metadata[_ORIGIN])
+        except ValidationError:
+            raise InputError(f"{self.path} is damaged, or from a newer evomerge. Restore it, or upgrade.") from None
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 that the file would have without its origin. So equal tensors have one hash, recorded or not."""
+        if not self.origin:
+            return self._file.digest
+        with self.path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            del entries["__metadata__"]
+            header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+            header += b" " * (-len(header) % _LENGTH_BYTES)
+            begun = hashlib.sha256(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+            return hashlib.file_digest(file, lambda: begun).hexdigest()
+
+    def fits_pin(self, sha256: str | None) -> bool:
+        """A pin may also be the plain hash of the file."""
+        return not sha256 or sha256.lower() == self.digest or sha256.lower() == hash_file(self.path)
+
+
+def write_fitted(tensors: dict[str, torch.Tensor], origin: Origin | None, path: Path) -> None:
+    write_tensors(tensors, path, {_ORIGIN: origin.model_dump_json()} if origin else None)

@@ -1,0 +1,45 @@
+"""What an evaluator offers for statistics and for the refit. Both are optional."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+
+Grams = Mapping[tuple[str, ...], Tensor]
+"""Σ xxᵀ over a layer's inputs x, by the names of the weights that receive them."""
+
+
+@runtime_checkable
+class SupportsStatistics(Protocol):
+    """An evaluator that can serve data-aware merge methods."""
+
+    def layer_inputs(self, prepared: Sequence[Any]) -> Grams:
+        """Of the loaded model's linear layers, while it hears these utterances and reads its own transcripts."""
+
+
+@dataclass(frozen=True)
+class LayerResidual:
+    """How far the linear layers that share an input are from a teacher's. Each row is scaled by how much it counts."""
+
+    inputs: Tensor
+    """(rows, in), in the merge."""
+
+    errors: Mapping[str, Tensor]
+    """By the name of the weight, as (rows, out): what should be added to the layer's outputs."""
+
+
+@runtime_checkable
+class SupportsRefit(Protocol):
+    """An evaluator that can serve a refit."""
+
+    def trace(
+        self, teacher: Checkpoint, prepared: Sequence[Any], corrections: Mapping[str, Tensor], catch_up: float
+    ) -> Iterator[LayerResidual]:
+        """Take the loaded model and a teacher through these utterances, stopping before each linear layer.
+
+        At each stop the caller may add to `corrections`, which count as added to the loaded weights. The errors
+        include the share `catch_up` of what earlier layers have left. Several traces may advance in threads at once.
+        """

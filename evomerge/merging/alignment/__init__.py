@@ -1,0 +1,1 @@
+"""Giving a recipe's models the same tokens, heads, depths and widths."""

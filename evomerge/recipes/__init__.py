@@ -1,0 +1,1 @@
+"""The recipe file: which models to merge, and how."""

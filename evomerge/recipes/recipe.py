@@ -1,0 +1,364 @@
+"""The recipe: which models to merge, by which method, in which sub-module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from evomerge.calibration.settings import Calibration, CalibrationEntry, Refit, Sha256
+from evomerge.checkpoints.layout import MODULE_NAMES
+from evomerge.checkpoints.references import Lora, Reference, as_entry
+from evomerge.checkpoints.sources import locate
+from evomerge.config.documents import ANY_CASE, Keys, Mistake, Section, blame, format_yaml, lower_keys, read_yaml
+from evomerge.config.schemas import Described, choice
+from evomerge.errors import suggest
+from evomerge.files import write_text
+from evomerge.limits import LAYERS
+from evomerge.recipes.blocks import Block, BlockKey, Level, make_block
+from evomerge.recipes.schema import method_meanings, parameters_schema
+from evomerge.recipes.tokenizer import KEYWORDS, Tokenizer
+from evomerge.strategies.registry import all_strategies, find_strategy
+
+_Dtype = Literal["float16", "bfloat16", "float32", "float64"]
+DtypeName = Annotated[
+    _Dtype,
+    BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
+    Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
+]
+MethodName = Annotated[str, Described(lambda: choice(method_meanings()))]
+
+_WHOLE_MODEL = "default"
+"""mergekit's name for the one module of a model that has no others."""
+
+
+def check_module_name(name: str, *keys: str | int) -> None:
+    if name not in MODULE_NAMES:
+        raise Mistake(f"unknown module '{name}'. {suggest(name, MODULE_NAMES)}", *keys)
+
+
+def _lower_parameters(written: object) -> object:
+    if not isinstance(written, Mapping) or lower_keys(written) == written:
+        return written
+    # A plug-in's own may have capitals.
+    return lower_keys(written, but={parameter.name for method in all_strategies() for parameter in method.parameters})
+
+
+_Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
+_ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*MODULE_NAMES, _WHOLE_MODEL])})]
+
+
+class ModelEntry(Section):
+    model: Reference
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For this model alone."""
+
+    calibration: CalibrationEntry | None = None
+    """Its own audio, or stored statistics, for regmean."""
+
+
+class _WrittenModel(ModelEntry, Lora):
+    pass
+
+
+_Model = Annotated[ModelEntry, BeforeValidator(as_entry, json_schema_input_type=str | _WrittenModel)]
+Models = Annotated[list[_Model], Field(min_length=1)]
+
+
+class SourceEntry(Section):
+    model: Reference
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
+    layer_range: list[int]
+    """[FIRST, END], such as [0, 4] for the layers 0 to 3."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For this source alone."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.layer_range) != 2 or not 0 <= self.layer_range[0] < self.layer_range[1] < 2**16:
+            raise Mistake(
+                f"write [FIRST, END], such as [0, 4] for the layers 0 to 3, not {self.layer_range}.", "layer_range"
+            )
+        return self
+
+    @property
+    def layers(self) -> range:
+        return range(*self.layer_range)
+
+
+class _WrittenSource(SourceEntry, Lora):
+    pass
+
+
+_Source = Annotated[SourceEntry, BeforeValidator(as_entry, json_schema_input_type=_WrittenSource)]
+
+
+class SliceEntry(Section):
+    sources: Annotated[list[_Source], Field(min_length=1)]
+    """The layers that are merged into this slice."""
+
+    base_model: Reference | None = None
+    """In place of the module's or the recipe's."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For all sources of this slice."""
+
+    residual_weight: float | None = None
+    """mergekit accepts it, and does nothing with it."""
+
+
+def _check_depth(slices: list[SliceEntry]) -> list[SliceEntry]:
+    if (depth := sum(len(piece.sources[0].layers) for piece in slices)) > LAYERS:
+        raise Mistake(f"they make {depth:,} layers, and the limit is {LAYERS:,}. Shorten them.")
+    return slices
+
+
+Slices = Annotated[list[SliceEntry], Field(min_length=1), AfterValidator(_check_depth)]
+
+
+class ModuleEntry(Section):
+    merge_method: MethodName | None = None
+    """In place of the recipe's."""
+
+    base_model: Reference | None = None
+    """In place of the recipe's."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For all models of this module."""
+
+    models: Models | None = None
+    """The models to merge in this module."""
+
+    slices: Slices | None = None
+    """Ranges of layers, in the order of the output."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.models is None) == (self.slices is None):
+            raise Mistake("a module needs either `models` or `slices`, and not both.")
+        return self
+
+
+class Pins(Section):
+    """What the bits of an exported model depend on, beside its recipe."""
+
+    models: dict[str, Sha256] = Field(default_factory=dict)
+    """The fingerprint of each model's weights. A model that has others is refused."""
+
+    device: Annotated[Literal["cpu", "cuda"], ANY_CASE] | None = None
+    """Where it was built, and is built again unless another device is asked for."""
+
+    scored: Sha256 | None = None
+    """The fingerprint of the merge that a search scored. That merge is written even if its weights look odd."""
+
+
+class Recipe(Section):
+    """Which models to merge, and how. Make one with `Recipe.load(path)` or `Recipe.parse(mapping)`."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {"chat_template": "Remove it: the template comes with the tokenizer."}
+
+    format: Literal[1, 2] = 2
+    """The version of this format. In 1, `restrain` is off, `linear` averages only the models that it lists, and an
+    adapter of one name of a tied weight changes both."""
+
+    merge_method: MethodName | None = None
+    """`evomerge methods` lists them."""
+
+    base_model: Reference | None = None
+    """The origin of task vectors, and slerp's first model."""
+
+    reference: Reference | None = None
+    """Supplies the configuration, the tokenizer and whatever is not merged. By default the base."""
+
+    dtype: DtypeName | None = None
+    """What the inputs are rounded to."""
+
+    out_dtype: DtypeName | None = None
+    """Of the result. By default `dtype`, else the widest that the inputs have."""
+
+    seed: int = 0
+    """For random masks."""
+
+    parameters: _Parameters = Field(default_factory=dict)
+    """For all models and modules."""
+
+    models: Models | None = None
+    """The models to merge whole."""
+
+    slices: Slices | None = None
+    """Ranges of layers, in the order of the output."""
+
+    modules: Annotated[dict[_ModuleName, ModuleEntry], Field(min_length=1), BeforeValidator(lower_keys)] | None = None
+    """A merge for each part of the model. The most specific entry wins."""
+
+    tokenizer: Tokenizer | None = None
+    """Aligns vocabularies by token."""
+
+    tokenizer_source: Reference | None = None
+    """Short for `tokenizer: {source: ...}`: union, base or a model."""
+
+    language: Annotated[str, Field(min_length=1)] | None = None
+    """That a Whisper's output forces, or `auto` for none. By default the one that all the parents force."""
+
+    match_layers: Annotated[Literal["proportional", "similarity"], ANY_CASE] | None = None
+    """How layers are paired in models of different depths."""
+
+    pad_widths: bool = False
+    """Whether narrower models are padded to the widest."""
+
+    refit: Refit | None = None
+    """Corrects the merge on its parents' audio."""
+
+    pins: Pins | None = None
+    """Written with an export, so that the recipe gives that model or none."""
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a file. Its relative paths are looked for in the working directory, then beside it."""
+        path = Path(path)
+        return cls.parse(read_yaml(path), path).located([Path.cwd(), path.parent], path)
+
+    def save(self, path: str | Path) -> None:
+        write_text(Path(path), format_yaml(self.content()))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if [self.models, self.slices, self.modules].count(None) != 2:
+            raise Mistake("a recipe needs one of `models`, `slices` and `modules`, and only one.")
+        if self.tokenizer and self.tokenizer_source:
+            raise Mistake("`tokenizer` says this already. Remove one of the two.", "tokenizer_source")
+        if self.merge_method:
+            find_strategy(self.merge_method, ("merge_method",))
+        blocks = self.blocks().values()
+        if self.refit or any(any(block.calibrations) for block in blocks):
+            # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.
+            for key in (key for key in self.reshaping if self.refit or key != "tokenizer_source"):
+                raise Mistake(f"calibration and `refit` need models of one shape, so they cannot go with `{key}`.")
+        return self
+
+    @property
+    def vocabulary(self) -> Tokenizer | None:
+        """Under either of its keys."""
+        return Tokenizer(source=self.tokenizer_source) if self.tokenizer_source else self.tokenizer
+
+    @property
+    def reshaping(self) -> list[str]:
+        """The keys by which it lets the output differ in shape from its models."""
+        keys = [key for key in ("match_layers", "pad_widths", "tokenizer", "tokenizer_source") if getattr(self, key)]
+        is_sliced = self.slices or any(module.slices for module in (self.modules or {}).values())
+        return [*keys, "slices"] if is_sliced else keys
+
+    def content(self) -> dict[str, Any]:
+        return {"format": self.format, **self.model_dump(exclude_defaults=True)}
+
+    def blocks(self) -> dict[BlockKey, Block]:
+        """What to do in each module, or in each of its slices. The module None is the whole model."""
+        parts: dict[str | None, tuple[Keys, ModuleEntry]] = {}
+        if not self.modules:
+            parts[None] = (), ModuleEntry(models=self.models, slices=self.slices)
+        for name, module in (self.modules or {}).items():
+            if name != _WHOLE_MODEL:
+                check_module_name(name, "modules", name)
+            if module.slices and name not in (_WHOLE_MODEL, "encoder", "decoder"):
+                raise Mistake(
+                    "slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices"
+                )
+            parts[None if name == _WHOLE_MODEL else name] = ("modules", name), module
+
+        strategies = {}
+        for part, (keys, module) in parts.items():
+            if not (method := module.merge_method or self.merge_method):
+                raise Mistake("`merge_method` is missing. `evomerge methods` lists them.", *keys)
+            strategies[part] = find_strategy(method, (*keys, "merge_method"))
+        top = Level((), self.parameters)
+        top.check_names(list(strategies.values()))
+
+        blocks: dict[BlockKey, Block] = {}
+        for part, (keys, module) in parts.items():
+            base, level = module.base_model or self.base_model, Level(keys, module.parameters)
+            if module.models:
+                entries = [
+                    (entry.model, Level((*keys, "models", index), entry.parameters, entry.calibration))
+                    for index, entry in enumerate(module.models)
+                ]
+                blocks[part] = make_block(strategies[part], part, base, entries, [level], top, self.format)
+            for number, piece in enumerate(module.slices or ()):
+                own = Level((*keys, "slices", number), piece.parameters)
+                entries = self._sources(piece, own.keys)
+                blocks[part, number] = make_block(
+                    strategies[part], part, piece.base_model or base, entries, [own, level], top, self.format
+                )
+        return blocks
+
+    def _sources(self, piece: SliceEntry, keys: Keys) -> list[tuple[str, Level]]:
+        if not self.match_layers and len({len(source.layers) for source in piece.sources}) > 1:
+            raise Mistake("their ranges differ in length. Make them equal, or add `match_layers`.", *keys, "sources")
+        return [
+            (source.model, Level((*keys, "sources", index), source.parameters, layers=source.layers))
+            for index, source in enumerate(piece.sources)
+        ]
+
+    def reference_model(self) -> str:
+        block = next(iter(self.blocks().values()))
+        return self.reference or self.base_model or block.base or block.models[0]
+
+    def with_refit(self, refit: Refit | None) -> Self:
+        return self.model_copy(update={"refit": refit})
+
+    def renamed(self, rename: Callable[[str, Keys], str]) -> Self:
+        """With each model reference replaced. `rename` also gets the keys under which the reference stands."""
+        content = self.content()
+        for keys, section in _sections(content).items():
+            for key in ("base_model", "reference"):
+                if key in section:
+                    section[key] = rename(section[key], (*keys, key))
+            for key in ("models", "sources"):
+                for index, entry in enumerate(section.get(key, ())):
+                    entry["model"] = rename(entry["model"], (*keys, key, index))
+        tokenizer = content.get("tokenizer", {})
+        for section, place in ((content, ("tokenizer_source",)), (tokenizer, ("tokenizer", "source"))):
+            if section.get(place[-1], KEYWORDS[0]) not in KEYWORDS:
+                section[place[-1]] = rename(section[place[-1]], place)
+        for token, entry in tokenizer.get("tokens", {}).items():
+            if "model" in (source := entry.get("source", {})):
+                source["model"] = rename(source["model"], ("tokenizer", "tokens", token, "source"))
+        for index, teacher in enumerate(content.get("refit", {}).get("teachers", ())):
+            teacher["model"] = rename(teacher["model"], ("refit", "teachers", index))
+        if pinned := content.get("pins", {}).get("models"):
+            content["pins"]["models"] = {rename(model, ("pins", "models", model)): pin for model, pin in pinned.items()}
+        return self.parse(content)
+
+    def recalibrated(self, replace: Callable[[str, Calibration, Keys], Calibration | None]) -> Self:
+        """With each calibration replaced. `replace` gets its model, itself and its keys."""
+        content = self.content()
+        for keys, section in _sections(content).items():
+            for index, entry in enumerate(section.get("models", ())):
+                if "calibration" in entry:
+                    place = (*keys, "models", index, "calibration")
+                    entry["calibration"] = replace(entry["model"], Calibration.parse(entry["calibration"]), place)
+        return self.parse(content)
+
+    def located(self, folders: Sequence[Path], file: Path | None = None) -> Self:
+        def find(reference: str, keys: Keys) -> str:
+            with blame(file, *keys):
+                return locate(reference, folders)
+
+        def find_calibration(_: str, calibration: Calibration, keys: Keys) -> Calibration:
+            with blame(file, *keys):
+                return calibration.located(folders)
+
+        found = self.renamed(find).recalibrated(find_calibration)
+        return found.with_refit(found.refit and found.refit.located(folders, file))
+
+
+def _sections(content: dict[str, Any]) -> dict[Keys, Any]:
+    """The mappings that may name models."""
+    parts: dict[Keys, Any] = {("modules", name): module for name, module in content.get("modules", {}).items()}
+    parts[()] = content
+    return {
+        (*keys, "slices", n): one for keys, part in parts.items() for n, one in enumerate(part.get("slices", ()))
+    } | parts

@@ -1,0 +1,129 @@
+"""Candidates' results on the study's utterances, as the run folder and the machine's cache hold them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+from evomerge.config.plugins import code_version
+from evomerge.errors import InputError
+from evomerge.evaluation.counts import Edits, Scored, pool
+from evomerge.evaluation.evaluator import Proxy, RunsProgram, Transcript
+from evomerge.evaluation.paired import Difference, difference
+from evomerge.files import hash_values
+from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.subsets import Subset
+from evomerge.store.cache import Cache
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.summary import Split
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.objective import Rates
+
+Key = tuple[str, int]
+
+
+class Results:
+    """Wherever a proxy is an argument, None stands for full fidelity."""
+
+    def __init__(self, problem: LoadedStudy, folder: RunFolder, cache: Cache) -> None:
+        self._problem, self._folder, self._cache = problem, folder, cache
+        self.dev, self.test = (
+            Subset(split, {name: list(range(len(data))) for name, data in problem.data[split].items()})
+            for split in problem.data
+        )
+        self.guarded = self.dev.only(problem.objective.guarded)
+        self._uses_cache = not isinstance(problem.evaluator, RunsProgram)
+        self._decoder = problem.evaluator.fingerprint, code_version(type(problem.evaluator))
+        self._held = lru_cache(maxsize=64)(self._read)
+
+    def of(self, candidate: Candidate, split: Split, proxy: Proxy | None = None) -> Mapping[Key, Scored]:
+        return self._held(candidate.fingerprint, _part(split, proxy))
+
+    def missing(self, candidate: Candidate, subset: Subset, proxy: Proxy | None = None) -> list[Key]:
+        results = self.of(candidate, subset.split, proxy)
+        return [key for key in subset.keys if key not in results]
+
+    def rates(self, candidate: Candidate, subset: Subset) -> Rates:
+        results, metrics = self.of(candidate, subset.split), self._problem.metrics
+        return {
+            name: pool((results[name, index] for index in indices), metrics[name]).rate
+            for name, indices in subset.indices.items()
+        }
+
+    def edits(self, candidate: Candidate, subset: Subset, proxy: Proxy | None) -> dict[str, list[Edits]]:
+        results, metrics = self.of(candidate, subset.split, proxy), self._problem.metrics
+        return {
+            name: [results[name, index].edits(metrics[name]) for index in indices]
+            for name, indices in subset.indices.items()
+        }
+
+    def differences(
+        self, first: Candidate, second: Candidate, subset: Subset, proxy: Proxy | None = None
+    ) -> dict[str, Difference]:
+        ours, theirs = (self.edits(candidate, subset, proxy) for candidate in (first, second))
+        return {name: difference(ours[name], theirs[name]) for name in ours}
+
+    def add(
+        self, candidate: Candidate, split: Split, proxy: Proxy | None, heard: Iterable[tuple[Key, Transcript]]
+    ) -> None:
+        self._problem.file_guard.check()
+        part, data = _part(split, proxy), self._problem.data[split]
+        results = self._held(candidate.fingerprint, part)
+        new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in heard}
+        results |= new
+        self._folder.write_results(candidate.fingerprint, part, self._rows(split, results, proxy))
+        for domain in {domain for domain, _ in new} if self._uses_cache and not proxy else ():
+            keys = [(domain, index) for index in range(len(data[domain]))]
+            if all(key in results for key in keys):
+                audio = data[domain].clips.digest
+                content = json.dumps([(results[key].hypothesis, results[key].tokens, audio(key[1])) for key in keys])
+                self._cache.keep(self._cache_key(candidate, split, domain), content)
+
+    def recall(self, candidate: Candidate, subset: Subset) -> None:
+        """Take from the cache what other runs have decoded at full fidelity."""
+        if not self._uses_cache:
+            return
+        for domain in dict.fromkeys(domain for domain, _ in self.missing(candidate, subset)):
+            if path := self._cache.find(self._cache_key(candidate, subset.split, domain)):
+                with suppress(OSError, ValueError):
+                    stored, clips = json.loads(path.read_text()), self._problem.data[subset.split][domain].clips
+                    heard = [
+                        ((domain, index), Transcript(text, tuple(tokens)))
+                        for index, (text, tokens, audio) in enumerate(stored)
+                        if audio == clips.digest(index)
+                    ]
+                    self.add(candidate, subset.split, None, heard)
+
+    def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
+        problem = self._problem
+        decoding = self._decoder, problem.settings.evaluator.model_dump(exclude={"normalizer", "timeout"})
+        clips, own = problem.data[split][domain].digest, sorted(problem.own_decoding.items())
+        return hash_values("transcripts", candidate.fingerprint, clips, decoding, problem.device, *own)
+
+    def _rows(self, split: Split, results: Mapping[Key, Scored], proxy: Proxy | None) -> Iterator[dict[str, Any]]:
+        for (domain, index), scored in sorted(results.items()):
+            data = self._problem.data[split][domain]
+            utterance = data.utterances[index]
+            about = {} if proxy else {"id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
+            yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **asdict(scored)}
+
+    def _read(self, fingerprint: str, part: str) -> dict[Key, Scored]:
+        """The errors are counted anew, so that no count outlives the normaliser that made it."""
+        results = {}
+        for row in self._folder.read_results(fingerprint, part):
+            domain, index = row["domain"], row["index"]
+            data = self._problem.data["dev" if part.startswith("dev") else "test"][domain]
+            if index >= len(data) or row["audio"] != data.clips.digest(index):
+                changed = data.utterances[min(index, len(data) - 1)]
+                raise InputError(
+                    f"{changed.place}: {changed.audio} has changed since this run scored it. Restore it, or use "
+                    "another --out."
+                )
+            results[domain, index] = data.score(index, Transcript(row["hypothesis"], tuple(row["tokens"])))
+        return results
+
+
+def _part(split: Split, proxy: Proxy | None) -> str:
+    return f"{split}.{proxy.name}" if proxy else split

@@ -1,0 +1,76 @@
+"""The finalists, and which of them wins."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.results import Results
+from evomerge.searching.pareto import Values, fronts
+from evomerge.study.objective import Objective
+
+EVIDENCE = 2.0
+"""The standard errors by which a trial must beat the best starting point on dev to displace it."""
+
+
+@dataclass(frozen=True)
+class Finalist:
+    trial: int | None
+    """None for the base."""
+
+    refitted: bool
+    candidate: Candidate
+    mean: float
+    holds_guards: bool
+    values: Values
+    """One for each of the objective's aims."""
+
+
+def best_first(finalists: Iterable[Finalist]) -> list[Finalist]:
+    """Those that hold the guards, by their mean. On a draw the base leads, then the earlier and plainer trial."""
+    return sorted(finalists, key=lambda f: (not f.holds_guards, f.mean, f.trial is not None, f.trial, f.refitted))
+
+
+def pareto_front(finalists: Iterable[Finalist]) -> list[Finalist]:
+    """Of the trials that hold the guards, by their mean. The base may dominate them, and one stands for its ties."""
+    held = [f for f in best_first(finalists) if f.holds_guards]
+    held = [f for index, f in enumerate(held) if all(f.values != other.values for other in held[:index])]
+    return [held[index] for index in next(fronts([f.values for f in held]), []) if held[index].trial is not None]
+
+
+class Leaderboard:
+    def __init__(self, results: Results, objective: Objective, base: Candidate, starts: int) -> None:
+        """Trials numbered below `starts` are starting points, and so are their refits."""
+        self._results, self._objective, self._base, self._starts = results, objective, base, starts
+        self._finalists: dict[tuple[int | None, bool], Finalist] = {}
+        self.ranking: list[Finalist] = []
+        """The winner, then the others, best first. Empty until a starting point or the base holds the guards."""
+
+    @property
+    def best_to_refit(self) -> Finalist:
+        """The trial that would win if there were no refits. If none holds the guards, the best of those that do not."""
+        plain = [f for f in self._finalists.values() if not f.refitted]
+        return next(f for f in self._ranked(plain) if f.trial is not None)
+
+    def admit(self, trial: int | None, candidate: Candidate, refitted: bool = False) -> Finalist:
+        """A candidate that has results on all of dev. The base must have them on the guards' domains."""
+        results, objective = self._results, self._objective
+        rates = results.rates(candidate, results.dev)
+        broken = objective.broken_guards(rates, results.rates(self._base, results.guarded))
+        finalist = Finalist(trial, refitted, candidate, objective.value(rates), not broken, objective.values(rates))
+        self._finalists[trial, refitted] = finalist
+        self.ranking = self._ranked(self._finalists.values())
+        return finalist
+
+    def _ranked(self, finalists: Iterable[Finalist]) -> list[Finalist]:
+        ranked = best_first(finalists)
+        start = next((f for f in ranked if f.holds_guards and (f.trial is None or f.trial < self._starts)), None)
+        if start is None:
+            return []
+        winner = next(f for f in ranked if f is start or self._displaces(f, start))
+        return [winner, *(f for f in ranked if f is not winner)]
+
+    def _displaces(self, finalist: Finalist, start: Finalist) -> bool:
+        if self._objective.is_multiple:  # The winner is then a point of the front.
+            return True
+        gaps = self._results.differences(finalist.candidate, start.candidate, self._results.dev)
+        return self._objective.difference(gaps).is_below(EVIDENCE)

@@ -1,0 +1,1 @@
+"""What a search leaves for its user: the summary, `best/` and exports."""

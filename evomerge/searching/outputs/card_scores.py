@@ -1,0 +1,93 @@
+"""What a model card says of a run's scores."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from huggingface_hub import EvalResult
+
+from evomerge.building.model_card import TASK, Scores, literal, table, yaml_block
+from evomerge.checkpoints.private import is_known_hub_id, last_name, without_user
+from evomerge.store.run_folder import RunRecord
+from evomerge.store.summary import Split, SplitResult, Summary
+
+_CONDITIONS = ("language", "weight", "normalizer", "max_new_tokens", "beam_size", "decoding")
+"""The keys of a study that a reader needs in order to get the same figures."""
+
+_SETTING = re.compile(r"[a-z_]*_(type|mode|method|sym)")
+"""Keys of `decoding` whose text is a choice. Other text may be a path, a prompt or a list of names."""
+
+
+def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, refitted: bool) -> Scores:
+    """Of one model of the run. The trial None is the base."""
+    name = "the base model" if trial is None else f"trial {trial}{', refitted,' * refitted}"
+    known = (summary.best, *summary.finalists) if summary else ()
+    own = next((result for result in known if (result.trial, result.refitted) == (trial, refitted)), None)
+    if not (summary and own and own.dev):
+        return Scores([f"This is {name} of a search. It has no scores on the whole dev sets."])
+
+    if own is not summary.best:
+        paragraphs = [f"This is {name} of a search: a finalist, not the winner. Only the winner is scored on test."]
+    elif trial is None:
+        paragraphs = ["This is the base model of a search: no merge proved better on dev while holding the guards."]
+    else:
+        paragraphs = [f"This is {name} of a search: the winner among {summary.trials} trials."]
+    if not summary.complete:
+        paragraphs.append("The search had not ended when this was written, so scores may be missing.")
+    if own.test:
+        paragraphs += ["### Test", "These sets had no say in the choice.", *_table(summary, own.test, "test")]
+    paragraphs += [
+        "### Dev",
+        "The model was chosen on these sets, so they flatter it.",
+        *_table(summary, own.dev, "dev"),
+    ]
+    conditions = {
+        key: _public(key.rpartition(".")[2], value)
+        for key, value in record.inputs.items()
+        if key.startswith(("evaluator.", "domains.")) and key.rpartition(".")[2] in _CONDITIONS
+        if value not in (None, {})
+    }
+    paragraphs += ["### Conditions", yaml_block(conditions)] if conditions else []
+    languages = [record.inputs.get(f"domains.{domain}.language") or "" for domain in summary.metrics]
+    # The Hub takes ISO 639 codes only.
+    codes = [match[1] for language in languages if (match := re.fullmatch("([a-z]{2,3})([-_].*)?", language.lower()))]
+    on_test = [
+        EvalResult(TASK, domain, domain, summary.metrics[domain], round(100 * rate, 2), dataset_split="test")
+        for domain, rate in (own.test.domains if own.test else {}).items()
+    ]
+    return Scores(paragraphs, on_test, list(dict.fromkeys(codes)))
+
+
+def _public(key: str, value: object) -> object:
+    if key == "normalizer":
+        return "own" if ":" in str(value) else value
+    if isinstance(value, Mapping):
+        return {inner: _public(str(inner), one) for inner, one in value.items()}
+    is_choice = key == "language" or _SETTING.fullmatch(key)
+    return value if is_choice or value is None or isinstance(value, int | float) else "not shown"
+
+
+def _baseline_name(name: str) -> str:
+    """A study may list a baseline by its path alone."""
+    if is_known_hub_id(name):
+        return name
+    return last_name(name) if "/" in name else without_user(name)
+
+
+def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
+    results = [("**This model**", own)]
+    for name, baseline in summary.baselines.items():
+        if result := getattr(baseline, split):
+            results.append((literal(_baseline_name(name)), result))
+    yield table(
+        ["Errors, %", *(f"{literal(domain)} {summary.metrics[domain].upper()}" for domain in own.domains), "Mean"],
+        [
+            [name, *(_percent(r.domains[d]) + "†" * (d in r.broken_guards) for d in own.domains), _percent(r.mean)]
+            for name, r in results
+        ],
+    )
+    if any(result.broken_guards for _, result in results):
+        yield "† Further behind the base than the domain's guard allows."
+
+
+def _percent(rate: float | None) -> str:
+    return "-" if rate is None else f"{100 * rate:.1f}"

@@ -1,0 +1,163 @@
+"""A run's results become its summary."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from evomerge.evaluation.counts import Edits
+from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.intervals import Intervals, as_change
+from evomerge.scoring.results import Results
+from evomerge.scoring.subsets import Subset
+from evomerge.searching.leaderboard import Finalist, pareto_front
+from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.summary import (
+    Contrast,
+    Example,
+    FailedTrial,
+    Gap,
+    Kinds,
+    ModelResult,
+    Split,
+    SplitRates,
+    SplitResult,
+    Summary,
+)
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.objective import Rates
+from evomerge.study.space import BASE
+
+_EXAMPLES = 5
+
+
+def _kinds(edits: Sequence[Edits]) -> Kinds:
+    length = sum(one.length for one in edits)
+    return Kinds(**{kind: sum(getattr(one, kind) for one in edits) / length for kind in Kinds.model_fields})
+
+
+class Summariser:
+    def __init__(self, problem: LoadedStudy, results: Results, folder: RunFolder, ranking: Sequence[Finalist]) -> None:
+        self._problem, self._results, self._folder, self._ranking = problem, results, folder, ranking
+        self._winner, self._intervals = ranking[0], Intervals(problem, results)
+
+    def summary(
+        self, record: RunRecord, trials: int, failures: Mapping[int, str], notes: list[str], complete: bool
+    ) -> Summary:
+        def of_finalist(finalist: Finalist, tested: bool) -> ModelResult:
+            times = record.refitted_finalists if finalist.refitted else record.finalists
+            seconds = None if finalist.trial is None else times.get(finalist.trial)
+            return self._result(finalist.candidate, tested).model_copy(
+                update={"trial": finalist.trial, "refitted": finalist.refitted, "seconds": seconds}
+            )
+
+        study, results, winner = self._problem.settings, self._results, self._winner.candidate
+        finalists = [finalist for finalist in self._ranking if finalist.trial is not None]
+        baselines = {name: self._baseline(candidate) for name, candidate in self._problem.baselines.items()}
+        return Summary(
+            complete=complete,
+            trials=trials,
+            seconds=round(record.seconds, 1),
+            metrics=dict(self._problem.metrics),
+            parents=list(study.models),
+            best=of_finalist(self._winner, True),
+            baselines=baselines,
+            best_parents=self._best_parents([baselines.get(name, ModelResult()) for name in (BASE, *study.models)]),
+            finalists=[of_finalist(finalist, False) for finalist in finalists],
+            failures=[FailedTrial(trial=trial, reason=reason) for trial, reason in failures.items()],
+            screening=record.screening,
+            sizes={
+                subset.split: {} if results.missing(winner, subset) else self._intervals.sizes(winner, subset)
+                for subset in (results.dev, results.test)
+            },
+            out_of_domain=[name for name, domain in study.domains.items() if not domain.dev],
+            groups=self._problem.objective.groups,
+            objectives=self._problem.objective.aims,
+            pareto=[finalists.index(finalist) for finalist in pareto_front(self._ranking)],
+            examples=self._examples(),
+            notes=notes,
+        )
+
+    def _contrast(self, other: Candidate, subset: Subset) -> Contrast:
+        objective = self._problem.objective
+        sets = self._intervals.resampled(self._winner.candidate, other, subset)
+        return Contrast(
+            mean=as_change(overall) if (overall := objective.resampled(sets)) else None,
+            domains={name: as_change(one) for name, one in sets.items()},
+            groups={name: as_change(one) for name in objective.groups if (one := objective.resampled(sets, name))},
+        )
+
+    def _examples(self) -> list[Example]:
+        """From test, once the winner and the base have been scored on it."""
+        problem, results = self._problem, self._results
+        pair = problem.baselines[BASE], self._winner.candidate
+        for subset in (results.test, results.dev):
+            base, winner = (results.of(candidate, subset.split) for candidate in pair)
+            if keys := [key for key in subset.keys if key in base and key in winner]:
+                break
+        metrics = problem.metrics
+        changes = {k: winner[k].edits(metrics[k[0]]).errors - base[k].edits(metrics[k[0]]).errors for k in keys}
+        improved = sorted((key for key in keys if changes[key] < 0), key=lambda key: changes[key])
+        harmed = sorted((key for key in keys if changes[key] > 0), key=lambda key: -changes[key])
+        examples = []
+        for key in improved[:_EXAMPLES] + harmed[:_EXAMPLES]:
+            data = problem.data[subset.split][key[0]]
+            said = data.utterances[key[1]]
+            reference, by_base = data.compared(key[1], base[key].hypothesis)
+            _, by_winner = data.compared(key[1], winner[key].hypothesis)
+            normalised = {"reference": reference, "base": by_base, "winner": by_winner}
+            examples.append(Example(split=subset.split, domain=key[0], id=said.id, change=changes[key], **normalised))
+        return examples
+
+    def _rates(self, rates: Rates) -> SplitRates:
+        objective = self._problem.objective
+        groups = {name: mean for name in objective.groups if (mean := objective.mean(rates, name)) is not None}
+        return SplitRates(mean=objective.mean(rates), domains=dict(rates), groups=groups)
+
+    def _best_parents(self, models: list[ModelResult]) -> dict[Split, SplitRates]:
+        dev = [model.dev.domains for model in models if model.dev]
+        test = [model.test.domains for model in models if model.test]
+        if len(dev) < len(models):
+            return {}
+        chosen = {domain: min(range(len(dev)), key=lambda index: dev[index][domain]) for domain in dev[0]}
+        splits: dict[Split, list[dict[str, float]]] = {"dev": dev, "test": test}
+        return {
+            split: self._rates(rates)
+            for split, scored in splits.items()
+            if len(scored) == len(models)
+            and (rates := {domain: scored[index][domain] for domain, index in chosen.items() if domain in scored[0]})
+        }
+
+    def _result(self, candidate: Candidate, tested: bool) -> ModelResult:
+        dev = self._split_result(candidate, self._results.dev)
+        test = self._split_result(candidate, self._results.test) if tested else None
+        drops = {d: test.domains[d] - dev.domains[d] for d in dev.domains if d in test.domains} if dev and test else {}
+        return ModelResult(dev=dev, test=test, drop=self._problem.objective.mean(drops))
+
+    def _baseline(self, candidate: Candidate) -> ModelResult:
+        """On dev, which flatters the winner, only the base gets intervals: they show forgetting."""
+        result, results = self._result(candidate, True), self._results
+        for subset in (results.test, results.dev) if candidate.label == BASE else (results.test,):
+            if scored := getattr(result, subset.split):
+                contrasted = scored.model_copy(update={"contrast": self._contrast(candidate, subset)})
+                result = result.model_copy(update={subset.split: contrasted})
+        return result
+
+    def _split_result(self, candidate: Candidate, subset: Subset) -> SplitResult | None:
+        results, objective, base = self._results, self._problem.objective, self._problem.baselines[BASE]
+        winner = self._winner.candidate
+        if not subset.keys or any(results.missing(model, subset) for model in (candidate, winner)):
+            return None
+        guarded = subset.only([name for name in objective.guarded if name in subset.indices])
+        if results.missing(base, guarded):
+            return None
+        rates = results.rates(candidate, subset)
+        mean, gaps = objective.mean(rates), results.differences(winner, candidate, subset)
+        kinds = {name: _kinds(edits) for name, edits in results.edits(candidate, subset, None).items()}
+        means = {kind: objective.mean({d: getattr(k, kind) for d, k in kinds.items()}) for kind in Kinds.model_fields}
+        return SplitResult(
+            kinds=kinds,
+            mean_kinds=None if mean is None else Kinds.model_validate(means),
+            **self._rates(rates).model_dump(),
+            winner_gap=None if mean is None else Gap(**asdict(objective.difference(gaps))),
+            broken_guards=list(objective.broken_guards(rates, results.rates(base, guarded))),
+            utterances=self._folder.results_name(candidate.fingerprint, subset.split),
+        )

@@ -1,0 +1,82 @@
+"""CMA-ES over continuous coordinates together with a learnt distribution over each categorical choice.
+
+Optuna's own CMA-ES sampler draws categories at random, restarts its random stream on every resume and pickles its
+state. So this drives `cmaes.CatCMAwM` directly. Its state follows from the seed and the values that it was told, and
+a resumed search rebuilds it by telling it the stored trials again.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from cmaes import CatCMAwM
+
+from evomerge.study.space import Categorical, Continuous, Dimension, Point
+
+POPULATION = 8
+_STEP = 0.15
+_GROUP_CORRELATION = 0.5
+_HEAD_START = 0.25
+"""The probability set aside for the starting point's own choices."""
+
+
+def covariance(dimensions: Sequence[Continuous]) -> np.ndarray:
+    groups = [d.group for d in dimensions]
+    tied = np.array([[a is not None and a == b for a in groups] for b in groups], dtype=bool)
+    return np.where(np.eye(len(groups), dtype=bool), 1.0, tied * _GROUP_CORRELATION)
+
+
+class Sampler:
+    def __init__(
+        self, dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float | None = None
+    ) -> None:
+        self._start = {dimension.name: start[dimension.name] for dimension in dimensions}
+        self._head_start = head_start or _HEAD_START
+        self.centre: Point = self._start
+        """The mean of the last generation's better half, with its commonest choices."""
+
+        self._continuous = [d for d in dimensions if isinstance(d, Continuous)]
+        self._categorical = [d for d in dimensions if isinstance(d, Categorical) and len(d.choices) > 1]
+        self._optimizer = CatCMAwM(
+            x_space=[[0.0, 1.0]] * len(self._continuous) or None,
+            c_space=[len(d.choices) for d in self._categorical] or None,
+            population_size=POPULATION,
+            mean=np.array([float(start[d.name]) for d in self._continuous]),
+            sigma=_STEP,
+            cov=covariance(self._continuous),
+            cat_param=self._probabilities(),
+            seed=seed,
+        )
+        self._solutions: list[CatCMAwM.Solution] = []
+
+    def ask(self) -> list[Point]:
+        """The next generation."""
+        self._solutions = [self._optimizer.ask() for _ in range(POPULATION)]
+        return [self._point(solution) for solution in self._solutions]
+
+    def tell(self, values: Sequence[float | None]) -> None:
+        """One for each point asked. Lower is better, and None, for a failed trial, ranks last."""
+        worst = max((value for value in values if value is not None), default=0.0) + 1
+        # The offset settles draws by order, and keeps the spread that scales the optimiser's bound penalty above zero.
+        ranked = [(worst if value is None else value) + index * 1e-9 for index, value in enumerate(values)]
+        better = [self._point(self._solutions[index]) for index in np.argsort(ranked)[: POPULATION // 2]]
+        means = {d.name: float(np.mean([float(point[d.name]) for point in better])) for d in self._continuous}
+        modes = {}
+        for dimension in self._categorical:
+            choices = [point[dimension.name] for point in better]
+            modes[dimension.name] = max(choices, key=choices.count)
+        self.centre = {**self._start, **means, **modes}
+        self._optimizer.tell(list(zip(self._solutions, ranked, strict=True)))
+
+    def _point(self, solution: CatCMAwM.Solution) -> Point:
+        return {
+            **self._start,
+            **{d.name: float(solution.x[index]) for index, d in enumerate(self._continuous)},
+            **{d.name: d.choices[int(solution.c[index].argmax())] for index, d in enumerate(self._categorical)},
+        }
+
+    def _probabilities(self) -> np.ndarray:
+        table = np.zeros((len(self._categorical), max((len(d.choices) for d in self._categorical), default=0)))
+        for row, dimension in zip(table, self._categorical, strict=True):
+            row[: len(dimension.choices)] = (1 - self._head_start) / len(dimension.choices)
+            row[dimension.choices.index(str(self._start[dimension.name]))] += self._head_start
+        return table

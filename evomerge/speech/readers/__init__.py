@@ -1,0 +1,1 @@
+"""A file for each format in which data sets list their clips."""

@@ -1,1 +1,0 @@
-"""From models and data on a command line to a first study."""

@@ -1,0 +1,1 @@
+"""The study file, and its models and data opened and checked."""

@@ -1,0 +1,1 @@
+"""`init`: from models and data on a command line to a first study."""

@@ -1,0 +1,205 @@
+"""The study file."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from evomerge.calibration.settings import CalibrationEntry
+from evomerge.config.documents import ANY_CASE, Mistake, Section
+from evomerge.errors import suggest
+from evomerge.evaluation.evaluator import EvaluatorOptions
+from evomerge.recipes.recipe import DtypeName
+from evomerge.study.domains import Domain, Group, Names, split_names
+from evomerge.study.objective import Objective
+from evomerge.study.space import BASE, REFERENCE, SpaceOptions
+from evomerge.tensors.device import DeviceName
+
+_RESERVED = (BASE, REFERENCE, "soup", "ties", "regmean", "winner")
+_Paths = Annotated[
+    list[str],
+    BeforeValidator(lambda paths: [paths] if isinstance(paths, str) else paths, json_schema_input_type=str | list[str]),
+]
+_NamesOrNone = Annotated[list[str], BeforeValidator(split_names, json_schema_input_type=str | list[str])]
+
+
+class Plugins(Section):
+    """The part of a study that is needed to check the rest, which may name their methods."""
+
+    plugins: _Paths = Field(default_factory=list)
+
+
+class Parent(Section):
+    never_blank: ClassVar[tuple[str, ...]] = ("calibration",)
+
+    path: str
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
+    calibration: CalibrationEntry | None = None
+    """Its own audio, for regmean. By default that of its domains."""
+
+    domains: _NamesOrNone | None = None
+    """Those that it was tuned for. By default they are found by its name."""
+
+
+def _with_path(written: object) -> object:
+    return written if isinstance(written, dict) else {"path": written}
+
+
+def _by_name(written: object) -> object:
+    """Baselines are listed as names, or as `NAME: MODEL`."""
+    if isinstance(written, str):
+        written = [name.strip() for name in written.split(",") if name.strip()]
+    if not isinstance(written, list):
+        return written
+    models: dict[object, object] = {}
+    for item in written:
+        for name, model in (item if isinstance(item, dict) else {str(item): None}).items():
+            if models.setdefault(name, model) != model:
+                raise Mistake(f"two models have the name '{name}'. Rename one.")
+    return models
+
+
+_Parent = Annotated[Parent, BeforeValidator(_with_path, json_schema_input_type=str | Parent)]
+_Group = Annotated[
+    Group,
+    BeforeValidator(lambda v: v if isinstance(v, dict) else {"domains": v}, json_schema_input_type=Names | Group),
+]
+_ByName = dict[str, str | None]
+_Baselines = Annotated[_ByName, BeforeValidator(_by_name, json_schema_input_type=str | list[str | _ByName] | _ByName)]
+
+
+class SearchOptions(Section):
+    unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("device", "baselines", "groups"), "Move it to the top level of the study."
+    ) | dict.fromkeys(("fix", "bounds"), "Move it under `space`.")
+
+    trials: PositiveInt | None = None
+    """Stop after so many trials in all. By default 60, unless `minutes` is given."""
+
+    minutes: PositiveFloat | None = None
+    """Fix the winner after so many minutes in all."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For the sampler, the races' samples and random masks."""
+
+    workers: PositiveInt | None = None
+    """Ray actors, on all the nodes together. By default one for each core, as memory allows."""
+
+    timeout: PositiveFloat | None = None
+    """Seconds after which a worker's batch counts as hung. By default it follows the model's size and the pace."""
+
+    sample: PositiveInt = 32
+    """Utterances in the first sample of a race."""
+
+    screening: Annotated[Literal["auto", "exact"], ANY_CASE] = "auto"
+    """`exact` races without proxies."""
+
+    refit: bool = True
+    """Whether the search ends by correcting the winner on its parents' audio."""
+
+    objectives: Names | None = None
+    """Two or more domains or groups, among which the search maps out the trade-off."""
+
+    sampler: Annotated[Literal["cmaes", "nsga2", "random"], ANY_CASE] | None = None
+    """By default `cmaes`, and with `objectives` `nsga2`. `random` draws uniformly, for comparison."""
+
+    start_from: _Paths = Field(default_factory=list)
+    """Recipe files, or the folders of earlier runs, that are tried among the starting points."""
+
+    @field_validator("objectives", mode="before")
+    @classmethod
+    def _refuse_groups(cls, written: object) -> object:
+        if isinstance(written, dict) or (
+            isinstance(written, list) and any(isinstance(o, list | dict) for o in written)
+        ):
+            raise Mistake("list names here, as [target, retained], and their domains under the top-level `groups`.")
+        return written
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.objectives and len(self.objectives) < 2:
+            raise Mistake("a trade-off needs two. Add one, or remove the key and set weights.", "objectives")
+        if self.sampler == "nsga2" and not self.objectives:
+            raise Mistake("it is for several `objectives`. Name them, or remove this key.", "sampler")
+        return self.model_copy(update={"sampler": self.sampler or ("nsga2" if self.objectives else "cmaes")})
+
+
+class Study(Section):
+    format: Literal[1] = 1
+    """The version of this format."""
+
+    base_model: str
+    """The model that the others were tuned from."""
+
+    reference: str | None = None
+    """Supplies the configuration, the tokenizer and whatever is not merged. By default the base."""
+
+    out_dtype: DtypeName | None = None
+    """What candidates are rounded to before they are scored."""
+
+    device: DeviceName = "auto"
+    """Where merging and decoding run."""
+
+    models: Annotated[dict[str, _Parent], Field(min_length=1)]
+    """The fine-tunes or adapters to merge, by name."""
+
+    keep: _NamesOrNone | None = None
+    """The models whose share the search may not lower. By default those for which no dev set speaks."""
+
+    baselines: _Baselines | None = None
+    """What the winner is compared with: base, soup, ties, regmean, a parent's name, a path, or `NAME: MODEL`."""
+
+    plugins: _Paths = Field(default_factory=list)
+    """Python files with merge methods of your own. They are run."""
+
+    domains: Annotated[dict[str, Domain], Field(min_length=1)]
+    """The speech to score on, by name. The search minimises the weighted mean of their error rates on dev."""
+
+    groups: dict[str, _Group] = Field(default_factory=dict)
+    """Names for several domains together, to report, to guard or to trade off."""
+
+    evaluator: EvaluatorOptions = EvaluatorOptions()
+    """How speech is decoded and compared."""
+
+    space: SpaceOptions = SpaceOptions()
+    """What the search may change."""
+
+    search: SearchOptions = SearchOptions.parse({})
+    """How long it goes on, and how."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.models:
+            if name in _RESERVED:
+                raise Mistake(f"the results use the name '{name}' themselves. Choose another.", "models", name)
+            for domain in self.models[name].domains or ():
+                if domain not in self.domains:
+                    raise Mistake(f"unknown domain '{domain}'. {suggest(domain, self.domains)}", "models", name)
+                if not (self.domains[domain].dev or self.domains[domain].train):
+                    raise Mistake(f"'{domain}' has only a test set, which steers nothing. Remove it.", "models", name)
+        for name in self.keep or ():
+            if name not in self.models:
+                raise Mistake(f"unknown model '{name}'. {suggest(name, self.models)}", "keep")
+        for name, model in (self.baselines or {}).items():
+            if name in (REFERENCE, "winner") or (model and name in (*_RESERVED, *self.models)):
+                raise Mistake(f"the name '{name}' is taken. Choose another.", "baselines")
+        if not any(domain.dev and domain.weight for domain in self.domains.values()):
+            raise Mistake("there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains")
+        for name, group in self.groups.items():
+            if name in self.domains:
+                raise Mistake("a domain has this name. Choose another.", "groups", name)
+            self._check_steering(group.domains, list(self.domains), "groups", name)
+        self._check_steering(self.search.objectives or [], [*self.domains, *self.groups], "search", "objectives")
+        return self
+
+    def _check_steering(self, names: list[str], known: list[str], *keys: str) -> None:
+        for name in names:
+            if name not in known:
+                raise Mistake(f"unknown name '{name}'. {suggest(name, known)}", *keys)
+            if name in self.domains and not self.domains[name].dev:
+                raise Mistake(f"'{name}' has no dev set, and test sets never steer a search. Remove it here.", *keys)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.domains, self.groups, self.search.objectives)

@@ -1,0 +1,94 @@
+"""Keeping apart the clips that a merge is fitted to, those that it is chosen on, and those that it is tested on."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from evomerge.config.documents import blame
+from evomerge.errors import InputError
+from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.speech.clips import Clips
+from evomerge.speech.overlap import shared
+from evomerge.study.domains import Data, in_dev
+from evomerge.study.file import Study
+
+
+@dataclass(frozen=True)
+class Heard:
+    """The audio of calibration and the refit."""
+
+    clips: Sequence[Clips]
+    digests: Collection[str]
+    """Of the clips that stored statistics record."""
+
+    def among(self, data: SpeechSet) -> set[int]:
+        found = shared(data.clips, self.clips)
+        if self.digests:
+            found |= {index for index in range(len(data)) if data.clips.digest(index) in self.digests}
+        data.clips.refuse_faults()
+        return found
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    data: Data
+    """What is scored."""
+
+    left_out: dict[str, int]
+    """How many clips, by set."""
+
+    notes: list[str]
+
+
+def hold_out(data: Data, heard: Heard, study: Study, file: Path) -> HeldOut:
+    """Dev loses the clips that were heard. Test loses those, and the clips of dev."""
+    domains = study.domains
+    dev, test = dict(data["dev"]), dict(data["test"])
+    for name, whole in data["dev"].items():
+        dev[name] = whole.without(heard.among(whole))
+        if not dev[name].utterances or dev[name].wordless != whole.wordless:
+            with blame(file, "domains", name, "data" if domains[name].data else "dev"):
+                raise InputError(
+                    "calibration hears all of its speech, so none is left to judge by. Calibrate on other audio."
+                )
+    for name, whole in data["test"].items():
+        used = heard.among(whole) | in_dev(whole, data)
+        test[name] = whole.without(used)
+        if 2 * len(used) > len(whole) or test[name].wordless != whole.wordless:
+            with blame(file, "domains", name, "data" if domains[name].data else "test"):
+                raise InputError(
+                    f"{len(used)} of its {len(whole)} clips are in a dev set or in calibration audio, so the merge "
+                    "would be tuned on it. Use other clips."
+                )
+    scored: Data = {"dev": dev, "test": test}
+    counts = {
+        f"{name} {split}": len(data[split][name]) - len(scored[split][name]) for split in data for name in data[split]
+    }
+    notes = []
+    if lost := _losses(data["dev"], dev):
+        notes.append(
+            f"Dev clips that calibration or the refit hears are left out of the dev figures: {lost}. "
+            "To judge on all of dev, give each domain other audio as `train`."
+        )
+    if lost := _losses(data["test"], test):
+        notes.append(f"Test clips that are in a dev set or in calibration audio are left out of test: {lost}.")
+    return HeldOut(scored, {name: count for name, count in counts.items() if count}, notes)
+
+
+def judge_on_all(data: Data, heard: Heard) -> HeldOut:
+    """For a run that began before dev was held out. Its stored scores are of whole sets."""
+    counts = {
+        "dev clips were heard by calibration or the refit": sum(len(heard.among(one)) for one in data["dev"].values()),
+        "test clips are in a dev set": sum(len(in_dev(one, data)) for one in data["test"].values()),
+    }
+    notes = [
+        f"{count} {fault}, which flatters the winner. This run goes on as it began. A new one leaves them out."
+        for fault, count in counts.items()
+        if count
+    ]
+    return HeldOut(data, {}, notes)
+
+
+def _losses(wholes: Mapping[str, SpeechSet], parts: Mapping[str, SpeechSet]) -> str:
+    sizes = {name: (len(whole) - len(parts[name]), len(whole)) for name, whole in wholes.items()}
+    return ", ".join(f"{lost} of {size} in {name}" for name, (lost, size) in sizes.items() if lost)

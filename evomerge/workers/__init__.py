@@ -1,0 +1,1 @@
+"""Pools of workers, and the tasks that they run."""

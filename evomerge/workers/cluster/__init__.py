@@ -1,0 +1,1 @@
+"""The pool of Ray actors, on one machine or many."""

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from evomerge.errors import is_out_of_memory
+from evomerge.workers.retries import Attempts, Fault, Patience
+from evomerge.workers.worker import Calibrate, Transcribe
+
+
+@pytest.mark.parametrize(
+    ("fault", "sizes"),
+    [
+        (Fault.RAISED, [8, 8]),
+        (Fault.HUNG, [8, 8]),
+        (Fault.DIED, [8, 8, 4, 2]),
+        (Fault.OUT_OF_MEMORY, [8, 4, 2, 1, 1]),
+    ],
+)
+def test_every_fault_has_a_bounded_number_of_tries(fault, sizes):
+    attempts, tried = Attempts(8), [8]
+    while attempts.allow_another(fault):
+        tried.append(attempts.at_once)
+    assert tried == sizes
+
+
+def test_pytorchs_own_complaint_is_known_for_want_of_memory():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(raised.value)
+    assert not is_out_of_memory(RuntimeError("shapes differ"))
+
+
+def test_patience_follows_the_model_and_the_pace_unless_the_study_sets_it():
+    batch, calibration = Transcribe(None, [], [], None), Calibrate("a", [], None, None)
+    usual, fixed = Patience(None, 10**9, own_limit=100), Patience(5, 10**9, own_limit=100)
+    assert (usual.seconds_for(batch), usual.seconds_for(calibration)) == (1300, 13000)
+    for patience in (usual, fixed):
+        patience.note(batch, 1000)
+    assert (usual.seconds_for(batch), fixed.seconds_for(batch), fixed.seconds_for(calibration)) == (20000, 5, 50)
