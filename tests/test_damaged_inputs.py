@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from checkpoints.test_gguf_files import save_gguf
+from checkpoints.formats.test_gguf_files import save_gguf
 from huggingface_hub import constants
 from hypothesis import given
 from safetensors.torch import save_file
