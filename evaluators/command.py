@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -26,7 +26,7 @@ from evomerge.checkpoints.whisper_prompt import is_whisper, prompt_of, prompted
 from evomerge.checkpoints.writer import write_scratch
 from evomerge.config.imports import Imports
 from evomerge.errors import InputError, RunError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Transcript
 from evomerge.files import hash_file, hash_values
 from evomerge.speech.audio import Waveform
 
@@ -58,8 +58,8 @@ class _AsReference(View):
         return self._storage
 
 
-class CommandEvaluator:
-    takes: ClassVar[tuple[str, ...]] = ("command", "timeout", "sample_rate", "longest_clip")
+class CommandEvaluator(Evaluator):
+    takes = ("command", "timeout", "sample_rate", "longest_clip")
     batch_size = 256
     slow_to_start = True
 
@@ -95,11 +95,6 @@ class CommandEvaluator:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has scratch files of its own."""
         return {**vars(self), "_scratch": None, "_loaded": None}
-
-    @staticmethod
-    def accepts(reference: Checkpoint) -> bool:
-        """It is never chosen unasked."""
-        return False
 
     def code_files(self) -> dict[str, Path]:
         """The Python scripts that the command names, and the user's modules that these import, by name."""

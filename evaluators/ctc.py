@@ -22,7 +22,7 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_speech_encoder
 from evomerge.checkpoints.layout import is_training_aid
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
@@ -47,7 +47,7 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Precision:
+class Precision(Proxy):
     dtype: torch.dtype
 
     @property
@@ -55,8 +55,7 @@ class Precision:
         return str(self.dtype).removeprefix("torch.")
 
 
-class CtcEvaluator:
-    takes = ()
+class CtcEvaluator(Evaluator):
     batch_size = 8
     longest_clip = 40.0
     """These models learn from utterances, and attention's memory grows with the square of the length."""

@@ -9,7 +9,7 @@ from typing import Any
 from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 
@@ -29,12 +29,12 @@ _DECISIVE = (
 
 
 @dataclass(frozen=True)
-class Greedy:
+class Greedy(Proxy):
     name: str = "greedy"
-    is_yardstick: bool = True
+    is_trusted: bool = True
 
 
-class EspnetEvaluator:
+class EspnetEvaluator(Evaluator):
     takes = ("beam_size", "decoding")
     batch_size = 8
     """ESPnet decodes one clip at a time, so this only shares out the work."""

@@ -13,7 +13,17 @@ from evomerge.recipes.rules import Rule, general
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.strategies.strategy import MergeStrategy
-from evomerge.study.space import ALL_METHODS, BASE, Categorical, Continuous, Dimension, Point, SpaceOptions, Start
+from evomerge.study.space import (
+    ALL_METHODS,
+    BASE,
+    Categorical,
+    Continuous,
+    Dimension,
+    Point,
+    SearchSpace,
+    SpaceOptions,
+    Start,
+)
 
 from .limits import SHARES, Limits, coordinate
 
@@ -24,7 +34,7 @@ _USUAL = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_linear", "
 _PROBE_STEP = 0.15
 
 
-class PerModuleSpace:
+class PerModuleSpace(SearchSpace):
     """Methods share the coordinates of parameters that have one name, so what is learnt under one serves the others."""
 
     takes_limits = True

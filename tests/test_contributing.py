@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-        patch.setattr("evomerge.strategies.registry._added", {})
+        patch.setattr("evomerge.strategies.registry._installed", {})
         yield folder
 
 

@@ -19,7 +19,7 @@ from evomerge.checkpoints.views import read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.checkpoints.whisper_prompt import GENERATION, PROMPT_KEYS, Prompt, is_whisper, prompt_of
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript, in_batches
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript, in_batches
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
@@ -61,23 +61,23 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Fidelity:
+class Fidelity(Proxy):
     dtype: torch.dtype
     template: Prepared | None = None
     """If set, the encoder is sketched, with the padding that follows this clip."""
 
-    is_yardstick: bool = False
+    is_trusted: bool = False
     """Plain greedy decoding, which is the proxy of a beam search."""
 
     @property
     def name(self) -> str:
-        if self.is_yardstick:
+        if self.is_trusted:
             return "greedy"
         return "sketch-" * bool(self.template) + str(self.dtype).removeprefix("torch.")
 
 
 _EXACT = Fidelity(torch.float32)
-_GREEDY = Fidelity(torch.float32, is_yardstick=True)
+_GREEDY = Fidelity(torch.float32, is_trusted=True)
 
 
 def _template(examples: Sequence[Prepared]) -> Prepared:
@@ -114,7 +114,7 @@ def _counted_rows(clip: Prepared, weight: str, x: torch.Tensor) -> torch.Tensor:
     return x[frames[(frames < clip.features.shape[1] // 2 + _MARGIN) | (frames % _PADDING_STRIDE == 0)]]
 
 
-class WhisperEvaluator:
+class WhisperEvaluator(Evaluator):
     takes = ("max_new_tokens", "beam_size")
 
     @staticmethod
@@ -203,7 +203,7 @@ class WhisperEvaluator:
     def screen(
         self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], proxy: Fidelity
     ) -> list[Transcript]:
-        if proxy.is_yardstick:
+        if proxy.is_trusted:
             return self._transcripts(self._decode(prepared, drafts, beams=1))
         model, encoded = self._resident.model(proxy.dtype), self._encode(prepared, proxy)
         rules = replace(self._prompts.rules, stops_runaways=True)

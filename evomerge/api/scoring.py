@@ -19,6 +19,7 @@ from evomerge.files import make_folder
 from evomerge.ledger import write_output
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
 from evomerge.speech.source import DataSource
+from evomerge.study.file import load_plugins
 from evomerge.tensors.device import choose_device
 
 _FIRST_KEY = b'{"data": '
@@ -87,6 +88,8 @@ def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[st
     content = lower_keys(read_yaml(file)) if file else {"evaluator": evaluator}
     if not (isinstance(content, Mapping) and "evaluator" in content):
         raise InputError(f"{file} has no `evaluator:` section. Name a study that has one, or leave this out.")
+    if file:
+        load_plugins(content, file)
     written = _Asked.parse({"evaluator": content["evaluator"]}, file).evaluator.model_dump()
     options = EvaluatorOptions.parse(written | {key: value for key, value in given.items() if value is not None})
     return options.seen_from(file.parent) if file else options

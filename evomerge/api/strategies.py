@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from evomerge.config.plugins import STRATEGIES, plugin_names
+from evomerge.config.plugins import STRATEGIES, PythonFile, file_plugins, load_file, plugin_names
 from evomerge.strategies import registry
-from evomerge.strategies.loading import PluginFile
 from evomerge.strategies.parameters import Parameter
 from evomerge.strategies.strategy import MergeStrategy
 
 
 @dataclass(frozen=True)
 class Method:
+    """The description of a merge method."""
+
     name: str
     aliases: tuple[str, ...]
     summary: str
@@ -25,10 +26,12 @@ def methods() -> list[Method]:
 
 
 def load_methods(source: str | Path) -> list[Method]:
-    """Add the methods of a Python file, which is run, or the installed one of this name. Returns them."""
+    """Add the plug-ins of a Python file, which is run, or the installed method of this name. Returns the methods."""
     if source in plugin_names(STRATEGIES):
         return [_describe(registry.load_installed(str(source)))]
-    return [_describe(strategy) for strategy in registry.load_file(PluginFile.read(Path(source)))]
+    file = PythonFile.read(Path(source))
+    load_file(file)
+    return [_describe(registry.find_strategy(own.kind.name)) for own in file_plugins(STRATEGIES) if own.file == file]
 
 
 def unload_method(name: str) -> None:

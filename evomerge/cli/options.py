@@ -24,5 +24,5 @@ Workers = Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit
 RayAddress = Annotated[str | None, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")]
 Plugins = Annotated[
     list[Path] | None,
-    Option("--plugin", callback=_load, help="Run this Python file, and add its merge methods. May be repeated."),
+    Option("--plugin", callback=_load, help="Run this Python file, and add its plug-ins. May be repeated."),
 ]

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Device
+from evomerge.cli.options import Device, Plugins
 from evomerge.errors import InputError
 from evomerge.reporting.evaluations import aligned_lines, score_table
 
@@ -44,6 +44,7 @@ def evaluate(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier file of hypotheses.")] = False,
     worst: Annotated[int, Option(min=0, help="Show so many utterances of each set, with their errors aligned.")] = 0,
     device: Device = "auto",
+    plugins: Plugins = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with rates as fractions.")] = False,
 ) -> None:
     """Score one model."""

@@ -1,5 +1,6 @@
 """The plug-in point at which weights and audio become text."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic import Field, PositiveInt, PrivateAttr, field_validator
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.config.documents import Mistake, Section
-from evomerge.config.plugins import EVALUATORS, load_plugin, plugin_names
+from evomerge.config.plugins import EVALUATORS, Plugin, check_attributes, load_plugin, plugin_names
 from evomerge.config.schemas import Described, choice
 from evomerge.errors import InputError
 from evomerge.evaluation.normalizers import NormalizerName
@@ -24,6 +25,8 @@ def in_batches(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
 
 
 class EvaluatorOptions(Section):
+    """The `evaluator` section of a study."""
+
     unsupported: ClassVar[Mapping[str, str]] = {"device": "Move it to the top level of the study."}
 
     kind: Annotated[str, Described(lambda: choice(plugin_names(EVALUATORS)))] | None = None
@@ -75,18 +78,23 @@ class EvaluatorOptions(Section):
 
 @dataclass(frozen=True)
 class Transcript:
+    """A model's hypothesis for one clip."""
+
     text: str
-    tokens: tuple[int, ...]
+    tokens: tuple[int, ...] = ()
     """Handed back later as a draft."""
 
 
-class Evaluator(Protocol):
-    """It is made once, to check and prepare data, and a pickled copy goes to each worker to load and transcribe.
+class Evaluator(Plugin):
+    """Turns a model's weights and audio into text.
 
+    It is made once, to check and prepare data, and a pickled copy goes to each worker to load and transcribe.
     Files that a worker will read must be held as `Path`s, which on a cluster point to the node's copies.
     """
 
-    takes: ClassVar[tuple[str, ...]]
+    plugin_group = EVALUATORS
+
+    takes: ClassVar[tuple[str, ...]] = ()
     """The options that it understands, beside `kind` and `normalizer`. Others are refused."""
 
     sample_rate: int
@@ -94,11 +102,13 @@ class Evaluator(Protocol):
     """In seconds, and may be infinite. It is given longer clips in pieces."""
 
     batch_size: int
-    """Fixed for a device, so that which utterances are decoded together does not depend on the workers.
+    """Fixed for a device, so that which utterances are decoded together does not depend on the workers."""
 
-    One whose every call has a high fixed cost also sets `slow_to_start`, and gets batches that are as full as can be.
-    One that gives up on a batch by itself states the seconds as `time_limit`.
-    """
+    slow_to_start: bool = False
+    """Whether every call has a high fixed cost. If so, it gets batches that are as full as can be."""
+
+    time_limit: float = 0
+    """The seconds after which it gives up on a batch by itself, or 0 if it never does."""
 
     fingerprint: str
     """A hash of whatever, apart from weights, audio and options, decides its transcripts."""
@@ -107,30 +117,39 @@ class Evaluator(Protocol):
         """Raise InputError if the reference lacks something that decoding needs. Load no weights."""
 
     @staticmethod
-    def accepts(reference: Checkpoint) -> bool: ...
+    def accepts(reference: Checkpoint) -> bool:
+        """Whether to use it for this model where no `kind` is named."""
+        return False
 
     def check_language(self, language: str | None) -> None:
         """Raise InputError if the model cannot be asked for it."""
 
+    @abstractmethod
     def prepare(self, audio: Waveform, language: str | None) -> Any:
         """Whatever `transcribe` needs of one utterance that does not depend on the weights."""
 
+    @abstractmethod
     def load(self, candidate: Checkpoint) -> None:
         """Take on these weights. Tensors whose identity is that of the last load need not be read."""
 
+    @abstractmethod
     def transcribe(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         """A draft is another model's tokens for the utterance, or empty. It may save time, but not change the text."""
 
 
-class Proxy(Protocol):
-    """A way to decode that is faster than `transcribe`, and may give other text. Only its evaluator looks inside.
+class Proxy(ABC):
+    """A way to decode that is faster than `transcribe`, and may give other text. Only its evaluator looks inside."""
 
-    The last of an evaluator's may have a true attribute `is_yardstick`, as greedy decoding has beside a beam search.
-    It is never dropped, and the others are checked against it in place of `transcribe`.
+    is_trusted: bool = False
+    """Whether it is never dropped, and the others are checked against it in place of `transcribe`.
+
+    Only the last of an evaluator's proxies may be, as greedy decoding is beside a beam search.
     """
 
     @property
-    def name(self) -> str: ...
+    @abstractmethod
+    def name(self) -> str:
+        """Shown to the user. Its scores are stored under it."""
 
 
 @runtime_checkable
@@ -148,7 +167,9 @@ def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str
     plugin = load_plugin(EVALUATORS, kind)
     for key in options.model_dump(exclude_defaults=True, exclude={"kind", "normalizer", *plugin.takes}):
         raise InputError(f"the {kind} evaluator has no use for `{key}`. Remove it.")
-    return plugin(reference, options, device)
+    evaluator = plugin(reference, options, device)
+    check_attributes(evaluator, Evaluator)
+    return evaluator
 
 
 def _kind_of(reference: Checkpoint) -> str:

@@ -26,7 +26,7 @@ class Screening:
     def check(self, merge: Candidate, base: Candidate, tick: Tick, announce: Callable[[str], None]) -> None:
         """Drop those that do not tell the two apart as full decoding does."""
         results, sample = self._results, self._sample
-        yardstick = next((way for way in self._proxies if getattr(way, "is_yardstick", False)), None)
+        yardstick = next((way for way in self._proxies if way.is_trusted), None)
         while (proxy := self.proxy) and proxy is not yardstick:
             for way in filter(None, (yardstick, proxy)):
                 if unheard := [one for one in (merge, base) if results.missing(one, sample, way)]:

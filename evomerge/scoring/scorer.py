@@ -129,7 +129,7 @@ class Scorer:
         keys: Sequence[Key],
     ) -> _Batches:
         evaluator = self._problem.evaluator
-        cut = in_batches if proxy or getattr(evaluator, "slow_to_start", False) else _evenly
+        cut = in_batches if proxy or evaluator.slow_to_start else _evenly
         return {
             tuple(some): Batch(
                 Transcribe(

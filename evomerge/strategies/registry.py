@@ -1,13 +1,25 @@
 """The merge methods by name: ours, those of installed packages, and those of files that the user has named."""
 
+import inspect
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from evomerge.config.documents import Keys, Mistake
-from evomerge.config.plugins import STRATEGIES, plugin_names
+from evomerge.config.plugins import (
+    STRATEGIES,
+    check_classes,
+    code_version,
+    file_plugins,
+    load_plugin,
+    plugin_names,
+    reserve,
+    unload_plugin,
+)
 from evomerge.errors import InputError, suggest
+from evomerge.files import hash_values
 from evomerge.strategies import dropping, interpolation, selective, spherical, subspaces, task_vectors
-from evomerge.strategies.loading import PluginFile, from_entry_point
 from evomerge.strategies.pcb import Pcb
 from evomerge.strategies.regmean import RegMean
 from evomerge.strategies.strategy import MergeStrategy
@@ -47,7 +59,7 @@ _OURS: tuple[MergeStrategy, ...] = (
     RegMean(),
 )
 
-_added: dict[str, tuple[MergeStrategy, PluginFile | None]] = {}
+_installed: dict[str, MergeStrategy] = {}
 _unloaded: set[str] = set()
 """Installed methods that are not to come back unasked."""
 
@@ -56,8 +68,19 @@ def _spellings(strategies: Iterable[MergeStrategy]) -> dict[str, MergeStrategy]:
     return {spelling: strategy for strategy in strategies for spelling in (strategy.name, *strategy.aliases)}
 
 
+reserve(STRATEGIES, _spellings(_OURS))
+
+
+@cache
+def _instance(kind: type[MergeStrategy], version: str) -> MergeStrategy:
+    strategy = kind()
+    strategy.version = version
+    return strategy
+
+
 def _loaded() -> tuple[MergeStrategy, ...]:
-    return *_OURS, *(strategy for strategy, _ in _added.values())
+    from_files = {own.kind.name: _instance(own.kind, own.version) for own in file_plugins(STRATEGIES)}
+    return *_OURS, *(_installed | from_files).values()
 
 
 def _waiting() -> list[str]:
@@ -89,42 +112,23 @@ def find_strategy(name: str, keys: Keys = ()) -> MergeStrategy:
 
 
 def load_installed(name: str) -> MergeStrategy:
-    _add([strategy := from_entry_point(name)], None)
+    place = f"the installed method '{name}'"
+    kind = load_plugin(STRATEGIES, name)
+    if not (inspect.isclass(kind) and issubclass(kind, MergeStrategy) and getattr(kind, "name", None) == name):
+        raise InputError(f"{place}: its entry point must name a MergeStrategy whose `name` is '{name}'.")
+    check_classes([kind], place, [type(other) for other in _loaded() if other.name != name])
+    version = code_version(kind, alone=hash_values(Path(inspect.getfile(kind)).read_bytes().hex()))
+    _installed[name] = _instance(kind, version)
     _unloaded.discard(name)
-    return strategy
-
-
-def load_file(file: PluginFile) -> list[MergeStrategy]:
-    """Its methods replace those of an earlier version of the file."""
-    if same := [strategy for strategy, source in _added.values() if source == file]:
-        return same
-    _add(strategies := file.strategies(), file)
-    return strategies
+    return _installed[name]
 
 
 def unload(name: str) -> None:
     name = name.lower()
     if name in _spellings(_OURS):
         raise InputError(f"{name} is built in, and cannot be unloaded.")
-    if name not in _added and name not in _waiting():
+    if name not in [strategy.name for strategy in _loaded()] + _waiting():
         raise InputError(f"no plug-in has a method '{name}'.")
-    _added.pop(name, None)
+    unload_plugin(STRATEGIES, name)
+    _installed.pop(name, None)
     _unloaded.add(name)
-
-
-def loaded_files() -> tuple[PluginFile, ...]:
-    """What another process must load to have the same methods, beside the installed packages."""
-    return tuple(dict.fromkeys(file for _, file in _added.values() if file))
-
-
-def _add(strategies: list[MergeStrategy], file: PluginFile | None) -> None:
-    replaced = [name for name, (_, source) in _added.items() if file and source and source.path == file.path]
-    replaced += [s.name for s in strategies if not file and s.name in _added and not _added[s.name][1]]
-    taken = set(_spellings(strategy for strategy in _loaded() if strategy.name not in replaced))
-    for spelling in (spelling for strategy in strategies for spelling in (strategy.name, *strategy.aliases)):
-        if spelling in taken:
-            raise InputError(f"{file.path if file else 'a plug-in'}: the name '{spelling}' is taken. Choose another.")
-        taken.add(spelling)
-    for name in replaced:
-        del _added[name]
-    _added.update({strategy.name: (strategy, file) for strategy in strategies})

@@ -1,14 +1,18 @@
 """What a merge method is given, and what it must provide."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+import inspect
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from torch import Tensor
 
+from evomerge.config.plugins import STRATEGIES, Plugin
 from evomerge.strategies.parameters import Parameter, Value
 from evomerge.strategies.parents import Parents
+
+BaseRole = Literal["none", "origin", "optional", "first"]
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,15 @@ class Settings:
         return [model[name] for model in self.models]
 
 
-class MergeStrategy(ABC):
-    name: ClassVar[str]
+class MergeStrategy(Plugin):
+    """A merge method: how the parents' versions of one tensor become one."""
+
+    plugin_group = STRATEGIES
+
     summary: ClassVar[str]
     parameters: tuple[Parameter, ...]
-    aliases: ClassVar[tuple[str, ...]] = ()
 
-    base_role: ClassVar[Literal["none", "origin", "optional", "first"]]
+    base_role: ClassVar[BaseRole]
     """What `base_model` is to the method: nothing unless listed, the origin of task vectors, that origin if there is
     one, or the first model."""
 
@@ -52,7 +58,20 @@ class MergeStrategy(ABC):
     version = ""
     """Tells a plug-in from an earlier one of its name, whose scores must not be taken for its own."""
 
-    def check(self, settings: Settings) -> None:  # noqa: B027 (most methods have no such rule)
+    @classmethod
+    def unmet_needs(cls) -> Iterator[str]:
+        yield from super().unmet_needs()
+        if not isinstance(getattr(cls, "summary", None), str):
+            yield "a `summary`"
+        if getattr(cls, "base_role", None) not in get_args(BaseRole):
+            yield f"a `base_role`, one of {', '.join(get_args(BaseRole))}"
+        parameters = getattr(cls, "parameters", None)
+        if not (isinstance(parameters, tuple | list) and all(isinstance(one, Parameter) for one in parameters)):
+            yield "`parameters`, a tuple of Parameter"
+        if len(inspect.signature(cls.merge).parameters) != 3:
+            yield "a method `merge(self, parents, settings)`"
+
+    def check(self, settings: Settings) -> None:
         """Raise InputError for values that are each legal, but not together."""
 
     @abstractmethod

@@ -1,14 +1,17 @@
 """The study file."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from evomerge.calibration.settings import CalibrationEntry
-from evomerge.config.documents import ANY_CASE, Mistake, Section
+from evomerge.config.documents import ANY_CASE, Mistake, Section, blame
+from evomerge.config.plugins import PythonFile, load_file
 from evomerge.errors import suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
+from evomerge.files import find_path
 from evomerge.recipes.recipe import DtypeName
 from evomerge.study.domains import Domain, Group, Names, split_names
 from evomerge.study.objective import Objective
@@ -27,6 +30,14 @@ class Plugins(Section):
     """The part of a study that is needed to check the rest, which may name their methods."""
 
     plugins: _Paths = Field(default_factory=list)
+
+
+def load_plugins(study: object, file: Path) -> None:
+    """Those that the content of a study file names."""
+    named = Plugins.parse({"plugins": study.get("plugins")} if isinstance(study, Mapping) else {}, file)
+    for index, written in enumerate(named.plugins):
+        with blame(file, "plugins", index):
+            load_file(PythonFile.read(find_path(written, [file.parent]) or file.parent / written))
 
 
 class Parent(Section):
@@ -151,7 +162,7 @@ class Study(Section):
     """What the winner is compared with: base, soup, ties, regmean, a parent's name, a path, or `NAME: MODEL`."""
 
     plugins: _Paths = Field(default_factory=list)
-    """Python files with merge methods of your own. They are run."""
+    """Python files with merge methods, spaces, samplers or evaluators of your own. They are run."""
 
     domains: Annotated[dict[str, Domain], Field(min_length=1)]
     """The speech to score on, by name. The search minimises the weighted mean of their error rates on dev."""

@@ -14,7 +14,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.names import read_names
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import Keys, blame, lower_keys, read_yaml
-from evomerge.config.plugins import SEARCH_SPACES, code_version, load_plugin
+from evomerge.config.plugins import SEARCH_SPACES, check_attributes, code_version, load_plugin
 from evomerge.errors import InputError, suggest
 from evomerge.evaluation.counts import Metric, usual_metric
 from evomerge.evaluation.evaluator import code_files, open_evaluator
@@ -26,12 +26,11 @@ from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.candidate import Candidate
 from evomerge.recipes.recipe import Recipe
 from evomerge.store.run_folder import RunFolder
-from evomerge.strategies.loading import PluginFile
-from evomerge.strategies.registry import all_strategies, find_strategy, load_file
+from evomerge.strategies.registry import all_strategies, find_strategy
 from evomerge.strategies.strategy import MergeStrategy
 from evomerge.study.calibration_plan import Calibrator, assign_calibration, sparing_dev
 from evomerge.study.domains import BadData, open_data, survey
-from evomerge.study.file import Plugins, SearchOptions, Study
+from evomerge.study.file import SearchOptions, Study, load_plugins
 from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import hold_out, judge_on_all
 from evomerge.study.modules import (
@@ -75,14 +74,7 @@ def _alone(model: str, reference: str, out_dtype: str | None) -> Recipe:
 
 
 def _takes_limits(options: SpaceOptions) -> bool:
-    return getattr(load_plugin(SEARCH_SPACES, options.kind), "takes_limits", False)
-
-
-def _load_plugins(study: object, file: Path) -> None:
-    named = Plugins.parse({"plugins": study.get("plugins")} if isinstance(study, Mapping) else {}, file)
-    for index, written in enumerate(named.plugins):
-        with blame(file, "plugins", index):
-            load_file(PluginFile.read(find_path(written, [file.parent]) or file.parent / written))
+    return load_plugin(SEARCH_SPACES, options.kind).takes_limits
 
 
 class LoadedStudy:
@@ -102,7 +94,7 @@ class LoadedStudy:
         """
         self._holds_out = not (out and RunFolder(out).was_scored_without(_LEFT_OUT))
         self.file = file
-        _load_plugins(content := lower_keys(read_yaml(file)), file)
+        load_plugins(content := lower_keys(read_yaml(file)), file)
         self.settings = study = revise(Study.parse(content, file))
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
@@ -203,7 +195,9 @@ class LoadedStudy:
             kind = load_plugin(SEARCH_SPACES, options.kind)
             if (options.fix or options.bounds or self.settings.keep) and not _takes_limits(options):
                 raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`, or `keep`. Remove them.")
-            return kind(options.keeping(self.pairing.kept), list(self.settings.models), self.calibrated)
+            space = kind(options.keeping(self.pairing.kept), list(self.settings.models), self.calibrated)
+            check_attributes(space, SearchSpace)
+            return space
 
     def candidate(self, start: Start) -> Candidate:
         """One that cannot be built fails in a worker, where the reason is recorded."""

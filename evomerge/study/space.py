@@ -1,15 +1,16 @@
 """The plug-in point at which a point becomes a recipe."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Protocol, Self, runtime_checkable
+from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from evomerge.checkpoints.layout import MODULE_NAMES
 from evomerge.config.documents import ANY_CASE, Mistake, Section
-from evomerge.config.plugins import SEARCH_SPACES, plugin_names
+from evomerge.config.plugins import SEARCH_SPACES, Plugin, plugin_names
 from evomerge.config.schemas import Described, listing
 from evomerge.recipes.recipe import Recipe, check_module_name
 from evomerge.recipes.schema import method_meanings
@@ -128,7 +129,11 @@ class Start:
     """A user's own, which is scored in place of the point's. The sampler goes on from the point."""
 
 
-class SearchSpace(Protocol):
+class SearchSpace(Plugin):
+    """The merges that a search may try: its dimensions, and the recipe of each point."""
+
+    plugin_group = SEARCH_SPACES
+
     dimensions: Sequence[Dimension]
     starts: Sequence[Start]
     """The first trials, the most dependable first."""
@@ -136,15 +141,17 @@ class SearchSpace(Protocol):
     calibrates: bool
     """Whether any of its recipes uses calibration statistics."""
 
-    def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str]) -> None:
-        """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit.
+    takes_limits: ClassVar[bool] = False
+    """Whether it honours the options `fix`, `bounds` and `kept`. If not, a study that sets them is refused."""
 
-        `fix`, `bounds` and `keep` are refused for a class without `takes_limits = True`.
-        """
+    def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str]) -> None:
+        """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit."""
 
     def probes(self, point: Point) -> Sequence[Start]:
         """Changes that are too large for the sampler's steps. Those that gain are then tried together."""
+        return ()
 
+    @abstractmethod
     def recipe(self, point: Point) -> Recipe: ...
 
 

@@ -16,14 +16,13 @@ from evomerge.calibration.fitted import Origin
 from evomerge.calibration.refit import TeacherData, refit
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.config.plugins import PythonFile, load_file, loaded_files
 from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Evaluator, Proxy, Transcript
 from evomerge.evaluation.pieces import transcribe
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.validation import Inspected
 from evomerge.recipes.recipe import Recipe
-from evomerge.strategies.loading import PluginFile
-from evomerge.strategies.registry import load_file, loaded_files
 from evomerge.tensors.keeping import release_free_pages
 
 KEPT_FEATURES = 1024
@@ -44,8 +43,8 @@ class WorkerConfig:
     indispensable: Sequence[Recipe] = ()
     """The merges that are scored however odd their weights: the baselines, and the trial on which all others build."""
 
-    plugins: Sequence[PluginFile] = field(default_factory=loaded_files)
-    """The files of merge methods that this process has loaded."""
+    plugins: Sequence[PythonFile] = field(default_factory=loaded_files)
+    """The plug-in files that this process has loaded."""
 
     @property
     def model_bytes(self) -> int:

@@ -53,7 +53,7 @@ def test_beams_give_the_transcripts_of_generate_from_kept_encodings_and_screenin
     evaluator, passes = listener.evaluator, []
     *sketches, greedy = evaluator.proxies(listener.prepared)
     assert sketches
-    assert (greedy.name, greedy.is_yardstick) == ("greedy", True)
+    assert (greedy.name, greedy.is_trusted) == ("greedy", True)
     screened = [transcript.text for transcript in evaluator.screen(listener.prepared, [()] * 3, greedy)]
     evaluator._resident.model().get_encoder().layer_norm.register_forward_hook(lambda *_: passes.append(1))
     assert screened != listener.texts() == stock_transcripts(WHISPER, speech, None, 24, num_beams=3)

@@ -13,7 +13,8 @@ MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
 
 @pytest.fixture(autouse=True)
 def no_plugins(monkeypatch):
-    monkeypatch.setattr("evomerge.strategies.registry._added", {})
+    monkeypatch.setattr("evomerge.config.plugins._from_files", [])
+    monkeypatch.setattr("evomerge.strategies.registry._installed", {})
     monkeypatch.setattr("evomerge.strategies.registry._unloaded", set())
 
 
@@ -80,7 +81,7 @@ def test_an_installed_method_is_found_and_a_broken_one_spoils_no_other(file, tmp
         ("import torch", "import absent", "line 3: the plug-in fails to load .*absent"),
         ("class Median", "clas Median", "SyntaxError.*line 8"),
         ('name = "median"', 'name = "ties"', "'ties' is taken"),
-        ('name = "median"', "", "it has no method"),
+        ('name = "median"', "", "it has no plug-in"),
         ('"origin"', '"base"', "needs a `base_role`"),
         ("def merge", "def blend", "needs a method `merge"),
     ],

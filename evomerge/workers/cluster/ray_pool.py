@@ -157,7 +157,7 @@ class WorkerPool:
         self._ray = self._stack.enter_context(running_ray(self._address))
         self._fleet = Fleet(self._ray, self._equipment, self._wanted, is_private)
         self._stack.callback(self._fleet.close)
-        own_limit = getattr(self._equipment.evaluator, "time_limit", 0)
+        own_limit = self._equipment.evaluator.time_limit
         self._patience = Patience(self._timeout, self._equipment.model_bytes, own_limit)
         return self._fleet
 
