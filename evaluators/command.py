@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
 from evomerge.checkpoints.destination import Destination
+from evomerge.checkpoints.prompts import prompt_of
 from evomerge.checkpoints.views import View
-from evomerge.checkpoints.whisper_prompt import is_whisper, prompt_of, prompted
 from evomerge.checkpoints.writer import write_scratch
 from evomerge.config.imports import Imports
 from evomerge.errors import InputError, RunError
@@ -49,7 +49,7 @@ class _AsReference(View):
     """A candidate's weights, with the reference's names, format and other files."""
 
     def __init__(self, candidate: Checkpoint, reference: Checkpoint) -> None:
-        described = prompted(reference, prompt_of(candidate, reference)) if is_whisper(reference) else reference
+        described = reference.family.prompted(reference, prompt_of(candidate, reference))
         super().__init__(candidate, described.config, described.companions())
         self._storage = reference.stored_as
 

@@ -20,7 +20,7 @@ from transformers.initialization import no_init_weights
 from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_speech_encoder
-from evomerge.checkpoints.layout import is_training_aid
+from evomerge.checkpoints.family import family_of, matches
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript
 from evomerge.files import hash_values
@@ -180,7 +180,7 @@ def _encoder(model: nn.Module) -> Any:
 
 def _is_apart(name: str) -> bool:
     """The last layer stays outside the resident model, since its size goes with each candidate's vocabulary."""
-    return name.startswith("lm_head.") or is_training_aid(name)
+    return name.startswith("lm_head.") or matches(family_of().training_aids, name)
 
 
 def _project(attention: Any, inputs: tuple[Tensor]) -> None:

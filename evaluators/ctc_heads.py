@@ -11,8 +11,10 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.ctc import Reheaded, find_adapter, has_head, head_layers, languages
-from evomerge.checkpoints.views import Companions, as_companion, read_companion
+from evomerge.checkpoints.ctc import Reheaded, has_head
+from evomerge.checkpoints.families.wav2vec2 import find_adapter, has_language_adapters, languages
+from evomerge.checkpoints.family import Companions
+from evomerge.checkpoints.views import as_companion, read_companion
 from evomerge.errors import InputError, suggest
 from evomerge.files import hash_values
 from evomerge.speech.language_codes import own_code
@@ -102,7 +104,7 @@ class Heads:
 
     @property
     def _switches(self) -> bool:
-        return len(self._vocabularies) > 1 and head_layers(self._reference)[1]
+        return len(self._vocabularies) > 1 and has_language_adapters(self._reference)
 
     def _weights(self, model: Checkpoint, files: Companions, language: str | None) -> list[Tensor]:
         if not all(name in model.tensors for name in _WEIGHTS):

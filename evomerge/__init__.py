@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from evomerge.api.starting import init, schema
     from evomerge.api.strategies import Method, load_methods, methods, unload_method
     from evomerge.building.blending import BlendReport
+    from evomerge.checkpoints.family import Family
     from evomerge.errors import InputError, RunError
     from evomerge.evaluation.evaluator import Evaluator, Transcript
     from evomerge.evaluation.single_model import Evaluation
@@ -38,6 +39,7 @@ __all__ = [
     "Continuous",
     "Evaluation",
     "Evaluator",
+    "Family",
     "InputError",
     "MergeStrategy",
     "Method",
@@ -86,6 +88,7 @@ _HOMES = {
     "api.searches": ("Progress", "Summary", "demo", "export", "report", "search"),
     "api.starting": ("init", "schema"),
     "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
+    "checkpoints.family": ("Family",),
     "errors": ("InputError", "RunError"),
     "evaluation.evaluator": ("Evaluator", "Transcript"),
     "scoring.interrupts": ("SearchInterrupted",),

@@ -15,9 +15,12 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from evomerge.calibration.protocols import Grams, LayerResidual
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.families.whisper import is_whisper
+from evomerge.checkpoints.families.whisper.prompt import GENERATION, PROMPT_KEYS
+from evomerge.checkpoints.family import Prompt
+from evomerge.checkpoints.prompts import prompt_of
 from evomerge.checkpoints.views import read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
-from evomerge.checkpoints.whisper_prompt import GENERATION, PROMPT_KEYS, Prompt, is_whisper, prompt_of
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript, in_batches
 from evomerge.files import hash_values

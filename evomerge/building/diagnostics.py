@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import Reheaded, has_head, is_headless, same_rows
-from evomerge.checkpoints.layout import is_ctc_head, is_statistic
+from evomerge.checkpoints.family import matches
 from evomerge.errors import InputError
 from evomerge.merging.ancestry import KINSHIP, module_of
 
@@ -89,7 +89,7 @@ def diagnose(
     if owners and is_headless(base):
         base = Reheaded(base, owners[0], owners[0])  # For the names of its tensors.
     names = [name for name in base.tensors if name not in base.ties and _is_shared_weight(name, base, models)]
-    names = [name for name in names if not (other_heads and is_ctc_head(name))]
+    names = [name for name in names if not (other_heads and matches(base.family.ctc_head, name))]
     total, changed = _Sums(len(models)), torch.zeros(len(models))
     squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(models), dtype=torch.float64))
     cosines: dict[str, list[list[float]]] = defaultdict(list)
@@ -102,7 +102,7 @@ def diagnose(
                 raise InputError(f"{model.label}: {name} holds NaN or infinity. Use a checkpoint that is not broken.")
         for key, value in vars(sums).items():
             vars(total)[key] += value
-        module = module_of(name)
+        module = module_of(name, base.family)
         squares[module] += own
         changed += own > 0
         if sums.base and sum(size > 1 for size in base.info(name).shape) > 1:
@@ -136,7 +136,7 @@ def diagnose(
 def _is_shared_weight(name: str, base: Checkpoint, models: Sequence[Checkpoint]) -> bool:
     info = base.info(name)
     shared = all((name in m.tensors or name in m.ties) and m.info(name).shape == info.shape for m in models)
-    return shared and info.dtype.is_floating_point and 0 not in info.shape and not is_statistic(name)
+    return shared and base.is_learnt(name) and 0 not in info.shape
 
 
 def _ratio(part: float, whole: float) -> float | None:

@@ -49,12 +49,13 @@ def _empty_selections(blocks: list[Block]) -> Iterator[str]:
 def _blended_strangers(blocks: list[Block], merged: Checkpoint, load: _Load) -> Iterator[str]:
     """Models that are blended must be related in each module in which they are."""
     listed = {block.module for block in blocks}
-    places = layout_of(merged.names).places
+    places = layout_of(merged.names, merged.family).places
     for block in blocks:
         # The most specific entry wins.
         own = (name for name, p in places.items() if next((m for m in p.modules if m in listed), None) == block.module)
         first, *others = map(load, block.sources)
-        yield from strangers(first.label, first, {model.label: model for model in others}, set(map(module_of, own)))
+        modules = {module_of(name, merged.family) for name in own}
+        yield from strangers(first.label, first, {model.label: model for model in others}, modules)
 
 
 def _stitched_strangers(recipe: Recipe, blocks: list[Block], merged: MergedCheckpoint, load: _Load) -> list[str]:
@@ -71,4 +72,5 @@ def _stitched_strangers(recipe: Recipe, blocks: list[Block], merged: MergedCheck
 
 
 def _names_in(module: str | None, model: Checkpoint) -> list[str]:
-    return [name for name, place in layout_of(model.names).places.items() if module in (None, *place.modules)]
+    places = layout_of(model.names, model.family).places
+    return [name for name, place in places.items() if module in (None, *place.modules)]

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+from evomerge.checkpoints.family import Companions, Family, family_of, matches
 from evomerge.checkpoints.formats.espnet_config import EspnetConfig
 from evomerge.checkpoints.side_files import find_side_files
 from evomerge.files import hash_values
@@ -122,12 +123,15 @@ class Checkpoint(ABC):
         return Storage()
 
     @property
+    def family(self) -> Family:
+        return family_of(self.config.get("model_type"))
+
+    @property
     def espnet(self) -> EspnetConfig | None:
         """Its `config.yaml`, if it is an ESPnet model. Such a model has no `folder` and no `config`."""
         return None if self.config else self.stored_as.espnet
 
-    def companions(self) -> Mapping[str, Path | bytes]:
-        """What is written beside the weights and the config, by file name: a file to copy, or its content."""
+    def companions(self) -> Companions:
         if self.espnet:
             return self.espnet.bundle()
         if self.folder is None:
@@ -147,3 +151,10 @@ class Checkpoint(ABC):
     def info(self, name: str) -> TensorInfo:
         """Shape and dtype under either name of a tied tensor."""
         return self.tensors[self.ties.get(name, name)]
+
+    def is_learnt(self, name: str) -> bool:
+        """Whether a tensor is a weight, and not a count or a statistic that is measured or fixed."""
+        return self.info(name).dtype.is_floating_point and not matches(self.family.statistics, name)
+
+    def is_training_aid(self, name: str) -> bool:
+        return matches(self.family.training_aids, name)

@@ -1,34 +1,23 @@
-"""Hugging Face's wav2vec2 and its kin: which have a CTC head, what it spells, and MMS's adapter for each language."""
+"""Audio encoders under a CTC head: which have one, what it spells, and how another takes its place."""
 
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 
-from safetensors.torch import save
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
-from evomerge.checkpoints.layout import is_ctc_head
-from evomerge.checkpoints.sources import Source
-from evomerge.checkpoints.stored import StoredCheckpoint
-from evomerge.checkpoints.views import Companions, View, as_companion, read_companion
+from evomerge.checkpoints.family import Companions, matches
+from evomerge.checkpoints.views import View
 from evomerge.checkpoints.vocabulary import read_vocabulary
 
-_MODEL_TYPES = (
-    *("wav2vec2", "wav2vec2-bert", "wav2vec2-conformer", "hubert", "wavlm"),
-    *("data2vec-audio", "sew", "sew-d", "unispeech", "unispeech-sat"),
-)
 _NO_LETTER = re.compile(r"<.+>|\[.+\]|[| ]")
 """The blank, the word delimiter and their like, which tokenizers spell in several ways."""
-
-_ADAPTER = "adapter.{}.safetensors"
-_PROCESSOR_SETTINGS = ("preprocessor_config.json", "processor_config.json", "tokenizer_config.json")
 
 
 def is_speech_encoder(model: Checkpoint) -> bool:
     """With or without a head."""
-    return model.config.get("model_type") in _MODEL_TYPES
+    return model.family.is_ctc_encoder
 
 
 def has_head(model: Checkpoint) -> bool:
@@ -40,9 +29,14 @@ def is_headless(model: Checkpoint) -> bool:
     return is_speech_encoder(model) and not has_head(model)
 
 
-def head_layers(model: Checkpoint) -> tuple[bool, bool]:
-    """Whether it has an adapter on top of the encoder, as w2v-BERT's fine-tunes do, and in each layer, as MMS does."""
-    return bool(model.config.get("add_adapter")), bool(model.config.get("adapter_attn_dim"))
+def head_adapters(model: Checkpoint) -> set[str]:
+    """The keys of its config that add layers to its head."""
+    return set(filter(model.config.get, model.family.head_adapter_keys))
+
+
+def head_tensors(model: Checkpoint) -> list[str]:
+    """The output layer, and the adapters that are trained with it for one vocabulary."""
+    return [name for name in model.tensors if matches(model.family.ctc_head, name)]
 
 
 def head_tokens(model: Checkpoint) -> dict[int, str]:
@@ -59,40 +53,6 @@ def same_rows(model: Checkpoint, reference: Checkpoint) -> bool:
     ours, theirs = head_tokens(model), head_tokens(reference)
     sizes = {one.config.get("vocab_size") for one in (model, reference)} - {None}
     return len(sizes) <= 1 and (ours == theirs or not (ours and theirs))
-
-
-def languages(files: Companions) -> tuple[str | None, dict[str, dict[str, int]]]:
-    """The language that an MMS model's weights are for, and the vocabulary of each that it knows."""
-    nested = {key: rows for key, rows in read_companion(files, "vocab.json").items() if isinstance(rows, dict)}
-    return (read_companion(files, "tokenizer_config.json").get("target_lang") if nested else None), nested
-
-
-def find_adapter(model: Checkpoint, language: str) -> Checkpoint | None:
-    """The adapter layers and head for one of its `languages`. That of a hub model is downloaded."""
-    name = _ADAPTER.format(language)
-    if not head_layers(model)[1] or Path(name).name != name:
-        return None
-    if isinstance(model, StoredCheckpoint):
-        file: Path | bytes | None = model.source.fetch(name)
-    else:
-        file = model.folder / name if model.folder and (model.folder / name).is_file() else model.companions().get(name)
-    return StoredCheckpoint(Source(str(file), file)) if isinstance(file, Path) else None
-
-
-def shipped_with(model: Checkpoint, files: Companions) -> Companions:
-    """The companion files of a merge, given those of its reference."""
-    shipped = dict(files)
-    for name in _PROCESSOR_SETTINGS:
-        # The language model is not carried over, and a processor that expects one would not load.
-        if (settings := read_companion(files, name)).get("processor_class") == "Wav2Vec2ProcessorWithLM":
-            shipped[name] = as_companion(settings | {"processor_class": "Wav2Vec2Processor"})
-    if head_layers(model)[1] and model.folder:
-        shipped |= {file.name: file for file in sorted(model.folder.glob(_ADAPTER.format("*")))}
-        if own := languages(files)[0]:
-            # `from_pretrained(target_lang=...)` puts this file over the weights, so it must hold the merged ones.
-            head = {name: model.read(name).cpu().contiguous() for name in model.tensors if is_ctc_head(name)}
-            shipped[_ADAPTER.format(own)] = save(head, {"format": "pt"})
-    return shipped
 
 
 class Reheaded(View):
@@ -121,11 +81,12 @@ class Reheaded(View):
 
     @cached_property
     def _parts(self) -> dict[str, tuple[Checkpoint, str]]:
-        # A model that was saved without any head, as HuBERT and WavLM are published, has no prefix such as `hubert.`.
+        # The names of an encoder that was saved without any head lack the prefix that they have under one.
         ours, theirs = (_prefix(model) for model in (self._origin, self._speller))
         own = {theirs + name.removeprefix(ours): name for name in self._origin.tensors if name.startswith(ours)}
-        parts = {name: (self._origin, old) for name, old in own.items() if not is_ctc_head(name)}
-        return parts | {name: (self._head, name) for name in self._head.tensors if is_ctc_head(name)}
+        head = self._speller.family.ctc_head
+        parts = {name: (self._origin, old) for name, old in own.items() if not matches(head, name)}
+        return parts | {name: (self._head, name) for name in self._head.tensors if matches(head, name)}
 
 
 def _prefix(model: Checkpoint) -> str:

@@ -11,7 +11,6 @@ from evomerge.checkpoints.formats.nemo_archives import write_nemo
 from evomerge.checkpoints.formats.openai_whisper import write_openai
 from evomerge.checkpoints.formats.pytorch_files import write_pytorch
 from evomerge.checkpoints.formats.shards import write_safetensors, write_shards
-from evomerge.checkpoints.runtime_files import with_runtime_files, with_text_context
 from evomerge.errors import InputError, suggest
 from evomerge.files import write_json
 
@@ -140,9 +139,7 @@ def write_weights(
 
 
 def write_companions(checkpoint: Checkpoint, folder: Path) -> None:
-    config, companions = checkpoint.config, checkpoint.companions()
-    if config.get("model_type") == "whisper":
-        config, companions = with_text_context(config), with_runtime_files(companions)
+    config, companions = checkpoint.family.exported(checkpoint.config, checkpoint.companions())
     if config:
         write_json(folder / "config.json", config)
     for name, content in companions.items():

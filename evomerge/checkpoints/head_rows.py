@@ -7,9 +7,10 @@ from torch.nn.functional import normalize
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import has_head
+from evomerge.checkpoints.family import Companions
 from evomerge.checkpoints.side_files import TOKENIZER_FILES, find_side_files, run_folder
 from evomerge.checkpoints.tokenizer_files import with_tokenizer_of
-from evomerge.checkpoints.views import Companions, View
+from evomerge.checkpoints.views import View
 from evomerge.checkpoints.vocabulary import has_tokenizer
 
 _HEAD = "lm_head.weight"

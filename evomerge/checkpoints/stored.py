@@ -11,11 +11,11 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.config_file import read_model_config
+from evomerge.checkpoints.family import family_of
 from evomerge.checkpoints.folders import find_tensors
 from evomerge.checkpoints.formats.espnet_config import config_beside
 from evomerge.checkpoints.formats.openai_whisper import transformers_config, transformers_names
 from evomerge.checkpoints.formats.weight_files import WeightFile
-from evomerge.checkpoints.layout import TIED_NAMES
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.spellings import standard, unwrapped
 from evomerge.checkpoints.tying import Home, Homes, find_ties, noted_ties, uneven_ties, with_first_names
@@ -50,7 +50,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def ties(self) -> Mapping[str, str]:
-        return find_ties(self._homes, TIED_NAMES | self._uneven_ties, self._may_tie)
+        return find_ties(self._homes, {**self.family.ties, **self._uneven_ties}, self._may_tie)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -80,9 +80,9 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the files alone, so that a pin holds whichever models they are used with."""
+        """Of the files alone, so that a pin holds whichever models and families they are used with."""
         homes = self._under(unwrapped(self._files))
-        ties = find_ties(homes, TIED_NAMES, may_omit=False)
+        ties = find_ties(homes, family_of().ties, may_omit=False)
         return hash_values({name: _identity(homes[ties.get(name, name)]) for name in homes})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,14 +112,15 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def _homes(self) -> Homes:
-        pairs = self._uneven_ties
-        if any(name.startswith("model.decoder.layers.") for name in self._unwrapped):  # Whisper needs no fellow.
-            pairs = pairs | {"proj_out.weight": TIED_NAMES["proj_out.weight"]}
+        pairs = dict(self._uneven_ties)
+        for second, sign in self.family.tie_signs.items():
+            if any(name.startswith(sign) for name in self._unwrapped):
+                pairs[second] = self.family.ties[second]
         return with_first_names(self._unwrapped, pairs if self._may_tie else {})
 
     @cached_property
     def _uneven_ties(self) -> dict[str, str]:
-        return uneven_ties([self._unwrapped, *(fellow._unwrapped for fellow in self._readable_fellows())])
+        return uneven_ties([model._unwrapped for model in (self, *self._readable_fellows())], self.family)
 
     @cached_property
     def _unwrapped(self) -> Homes:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from evomerge.checkpoints.family import Companions
 from evomerge.checkpoints.side_files import TOKENIZER_FILES
-from evomerge.checkpoints.views import Companions, as_companion, read_companion
+from evomerge.checkpoints.views import as_companion, read_companion
 from evomerge.checkpoints.vocabulary import own_language
 
 _PLAIN = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from evomerge.checkpoints.family import Family, family_of
 from evomerge.checkpoints.formats.weight_files import WeightFile
-from evomerge.checkpoints.layout import TIED_NAMES
 
-_HEAD = re.compile(r"(^|\.)(lm_head|proj_out)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte)\.weight$")
 
 
@@ -58,28 +57,28 @@ def with_first_names(homes: Homes, pairs: Mapping[str, str]) -> dict[str, Home]:
 
 
 def noted_ties(homes: Homes) -> dict[str, str]:
-    """Those of `TIED_NAMES` of which safetensors' `save_model` says that it has kept the second name."""
+    """Those of the usual ties of which safetensors' `save_model` says that it has kept the second name."""
     return {
         second: first
-        for second, first in TIED_NAMES.items()
+        for second, first in family_of().ties.items()
         if second in homes and homes[second].file.metadata.get(first) == second
     }
 
 
-def uneven_ties(models: Sequence[Homes]) -> dict[str, str]:
+def uneven_ties(models: Sequence[Homes], family: Family) -> dict[str, str]:
     """Second names, each with its first, of tied tensors that some of the models hold under fewer names than others."""
     pairs: dict[str, str] = {}
-    for group in _groups(models):
-        first, *seconds = sorted(group, key=lambda name: (bool(_HEAD.search(name)), name))
+    for group in _groups(models, family):
+        first, *seconds = sorted(group, key=lambda name: (_is_output_layer(name, family), name))
         held = [[model[name] for name in group if name in model] for model in models]
         is_uneven = any(0 < len(homes) < len(group) for homes in held)
-        is_known = any(TIED_NAMES.get(second) == first for second in seconds)
+        is_known = any(family.ties.get(second) == first for second in seconds)
         if is_uneven and (is_known or all(_equal(homes[0], home) for homes in held for home in homes[1:])):
             pairs = dict.fromkeys(seconds, first) | pairs
     return pairs
 
 
-def _groups(models: Sequence[Homes]) -> Iterator[set[str]]:
+def _groups(models: Sequence[Homes], family: Family) -> Iterator[set[str]]:
     """Names that may stand for one tensor."""
     anywhere = {name: home for model in models for name, home in model.items()}
     for model in models:
@@ -92,10 +91,14 @@ def _groups(models: Sequence[Homes]) -> Iterator[set[str]]:
                 if dropped in anywhere and kept in model:
                     others[kept].add(dropped)
         yield from ({name, *seconds} for name, seconds in others.items())
-    for head in filter(_HEAD.search, anywhere):
+    for head in (name for name in anywhere if _is_output_layer(name, family)):
         alike = [name for name in filter(_EMBEDDING.search, anywhere) if anywhere[name].shape == anywhere[head].shape]
         if len(alike) == 1:
             yield {head, *alike}
+
+
+def _is_output_layer(name: str, family: Family) -> bool:
+    return any(f".{name}".endswith(f".{layer}.weight") for layer in family.output_layers)
 
 
 def _views(homes: Homes) -> dict[str, str]:

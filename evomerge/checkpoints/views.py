@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.family import Companions
 from evomerge.files import hash_values, read_json
-
-Companions = Mapping[str, Path | bytes]
 
 
 class View(Checkpoint):

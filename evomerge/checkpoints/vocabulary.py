@@ -7,9 +7,6 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.side_files import VOCABULARY_FILES
 from evomerge.checkpoints.views import read_companion
 
-# Whisper's tokenizers spell one special token in two ways.
-_SPELLINGS = {"<|nocaptions|>": "<|nospeech|>"}
-
 
 def has_tokenizer(model: Checkpoint) -> bool:
     return bool(model.folder and model.companions().keys() & VOCABULARY_FILES)
@@ -29,10 +26,11 @@ def read_vocabulary(model: Checkpoint) -> dict[int, str]:
             read_companion(files, name) for name in ("vocab.json", "added_tokens.json", "tokenizer_config.json")
         )
         rows = {**own_language(plain, settings), **added}
-    return {row: _SPELLINGS.get(token, token) for token, row in rows.items() if isinstance(row, int)}
+    spellings = model.family.token_spellings
+    return {row: spellings.get(token, token) for token, row in rows.items() if isinstance(row, int)}
 
 
 def own_language(vocabulary: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """MMS keeps a vocabulary for each language in one `vocab.json`."""
+    """A multilingual CTC tokenizer keeps a vocabulary for each language in one `vocab.json`."""
     nested = vocabulary.get(settings.get("target_lang", ""))
     return nested if isinstance(nested, dict) else vocabulary

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
+from evomerge.checkpoints.family import family_of
 from evomerge.checkpoints.spellings import standard, unwrapped
 
 _WRAPPERS = {
@@ -18,7 +19,6 @@ _WRAPPERS = {
     *("_forward_module", "_original_module"),  # Lightning.
     "base_layer",  # PEFT, in a model that was saved without its factors once they were merged.
 }
-_HEADS = {"proj_out", "lm_head"}
 _INSIDE_A_MODEL = re.compile(r"encoders?|decoders?|layers?|blocks?|\d+")
 
 
@@ -35,12 +35,13 @@ def as_transformers_loads(names: Collection[str], config: Mapping[str, Any]) -> 
         return unwrapped(names)
     # Transformers keeps a model's body under one of these, with at most a head beside it.
     bodies = {"model", str(config.get("model_type")).replace("-", "_")}
+    heads = family_of(config["model_type"]).output_layers
     for prefix in reversed(_prefixes(new.values())):
         is_described = any(part in config or f"{part}_config" in config for part in prefix.split("."))
         if is_described or not all(name.startswith(prefix) for name in new.values()):
             continue
         tops = {name.removeprefix(prefix).partition(".")[0] for name in new.values()}
-        if len(tops - _HEADS) == 1 and tops & bodies:
+        if len(tops.difference(heads)) == 1 and tops & bodies:
             return {old: name.removeprefix(prefix) for old, name in new.items()}
     return new
 
@@ -55,7 +56,7 @@ def named_like(names: Collection[str], models: Sequence[Collection[str]]) -> dic
     for model in models:
         theirs = {without_wrappers(name): name for name in model}
         for old in _prefixes(bare.values()):
-            # OpenAI's Whisper is known by its names only once they have lost the prefix.
+            # OpenAI's format is known by its names only once they have lost the prefix.
             inner = standard(dict.fromkeys(key.removeprefix(old) for key in bare.values() if key.startswith(old)))
             for new in _prefixes(theirs):
                 keys = (new + inner[key.removeprefix(old)] if key.startswith(old) else key for key in bare.values())

@@ -9,7 +9,8 @@ import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import Reheaded, has_head, is_headless
-from evomerge.checkpoints.layout import is_ctc_head, is_statistic, is_training_aid, layout_of, place_of
+from evomerge.checkpoints.family import Family, matches
+from evomerge.checkpoints.layout import layout_of, modules_of
 from evomerge.errors import InputError
 
 KINSHIP = 0.5
@@ -51,8 +52,8 @@ def share_nothing(a: Checkpoint, b: Checkpoint) -> bool:
     return max(kinship(a, b).values(), default=1) < KINSHIP
 
 
-def module_of(name: str) -> str:
-    return (place_of(name).modules or (_REST,))[-1]
+def module_of(name: str, family: Family) -> str:
+    return (modules_of(name, family) or (_REST,))[-1]
 
 
 def kinship(a: Checkpoint, b: Checkpoint) -> dict[str, float]:
@@ -61,15 +62,16 @@ def kinship(a: Checkpoint, b: Checkpoint) -> dict[str, float]:
     CTC heads are left out, since every fine-tune of a pre-trained encoder begins its own. Where a stack differs in
     depth, a layer of the shallower model is compared with every layer of the deeper, and the nearest counts.
     """
-    spells = has_head(a) or has_head(b)
-    if spells:
+    is_ctc = has_head(a) or has_head(b)
+    if is_ctc:
         owner = a if has_head(a) else b
         a, b = (Reheaded(one, owner, owner) if is_headless(one) else one for one in (a, b))  # For the tensors' names.
-    ours, theirs = layout_of(a.names), layout_of(b.names)
+    family = a.family if a.config else b.family
+    ours, theirs = (layout_of(model.names, family) for model in (a, b))
     names = defaultdict(list)
     for name in sorted(a.tensors.keys() & b.tensors.keys()):
-        if _is_telling(name, a, b) and not (spells and is_ctc_head(name)):
-            names[module_of(name)].append(name)
+        if _is_telling(name, a, b) and not (is_ctc and matches(family.ctc_head, name)):
+            names[module_of(name, family)].append(name)
 
     def nearest(name: str) -> float | None:
         place, pairs = ours.places[name], [(name, name)]
@@ -92,8 +94,7 @@ def _is_telling(name: str, a: Checkpoint, b: Checkpoint) -> bool:
     """Norms are not, since they are near 1 in any two models."""
     info = a.info(name)
     is_matrix = sum(size > 1 for size in info.shape) > 1 and math.prod(info.shape) >= _FEWEST
-    is_learnt = info.dtype.is_floating_point and not (is_statistic(name) or is_training_aid(name))
-    return is_matrix and is_learnt and info.shape == b.info(name).shape
+    return is_matrix and a.is_learnt(name) and not a.is_training_aid(name) and info.shape == b.info(name).shape
 
 
 def _cosine(a: Checkpoint, first: str, b: Checkpoint, second: str) -> float | None:

@@ -1,50 +1,24 @@
 """Whether models can be merged, judged from small files and tensor headers."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.deltas.adapter_keys import is_factor
-from evomerge.checkpoints.layout import is_training_aid
+from evomerge.checkpoints.family import Family
 from evomerge.checkpoints.views import View
 from evomerge.checkpoints.vocabulary import has_tokenizer, read_vocabulary
 from evomerge.errors import InputError
-from evomerge.merging.alignment.depths import DEPTH_KEYS
 from evomerge.merging.alignment.token_rows import token_tensors
-from evomerge.merging.alignment.widths import FEED_FORWARD_KEYS, HEAD_KEYS
+from evomerge.merging.alignment.widths import HEAD_KEYS
 
+_WIDTH_KEYS = ("d_model", "hidden_size", "n_embd")
+_HEAD_SIZE_KEYS = ("head_dim", "encoder_attention_heads", "decoder_attention_heads", "n_head")
 _REMEDY = "Only fine-tunes of one model can be merged: remove it, or correct the base."
 _BY_TOKEN = "To align the rows by token, merge by a recipe that has `tokenizer: {source: union}`."
 OTHER_DEPTH = (
     "Different depths need a recipe with `slices` or `match_layers: proportional`. "
     "To take a whole stack from one model, make that model the `reference`."
 )
-
-_ARCHITECTURE = {
-    "model_type": _REMEDY,
-    **dict.fromkeys(
-        ("d_model", "hidden_size", "n_embd"),
-        f"No alignment exists, since padding this width would change what the norms compute. {_REMEDY}",
-    ),
-    **dict.fromkeys((*DEPTH_KEYS["encoder"], *DEPTH_KEYS["decoder"]), OTHER_DEPTH),
-    **dict.fromkeys(
-        ("head_dim", "encoder_attention_heads", "decoder_attention_heads", "n_head"),
-        f"No alignment exists between attention heads of different sizes. {_REMEDY}",
-    ),
-    **dict.fromkeys((*HEAD_KEYS, *FEED_FORWARD_KEYS), "A recipe with `pad_widths: true` widens the narrower."),
-    **dict.fromkeys(
-        ("num_mel_bins", "conv_kernel", "conv_stride", "feat_extract_norm"),
-        f"No alignment exists between different front ends. {_REMEDY}",
-    ),
-    "vocab_size": _BY_TOKEN,
-    **dict.fromkeys(("max_source_positions", "max_target_positions", "do_stable_layer_norm"), _REMEDY),
-    **dict.fromkeys(("activation_function", "hidden_act", "scale_embedding"), _REMEDY),
-    **dict.fromkeys(("position_embeddings_type", "feature_projection_input_dim"), _REMEDY),
-}
-"""Keys of the config that must agree, each with the remedy."""
-
-# Some releases of Whisper's tokenizer list the timestamps, and others leave them implied.
-_TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 
 
 class ModelCompatibilityAnalyzer:
@@ -87,10 +61,24 @@ class ModelCompatibilityAnalyzer:
                     self._fitting.add((reference, model))
 
 
+def _remedies(family: Family) -> dict[str, str]:
+    """Keys of the config that must agree, each with the remedy."""
+    groups = {
+        _REMEDY: ("model_type",),
+        f"No alignment exists, since padding this width would change what the norms compute. {_REMEDY}": _WIDTH_KEYS,
+        OTHER_DEPTH: sum(family.depth_keys.values(), ()),
+        f"No alignment exists between attention heads of different sizes. {_REMEDY}": _HEAD_SIZE_KEYS,
+        "A recipe with `pad_widths: true` widens the narrower.": (*HEAD_KEYS, *family.feed_forward_keys),
+        f"No alignment exists between different front ends. {_REMEDY}": family.front_end_keys,
+        _BY_TOKEN: ("vocab_size",),
+    }
+    return {key: remedy for remedy, keys in groups.items() for key in keys} | dict.fromkeys(family.fixed_keys, _REMEDY)
+
+
 def _check_config(reference: Checkpoint, model: Checkpoint, free: frozenset[str]) -> None:
     if reference.espnet and model.espnet:
         reference.espnet.check_mergeable(model.espnet)
-    for key, remedy in _ARCHITECTURE.items():
+    for key, remedy in _remedies(reference.family).items():
         ours, theirs = reference.config.get(key), model.config.get(key)
         is_alias = key == "num_hidden_layers" and "encoder_layers" in reference.config
         if ours != theirs and None not in (ours, theirs) and key not in free and not is_alias:
@@ -111,8 +99,9 @@ def _check_vocabulary(reference: Checkpoint, model: Checkpoint) -> None:
     ours, theirs = read_vocabulary(reference), read_vocabulary(model)
     if not (ours and theirs):
         return
+    implied = set(sum(reference.family.implied_tokens.values(), ()))
     for row, token in sorted(theirs.items()):
-        if ours.get(row) != token and (row in ours or not _TIMESTAMP.fullmatch(token)):
+        if ours.get(row) != token and (row in ours or token not in implied):
             raise InputError(
                 f"{model.label} has another vocabulary: token {row} is {token!r}, but in {reference.label} it is "
                 f"{repr(ours[row]) if row in ours else 'unused'}. {_BY_TOKEN}"
@@ -149,7 +138,7 @@ def _check_tensors(reference: Checkpoint, model: Checkpoint) -> None:
     for holder, other in ((reference, model), (model, reference)):
         for name in holder.tensors:
             if name not in other.tensors and name not in other.ties:
-                if is_training_aid(name):
+                if reference.is_training_aid(name):
                     continue
                 twin = next((n for n in other.tensors if n.endswith(f".{name}") or name.endswith(f".{n}")), None)
                 remedy = f"It calls that tensor {twin}: save both with the same names." if twin else _REMEDY

@@ -11,10 +11,9 @@ from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.ctc import has_head
-from evomerge.checkpoints.layout import is_statistic
+from evomerge.checkpoints.prompts import agreed_prompt
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
-from evomerge.checkpoints.whisper_prompt import agreed_prompt, in_language, is_whisper, prompted
 from evomerge.errors import InputError
 from evomerge.merging.alignment.conforming import conformed, freedoms
 from evomerge.merging.alignment.heads import HeadFitter
@@ -108,15 +107,11 @@ class MergeEngine:
         return planned(key, corrections)
 
     def _prompted(self, reference: Checkpoint, recipe: Recipe, blocks: Iterable[Block]) -> Checkpoint:
-        """A Whisper forces the language and task on which its parents agree. The base has a say only if it is alone."""
-        if not is_whisper(reference):
-            if recipe.language:
-                raise InputError(f"{reference.label} is not a Whisper, so it cannot force a `language`. Remove that.")
-            return reference
+        """A merge forces the language and task on which its parents agree. The base has a say only if it is alone."""
         names = dict.fromkeys(name for block in blocks for name in block.sources)
         parents = [name for name in names if name != recipe.base_model] or list(names)
-        prompt = agreed_prompt(list(map(self._resolve, parents)), self._resolve(recipe.reference_model()))
-        return prompted(reference, in_language(prompt, recipe.language, reference) if recipe.language else prompt)
+        prompt = agreed_prompt(map(self._resolve, parents), self._resolve(recipe.reference_model()))
+        return reference.family.prompted(reference, prompt, recipe.language)
 
     def _plan(self, name: str, recipe: Recipe, splice: Splice) -> TensorPlan:
         reference = splice.reference
@@ -126,8 +121,8 @@ class MergeEngine:
         # Only training aids may be missing. Where the base lacks one, each fine-tune has made up its own.
         holders = [model for model in splice.inputs if name in model.tensors or name in model.ties]
         info = TensorInfo(info.shape, _dtype(recipe.out_dtype or recipe.dtype) or _widest(holders, name))
-        block, position = splice.seat(name)
-        if block is None or is_statistic(name) or len(holders) < len(splice.inputs):
+        block, position = splice.block_of(name)
+        if block is None or not reference.is_learnt(name) or len(holders) < len(splice.inputs):
             return TensorPlan(name, info, (reference,), _dtype(recipe.dtype), None)
         sources = splice.sources(block)
         if not block.models:

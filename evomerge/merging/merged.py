@@ -13,8 +13,7 @@ import torch
 from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
-from evomerge.checkpoints.ctc import has_head, shipped_with
-from evomerge.checkpoints.layout import TIED_NAMES
+from evomerge.checkpoints.family import Companions, Family
 from evomerge.checkpoints.weight_norms import Multiplied, lengths
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values
@@ -104,7 +103,7 @@ class MergedCheckpoint(Checkpoint):
         dtypes = [info.dtype for info in self.tensors.values() if info.dtype.is_floating_point]
         for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]:
             config[key] = str(reduce(torch.promote_types, dtypes)).removeprefix("torch.")
-        if any(second in self._plans and first in self._plans for second, first in TIED_NAMES.items()):
+        if any(second in self._plans and first in self._plans for second, first in self._reference.family.ties.items()):
             config["tie_word_embeddings"] = False
         return config
 
@@ -122,12 +121,15 @@ class MergedCheckpoint(Checkpoint):
         return tuple(dict.fromkeys(file for model in self.inputs for file in model.files))
 
     @property
+    def family(self) -> Family:
+        return self._reference.family
+
+    @property
     def stored_as(self) -> Storage:
         return self._reference.stored_as
 
-    def companions(self) -> Mapping[str, Path | bytes]:
-        files = self._reference.companions()
-        return shipped_with(self, files) if has_head(self._reference) else files
+    def companions(self) -> Companions:
+        return self.family.merged_files(self, self._reference.companions())
 
     def identity(self, name: str) -> str:
         plan = self._plan(name)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.layout import Layout, Place, layout_of, place_of, precedes_layers
+from evomerge.checkpoints.layout import Layout, Place, layout_of, modules_of, precedes_layers
 from evomerge.checkpoints.views import Assembled
 from evomerge.config.documents import describe_place
 from evomerge.errors import InputError
-from evomerge.merging.alignment.depths import restacked_companions, restacked_config
+from evomerge.merging.alignment.depths import restacked_config
 from evomerge.merging.alignment.layer_matching import LayerMatcher, proportional
 from evomerge.merging.alignment.widths import Blendable
 from evomerge.merging.compatibility import OTHER_DEPTH
@@ -26,7 +26,8 @@ class Splice:
         self, recipe: Recipe, blocks: Mapping[BlockKey, Block], models: Mapping[str, Checkpoint], matcher: LayerMatcher
     ) -> None:
         self._blocks, self._models, self._matcher, self._matching = blocks, models, matcher, recipe.match_layers
-        self._layouts = {model: layout_of(model.names) for model in models.values()}
+        self._family = next(iter(models.values())).family
+        self._layouts = {model: layout_of(model.names, self._family) for model in models.values()}
         self._slices: dict[tuple[str, int], tuple[Block, float]] = {}
         self._numbers: dict[tuple[int, str], dict[str, _Numbers]] = {}
 
@@ -36,7 +37,7 @@ class Splice:
         _check_modules_exist(blocks, self._layouts[original], original)
         for module in dict.fromkeys(block.module for block in blocks.values() if block.layers):
             self._restack(original, [block for block in blocks.values() if block.module == module])
-        self._layout = layout_of(self.reference.names)
+        self._layout = layout_of(self.reference.names, self._family)
 
         named = {name for block in blocks.values() for name in block.sources}
         is_plain = not recipe.reshaping and all(self._layouts[models[n]].depths == self._layout.depths for n in named)
@@ -51,7 +52,7 @@ class Splice:
             self._sources[id(block)] = tuple(Blendable(view, lenders) if recipe.pad_widths else view for view in views)
         self.inputs = list(dict.fromkeys([self.reference, *(m for own in self._sources.values() for m in own)]))
 
-    def seat(self, name: str) -> tuple[Block | None, float]:
+    def block_of(self, name: str) -> tuple[Block | None, float]:
         """The block that merges a tensor, and its place on that block's gradients.
 
         As in mergekit, that is 0 to 1 through the layers, 1 for a lone layer, and 0 outside the layers.
@@ -78,7 +79,8 @@ class Splice:
         stack = _sliced_stack(slices[0], self._layouts[original], original)
         origins: list[tuple[Checkpoint, int]] = []
         parts = _parts(self.reference)
-        parts = {name: parts[name] for name, place in layout_of(parts).places.items() if place.stack != stack}
+        places = layout_of(parts, self._family).places
+        parts = {name: parts[name] for name, place in places.items() if place.stack != stack}
         for block in slices:
             for name, layers in block.layers.items():
                 if layers.stop > (depth := self._layouts[self._models[name]].depths.get(stack, 0)):
@@ -101,7 +103,7 @@ class Splice:
         config = restacked_config(
             original, self.reference.config, stack, self._layouts[original].depths[stack], origins
         )
-        companions = restacked_companions(self.reference.companions(), stack, origins)
+        companions = self._family.restacked_files(self.reference.companions(), modules_of(stack, self._family), origins)
         self.reference = Assembled(original, parts, config, companions)
 
     def _view(self, block: Block, name: str) -> Assembled:
@@ -109,7 +111,7 @@ class Splice:
         model, frame = self._models[name], _parts(self.reference)
         places = self._layouts[model].places
         parts: _Parts = {own: (model, own) for own, place in places.items() if place.stack not in self._layout.depths}
-        merged = {place.stack for own, place in self._layout.places.items() if self.seat(own)[0] is block}
+        merged = {place.stack for own, place in self._layout.places.items() if self.block_of(own)[0] is block}
         for stack, depth in self._layout.depths.items():
             if (id(block), stack) in self._numbers:
                 numbers = self._numbers[id(block), stack][name]
@@ -143,7 +145,7 @@ def block_outside_layers(blocks: Mapping[BlockKey, Block], name: str, place: Pla
     """Tensors ahead of the layers belong to the first slice, and those after them to the last."""
     for module in (*place.modules, None):
         if own := [block for block in blocks.values() if block.module == module]:
-            return own[0 if len(own) == 1 or precedes_layers(name, model.config) else -1]
+            return own[0 if len(own) == 1 or precedes_layers(name, model) else -1]
     return None
 
 
@@ -156,7 +158,7 @@ def _position(layer: int, depth: int) -> float:
 
 
 def _sliced_stack(block: Block, layout: Layout, reference: Checkpoint) -> str:
-    stacks = [stack for stack in layout.depths if block.module in (None, *place_of(stack).modules)]
+    stacks = [stack for stack in layout.depths if block.module in (None, *modules_of(stack, reference.family))]
     if len(stacks) == 1:
         return stacks[0]
     remedy = "Put them under `modules`, in `encoder` or `decoder`." if stacks and not block.module else "Use `models`."

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from evomerge.calibration.settings import Calibration, CalibrationEntry, Refit, Sha256
-from evomerge.checkpoints.layout import MODULE_NAMES
+from evomerge.checkpoints.layout import module_names
 from evomerge.checkpoints.references import Lora, Reference, as_entry
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import ANY_CASE, Keys, Mistake, Section, blame, format_yaml, lower_keys, read_yaml
@@ -33,8 +33,8 @@ _WHOLE_MODEL = "default"
 
 
 def check_module_name(name: str, *keys: str | int) -> None:
-    if name not in MODULE_NAMES:
-        raise Mistake(f"unknown module '{name}'. {suggest(name, MODULE_NAMES)}", *keys)
+    if name not in module_names():
+        raise Mistake(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
 
 
 def _lower_parameters(written: object) -> object:
@@ -45,7 +45,7 @@ def _lower_parameters(written: object) -> object:
 
 
 _Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
-_ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*MODULE_NAMES, _WHOLE_MODEL])})]
+_ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*module_names(), _WHOLE_MODEL])})]
 
 
 class ModelEntry(Section):

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
-from evomerge.checkpoints.ctc import alphabet, has_head, head_layers, head_tokens, is_headless, same_rows
-from evomerge.checkpoints.layout import is_statistic, is_training_aid, layout_of
+from evomerge.checkpoints.ctc import alphabet, has_head, head_adapters, head_tokens, is_headless, same_rows
+from evomerge.checkpoints.layout import layout_of, module_names
 from evomerge.checkpoints.views import View
 from evomerge.config.documents import blame
 from evomerge.errors import InputError
-from evomerge.merging.alignment.heads import in_language_of
 from evomerge.study.file import Study
 from evomerge.study.space import BASE, REFERENCE, WHOLE_MODEL
 
@@ -33,7 +32,8 @@ class Heads:
 
 def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> Heads:
     """From configurations and vocabularies alone."""
-    base, chosen = models[BASE], REFERENCE if REFERENCE in models else BASE
+    base = models[BASE]
+    chosen = REFERENCE if REFERENCE in models else BASE
     parents = {name: models[name] for name in study.models if has_head(models[name])}
     if not parents:
         return Heads(chosen, kept=has_head(models[chosen]))
@@ -47,7 +47,7 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
         with blame(file, "models", name):
             if not (head_tokens(parent) or same_rows(parent, reference)):
                 raise InputError(f"its head differs in size from that of {reference.label}. Copy its vocab.json in.")
-            if has_head(reference) and head_layers(parent) != head_layers(reference):
+            if has_head(reference) and head_adapters(parent) != head_adapters(reference):
                 raise InputError(f"it has other adapter layers than {reference.label}. Remove one of the two.")
     if borrows_head(base, reference):
         notes.append("The base's figures are those of its encoder under the reference model's head, and mean little.")
@@ -55,12 +55,12 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
             with blame(file, "domains" if name in study.domains else "groups", name, "max_regression"):
                 raise InputError("a guard compares with the base, which lacks these models' CTC head. Remove it.")
 
-    strangers = [name for name, parent in parents.items() if not _align(parent, reference)]
+    misaligned = [name for name, parent in parents.items() if not _align(parent, reference)]
     # Linear heads can be averaged wherever they began. Layers that each fine-tune began at random cannot.
-    unrelated = len(parents) > 1 and any(head_layers(reference)) and head_layers(base) != head_layers(reference)
-    kept = bool(strangers or unrelated) and "ctc" not in (study.space.modules or ())
+    unrelated = len(parents) > 1 and head_adapters(reference) and head_adapters(base) != head_adapters(reference)
+    kept = bool(misaligned or unrelated) and "ctc" not in (study.space.modules or ())
     if kept:
-        cause = f"the head of {strangers[0]} has other letters" if strangers else "the base has no adapters"
+        cause = f"the head of {misaligned[0]} has other letters" if misaligned else "the base has no adapters"
         notes.append(f"Only the encoder is merged, since {cause}. The CTC head is that of {reference.label}.")
     rows_differ = any(has_head(one) and not same_rows(one, reference) for one in (base, *parents.values()))
     return Heads(chosen, kept, rows_differ and not kept, tuple(notes))
@@ -68,18 +68,20 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
 
 def _align(model: Checkpoint, reference: Checkpoint) -> bool:
     """Whether their heads have the same letters, in any order."""
-    model = in_language_of(model, reference)
+    model = model.family.in_language_of(model, reference)
     spell_alike = same_rows(model, reference) or alphabet(model) == alphabet(reference) != set()
-    return spell_alike and head_layers(model) == head_layers(reference)
+    return spell_alike and head_adapters(model) == head_adapters(reference)
 
 
 def default_modules(reference: Checkpoint, heads: Heads) -> list[str]:
     """All that is learnt. A transducer's joint network, say, is in no module, and so falls to `default`."""
-    places = layout_of(reference.names).places
+    places = layout_of(reference.names, reference.family).places
     present = {module for place in places.values() for module in place.modules}
-    modules = [module for module in ("encoder", "decoder", *["ctc"] * (not heads.kept)) if module in present]
-    rest = [name for name, place in places.items() if not place.modules and not is_training_aid(name)]
-    has_rest = any(_is_learnt(reference, name) for name in rest)
+    if heads.kept:
+        present.discard("ctc")
+    modules = [module for module in module_names() if module in present and "." not in module]
+    rest = [name for name, place in places.items() if not place.modules and not reference.is_training_aid(name)]
+    has_rest = any(map(reference.is_learnt, rest))
     return [*modules, WHOLE_MODEL] if not modules or has_rest else modules
 
 
@@ -93,7 +95,8 @@ def statistics_notes(reference: Checkpoint, parents: Sequence[Checkpoint]) -> li
 
 def module_depths(reference: Checkpoint) -> dict[str, int]:
     """The layers of each module's deepest stack."""
-    layout, depths = layout_of(reference.names), dict[str, int]()
+    layout = layout_of(reference.names, reference.family)
+    depths: dict[str, int] = {}
     for place in layout.places.values():
         for module in (*place.modules, WHOLE_MODEL):
             depths[module] = max(depths.get(module, 1), layout.depths.get(place.stack or "", 1))
@@ -102,21 +105,21 @@ def module_depths(reference: Checkpoint) -> dict[str, int]:
 
 def borrows_head(model: Checkpoint, reference: Checkpoint) -> bool:
     """Whether it can transcribe only under the reference's head."""
-    return has_head(reference) and (is_headless(model) or head_layers(model) != head_layers(reference))
+    return has_head(reference) and (is_headless(model) or head_adapters(model) != head_adapters(reference))
 
 
 def has_own_head(model: Checkpoint, reference: Checkpoint) -> bool:
     """Whether it can transcribe, but with other rows than the reference's."""
     if not has_head(model) or borrows_head(model, reference):
         return False
-    return not same_rows(in_language_of(model, reference), reference)
+    return not same_rows(model.family.in_language_of(model, reference), reference)
 
 
 def own_reference(model: Checkpoint, reference: Checkpoint) -> Checkpoint | None:
     """The reference with which a recipe gives this model as it is. None if the study's will do."""
     if has_own_head(model, reference):
         return model
-    return None if all(_is_learnt(model, name) for name in model.tensors) else _Described(model, reference)
+    return None if all(map(model.is_learnt, model.tensors)) else _Described(model, reference)
 
 
 class _Described(View):
@@ -129,7 +132,3 @@ class _Described(View):
     @property
     def stored_as(self) -> Storage:
         return self._storage
-
-
-def _is_learnt(model: Checkpoint, name: str) -> bool:
-    return model.info(name).dtype.is_floating_point and not is_statistic(name)

@@ -5,7 +5,7 @@ from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import head_tokens
-from evomerge.checkpoints.whisper_prompt import DETECTED, is_whisper, own_prompt, prompt_of
+from evomerge.checkpoints.prompts import DETECTED, prompt_of, stated_prompts
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import hash_values
 from evomerge.study.modules import has_own_head
@@ -13,24 +13,20 @@ from evomerge.study.modules import has_own_head
 
 def study_language(parents: Iterable[Checkpoint], reference: Checkpoint) -> str | None:
     """For its recipes. Where the parents differ, a candidate that leaves some out must not force the others'."""
-    if not is_whisper(reference):
-        return None
-    languages = {prompt.language for parent in parents if (prompt := own_prompt(parent, reference))}
+    languages = {prompt.language for prompt in stated_prompts(parents, reference)}
     return DETECTED if len(languages) > 1 else None
 
 
 def own_prompts(models: Mapping[str, Checkpoint], reference: Checkpoint, sets: Iterable[SpeechSet]) -> dict[str, Any]:
-    """Of the Whispers that are prompted otherwise than the reference, on some clip of these sets."""
-    if not is_whisper(reference):
-        return {}
+    """Of the models that are prompted otherwise than the reference, on some clip of these sets."""
     is_left_to_models = any(not utterance.language for data in sets for utterance in data.utterances)
 
-    def heard(model: Checkpoint) -> list[str | None]:
+    def forced(model: Checkpoint) -> list[str | None]:
         prompt = prompt_of(model, reference)
         return [prompt.language if is_left_to_models else None, prompt.task]
 
-    usual = heard(reference)
-    return {f"the language and task of {name}": heard(one) for name, one in models.items() if heard(one) != usual}
+    usual = forced(reference)
+    return {f"the language and task of {name}": forced(one) for name, one in models.items() if forced(one) != usual}
 
 
 def own_letters(models: Mapping[str, Checkpoint], reference: Checkpoint) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
-from evomerge.checkpoints.layout import MODULE_NAMES
+from evomerge.checkpoints.layout import module_names
 from evomerge.config.documents import ANY_CASE, Mistake, Section
 from evomerge.config.plugins import SEARCH_SPACES, Plugin, plugin_names
 from evomerge.config.schemas import Described, listing
@@ -52,7 +52,7 @@ class SpaceOptions(Section):
     kind: Annotated[str, Described(lambda: {"enum": plugin_names(SEARCH_SPACES)})] = "layer_curves"
     """`per_module` searches each module's method and parameters. `layer_curves` also varies them through the layers."""
 
-    modules: Annotated[_Names, Described(lambda: listing([*MODULE_NAMES, WHOLE_MODEL]))] | None = None
+    modules: Annotated[_Names, Described(lambda: listing([*module_names(), WHOLE_MODEL]))] | None = None
     """Each gets its own method and parameters. The rest comes from the reference model. By default all is merged."""
 
     methods: (

@@ -1,7 +1,9 @@
 import pytest
-from small_models import make_model
+from small_models import make_model, save_model
 
+from evomerge.checkpoints.family import family_of
 from evomerge.checkpoints.layout import layout_of, precedes_layers
+from evomerge.checkpoints.loader import ModelLoader
 
 
 @pytest.mark.parametrize(
@@ -13,15 +15,15 @@ from evomerge.checkpoints.layout import layout_of, precedes_layers
         ("wav2vec2", "wav2vec2.encoder.layers", ("lm_head",)),
     ],
 )
-def test_the_layers_of_an_ordinary_model_are_found_with_what_lies_on_each_side(kind, stack, after):
-    model = make_model(kind)
-    layout = layout_of(model.state_dict())
+def test_the_layers_of_an_ordinary_model_are_found_with_what_lies_on_each_side(tmp_path, kind, stack, after):
+    model = ModelLoader()(str(save_model(tmp_path, kind)))
+    layout = layout_of(model.names, model.family)
     assert layout.depths == {stack: 3}
     for name, place in layout.places.items():
         if place.stack:
             assert place.in_layer(place.layer) == name
         else:
-            assert precedes_layers(name, model.config.to_dict()) != name.startswith(after), name
+            assert precedes_layers(name, model) != name.startswith(after), name
 
 
 def test_a_sequential_is_no_stack_but_a_repeated_block_of_any_name_is():
@@ -33,14 +35,14 @@ def test_a_sequential_is_no_stack_but_a_repeated_block_of_any_name_is():
         *(f"classifier.{n}.weight" for n in range(3)),
         *(f"tower.0.stages.{n}.mixer.weight" for n in range(5)),
     ]
-    assert layout_of(names).depths == {"encoder.encoders": 4, "decoder.decoders": 2, "tower.0.stages": 5}
+    assert layout_of(names, family_of()).depths == {"encoder.encoders": 4, "decoder.decoders": 2, "tower.0.stages": 5}
 
 
 def test_the_head_is_the_ctc_module_only_in_a_model_that_hears():
-    places = layout_of(make_model("wav2vec2").state_dict()).places
+    places = layout_of(make_model("wav2vec2").state_dict(), family_of()).places
     assert {name for name, place in places.items() if "encoder" not in place.modules} == {
         "lm_head.weight",
         "lm_head.bias",
     }
     assert places["lm_head.bias"].modules == ("ctc",)
-    assert layout_of(make_model("llama").state_dict()).places["lm_head.weight"].modules == ()
+    assert layout_of(make_model("llama").state_dict(), family_of()).places["lm_head.weight"].modules == ()

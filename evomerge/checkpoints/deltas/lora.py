@@ -149,9 +149,9 @@ class LoraCheckpoint(Checkpoint):
         self._adapter = adapter
         path = _config_path(adapter)
         self._options = read_lora_config(path)
-        # PEFT goes by the layer's class, whatever the option says. Only of Whisper do we know that none is transposed.
-        if self._options.fan_in_fan_out and base.config.get("model_type") != "whisper":
-            raise InputError(f"{path}: `fan_in_fan_out` is set, and the base is not a Whisper folder. {MERGE_IN_PEFT}")
+        # PEFT goes by the layer's class, whatever the option says. The base's files do not show the class.
+        if self._options.fan_in_fan_out and base.family.is_transposed is not False:
+            raise InputError(f"{path}: `fan_in_fan_out` is set, and the base may be transposed. {MERGE_IN_PEFT}")
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -232,7 +232,7 @@ class _Planner:
         self._own: dict[str, list[_Step]] = {}
         """Of the steps that a tied weight's names share, the factors and rows that each name was trained with."""
 
-        # An adapter of `WhisperModel` sees only what the generation model keeps under `model.`.
+        # An adapter of a model without its head sees only what the generation model keeps under `model.`.
         roots = {key.removeprefix(KEY_PREFIX).partition(".")[0] for key in held}
         self._root = "" if roots & {name.partition(".")[0] for name in self._names} else "model."
 

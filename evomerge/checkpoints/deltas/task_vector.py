@@ -15,7 +15,6 @@ from torch import Tensor
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.formats.weight_files import WeightFile
-from evomerge.checkpoints.layout import is_statistic
 from evomerge.checkpoints.names import names_path
 from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.writer import write_checkpoint
@@ -133,7 +132,7 @@ class _Difference(Checkpoint):
             if torch.equal(self._model.read(name), self._base.read(name)):
                 continue
             info = self._model.info(name)
-            if is_statistic(name) or not info.dtype.is_floating_point:
+            if not self._model.is_learnt(name):
                 changed[_REPLACED + name] = info
             else:
                 changed[_ADDED + name] = TensorInfo(info.shape, _wide(info.dtype, self._base.info(name).dtype))

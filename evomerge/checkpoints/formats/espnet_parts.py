@@ -10,10 +10,10 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.destination import Destination
+from evomerge.checkpoints.families.generic import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.folders import WEIGHT_NAMES, find_tensors
 from evomerge.checkpoints.formats.espnet_config import config_beside
 from evomerge.checkpoints.formats.weight_files import TOKENS_KEY, WeightFile
-from evomerge.checkpoints.layout import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.writer import write_scratch
 from evomerge.errors import InputError

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.layout import layout_of
 from evomerge.errors import InputError
-from evomerge.merging.alignment.depths import DEPTH_KEYS
 from evomerge.merging.alignment.tokens import align_by_token
-from evomerge.merging.alignment.widths import FEED_FORWARD_KEYS, HEAD_KEYS, pad_to_widest
+from evomerge.merging.alignment.widths import HEAD_KEYS, pad_to_widest
 from evomerge.merging.splicing import block_outside_layers
 from evomerge.recipes.blocks import Block, BlockKey
 from evomerge.recipes.recipe import Recipe
@@ -17,12 +16,13 @@ def freedoms(
     recipe: Recipe, blocks: Mapping[BlockKey, Block], models: Mapping[str, Checkpoint]
 ) -> dict[Checkpoint, frozenset[str]]:
     """For each model, the keys of its config that need not be the reference's."""
+    family = next(iter(models.values())).family
     common = {"vocab_size"} if recipe.vocabulary else set()
-    common |= {*FEED_FORWARD_KEYS, *HEAD_KEYS} if recipe.pad_widths else set()
+    common |= {*family.feed_forward_keys, *HEAD_KEYS} if recipe.pad_widths else set()
     free = dict.fromkeys(models.values(), frozenset(common))
     if not recipe.reshaping and (recipe.refit or any(block.strategy.calibrated for block in blocks.values())):
         return free  # Each model is run as a whole in the reference's place.
-    for side, keys in DEPTH_KEYS.items():
+    for side, keys in family.depth_keys.items():
         # A stack's depth matters only in the models that are merged with the reference's, layer for layer.
         whole = side if side in blocks else None
         covering = [b for b in blocks.values() if b.module == whole or str(b.module).startswith(f"{side}.")]
@@ -37,14 +37,16 @@ def conformed(
 ) -> dict[str, Checkpoint]:
     """`models`, the first of which is the reference, with views in the place of those that change."""
     originals = list(dict.fromkeys(models.values()))
-    views, reference = dict(zip(originals, originals, strict=True)), originals[0]
+    views = {model: model for model in originals}
+    reference = originals[0]
     if recipe.reshaping and reference.stored_as.format == "gguf":
         raise InputError(
             f"{reference.label} is a GGUF file, whose metadata `{recipe.reshaping[0]}` would leave wrong. "
             "Merge the models that it was made from, and convert the result."
         )
     if request := recipe.vocabulary:
-        places, base = layout_of(reference.names).places, recipe.base_model
+        places = layout_of(reference.names, reference.family).places
+        base = recipe.base_model
 
         def lenders(name: str) -> list[list[Checkpoint]]:
             block = block_outside_layers(blocks, name, places[name], reference)

@@ -3,17 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.ctc import (
-    Reheaded,
-    alphabet,
-    find_adapter,
-    has_head,
-    head_layers,
-    head_tokens,
-    is_headless,
-    languages,
-    same_rows,
-)
+from evomerge.checkpoints.ctc import Reheaded, alphabet, has_head, head_adapters, head_tokens, is_headless, same_rows
 from evomerge.checkpoints.head_rows import keeps_rows_of, of_one_run, spelled_like
 from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
@@ -21,17 +11,6 @@ from evomerge.merging.alignment.tokens import align_by_token
 from evomerge.recipes.blocks import Block, BlockKey
 from evomerge.recipes.recipe import Recipe
 from evomerge.recipes.tokenizer import Tokenizer
-
-
-def in_language_of(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
-    """An MMS model with its adapter for the reference's language, if it has one that spells alike."""
-    if not head_layers(model)[1]:
-        return model
-    (own, known), (wanted, vocabularies) = languages(model.companions()), languages(reference.companions())
-    if wanted and own != wanted and known.get(wanted) == vocabularies.get(wanted):
-        adapter = find_adapter(model, wanted)
-        return Reheaded(model, adapter, reference) if adapter else model
-    return model
 
 
 class HeadFitter:
@@ -120,15 +99,15 @@ def _fitted(model: Checkpoint, reference: Checkpoint, role: str) -> Checkpoint:
         return model
     if role == "spare" or is_headless(model):
         return Reheaded(model, reference, reference)
-    model = in_language_of(model, reference)
+    model = model.family.in_language_of(model, reference)
     if not model.config or role == "aligned":
         return model
-    if same_rows(model, reference) and head_layers(model) == head_layers(reference):
+    if same_rows(model, reference) and head_adapters(model) == head_adapters(reference):
         return model
     if role == "origin":
         return Reheaded(model, reference, reference)
     remedy = "To keep the reference's head, list the models under `modules: {encoder: ...}`."
-    if head_layers(model) != head_layers(reference):
+    if head_adapters(model) != head_adapters(reference):
         raise InputError(f"{model.label} has other adapter layers than {reference.label}. {remedy}")
     if alphabet(model) == alphabet(reference):
         return _renumbered(model, reference)

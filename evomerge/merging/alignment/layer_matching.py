@@ -55,7 +55,7 @@ def _cosines(target: Checkpoint, ours: range, model: Checkpoint, theirs: range, 
     """Of the layers' matrices. Norms are left out, since they are near 1 in any two layers."""
     gram = torch.zeros((len(ours) + len(theirs),) * 2, dtype=torch.float64)
     layers: Sequence[tuple[Checkpoint, int]] = [*((target, j) for j in ours), *((model, j) for j in theirs)]
-    for name, place in layout_of(target.tensors).places.items():
+    for name, place in layout_of(target.tensors, target.family).places.items():
         info = target.info(name)
         if (place.stack, place.layer) != (stack, ours[0]) or len(info.shape) < 2 or not info.dtype.is_floating_point:
             continue

@@ -1,6 +1,5 @@
 """Embeddings and output heads with their rows put in the order of another vocabulary."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,18 +9,16 @@ import torch
 from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
-from evomerge.checkpoints.views import Companions, Spread, View, borrow
+from evomerge.checkpoints.family import Companions
+from evomerge.checkpoints.views import Spread, View, borrow
 from evomerge.files import hash_values
-
-_BY_TOKEN = re.compile(
-    r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|tok_embeddings|token_embedding|wte|shared|proj_out"
-    r"|output_projection|lm_head|lm_head\.decoder|predictions|predictions\.decoder|ctc_head|ctc_lo)\.(weight|bias)$"
-)
 
 
 def token_tensors(model: Checkpoint) -> list[str]:
     """Those with a row for each token."""
-    return [name for name in sorted({*model.tensors, *model.ties}) if _BY_TOKEN.search(name)]
+    layers = (*model.family.token_layers, *model.family.output_layers)
+    ends = tuple(f".{layer}.{kind}" for layer in layers for kind in ("weight", "bias"))
+    return [name for name in model.names if f".{name}".endswith(ends)]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,6 @@ from evomerge.errors import InputError
 from evomerge.merging.alignment.token_rows import Aligned, Alignment, GivenRow, token_tensors
 from evomerge.recipes.tokenizer import RowSource, Tokenizer
 
-_LAST_BEFORE_TIMESTAMPS = "<|notimestamps|>"
-_TIMESTAMPS = [f"<|{step * 0.02:.2f}|>" for step in range(1501)]
 _CTC_ROLES = {"pad_token": "<pad>", "unk_token": "<unk>", "word_delimiter_token": "|"}
 _GENERATION = "generation_config.json"
 
@@ -29,10 +27,13 @@ class _Vocabulary:
             raise InputError(f"{model.label}: cannot tell which tensors have a row for each token. Remove `tokenizer`.")
         [self.size] = sizes
         self.tokens = dict(self.listed)
-        # Some releases of Whisper's tokenizer leave the timestamps implied.
-        self.timed = next((row + 1 for row, token in self.listed.items() if token == _LAST_BEFORE_TIMESTAMPS), None)
-        if self.timed and _TIMESTAMPS[0] not in self.listed.values():
-            self.tokens = dict(zip(range(self.timed, self.size), _TIMESTAMPS, strict=False)) | self.listed
+        self.implied_from: int | None = None
+        """The row from which tokens are known by their ids, as timestamps are, whether or not they are listed."""
+        for row, token in self.listed.items():
+            if implied := model.family.implied_tokens.get(token):
+                self.implied_from = row + 1
+                if implied[0] not in self.listed.values():
+                    self.tokens = dict(zip(range(row + 1, self.size), implied, strict=False)) | self.listed
 
     @property
     def roles(self) -> list[str]:
@@ -73,8 +74,8 @@ def align_by_token(
     vocabularies = {model: _read(model, reference) for model in (*models, *map(resolve, request.models(base)))}
     own = [vocabularies[model] for model in models]
     host = vocabularies[resolve(named)] if (named := request.host(base)) else own[0]
-    if request.source == "union" and host.timed:
-        # Whisper's languages and timestamps are found by their places, which its fullest tokenizer has right.
+    if request.source == "union" and host.implied_from:
+        # Such a model's special tokens are found by their ids, which its fullest tokenizer has right.
         host = max(own, key=lambda vocabulary: len(vocabulary.tokens))
     for vocabulary in vocabularies.values():
         vocabulary.respell(host)
@@ -129,9 +130,9 @@ def _read(model: Checkpoint, reference: Checkpoint) -> _Vocabulary:
 
 
 def _check_extension(host: _Vocabulary, others: Sequence[_Vocabulary], new: Sequence[str]) -> None:
-    """Whisper takes every id after `<|notimestamps|>` for a timestamp, so its text tokens cannot be put there."""
-    for other in others if host.timed else ():
-        text = {token for row, token in other.tokens.items() if row < (other.timed or other.size)}
+    """Where the last ids stand for implied tokens, text tokens cannot be put after them."""
+    for other in others if host.implied_from else ():
+        text = {token for row, token in other.tokens.items() if row < (other.implied_from or other.size)}
         if foreign := [token for token in new if token in text and not re.fullmatch(r"<\|.*\|>", token)]:
             raise InputError(
                 f"no union exists of the vocabularies of {host.model.label} and {other.model.label}: they split text "

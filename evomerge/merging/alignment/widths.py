@@ -14,22 +14,8 @@ from evomerge.checkpoints.views import Assembled, Spread, View, borrow
 from evomerge.errors import InputError
 from evomerge.files import hash_values
 
-FEED_FORWARD_KEYS = ("encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size", "ffn_dim", "n_inner", "d_ff")
 HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
 
-_FEED_FORWARD = {
-    "fc2": ("fc1",),
-    "w_2": ("w_1",),
-    "linear2": ("linear1",),
-    "c_proj": ("c_fc",),
-    "output_dense": ("intermediate_dense",),
-    "output.dense": ("intermediate.dense",),
-    "dense_4h_to_h": ("dense_h_to_4h",),
-    "down_proj": ("up_proj", "gate_proj", "gate_up_proj"),
-}
-"""The second matrix of a feed-forward block, with the first ones."""
-
-_SECOND = re.compile(rf"(.*\.)({'|'.join(map(re.escape, _FEED_FORWARD))})\.weight")
 _ATTENTION = re.compile(r"\.(q|k|v|qkv|o)_proj\.(weight|bias)$")
 _WIDEST = 2**17
 
@@ -105,7 +91,7 @@ class Blendable(View):
 
 def _borrowed(view: Assembled, name: str) -> Spread | None:
     model, own = view.parts[name]
-    is_output = _SECOND.fullmatch(own) or own.endswith(".o_proj.weight")
+    is_output = own.endswith(tuple(f".{layer}.weight" for layer in (*model.family.feed_forward, "o_proj")))
     return model.spreads.get(own) if isinstance(model, Padded) and not is_output else None
 
 
@@ -123,7 +109,7 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
     widths: dict[object, int] = {}
     for kind, width, _ in (block for own in blocks for block in own):
         widths[kind] = max(width, widths.get(kind, 0))
-    stated = {key: max((w for model in models if (w := _stated(model, key))), default=0) for key in FEED_FORWARD_KEYS}
+    stated = {key: max(_stated(model, key) for model in models) for key in models[0].family.feed_forward_keys}
 
     padded: list[Checkpoint] = []
     for model, own in zip(models, blocks, strict=True):
@@ -132,7 +118,7 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
         for kind, width, axes in own:
             if width == widths[kind]:
                 continue
-            if config and widths[kind] not in (config.get(key) for key in FEED_FORWARD_KEYS):
+            if config and widths[kind] not in map(config.get, stated):
                 raise InputError(
                     f"the config.json of {model.label} has no known key for the width of {next(iter(axes))}, so it "
                     "cannot be rewritten. Name the files of weights, and write the config yourself."
@@ -150,18 +136,22 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 def _stated(model: Checkpoint, key: str) -> int:
     if key == "n_inner" and model.config.get(key, 0) is None:
-        return 4 * _stated(model, "n_embd")  # GPT-2's default.
+        return 4 * _stated(model, "n_embd")  # What None means to Transformers.
     return width if isinstance(width := model.config.get(key), int) else 0
 
 
 def _feed_forward_blocks(model: Checkpoint) -> list[tuple[object, int, dict[str, int]]]:
     """For each: what it shares with those of other layers, its width, and the axis of each tensor that is so wide."""
-    places, blocks = layout_of(model.tensors).places, list[tuple[object, int, dict[str, int]]]()
-    units = 0 if model.config.get("model_type") == "gpt2" else 1  # GPT-2 stores its matrices transposed.
+    family = model.family
+    places = layout_of(model.tensors, family).places
+    second = re.compile(rf"(.*\.)({'|'.join(map(re.escape, family.feed_forward))})\.weight")
+    units = 0 if family.is_transposed else 1
+    ends = {"weight": 1 - units, "bias": 0}
+    blocks: list[tuple[object, int, dict[str, int]]] = []
     for name, info in model.tensors.items():
-        if (found := _SECOND.fullmatch(name)) and places[name].stack and len(info.shape) == 2:
-            ends = {"weight": 1 - units, "bias": 0}
-            axes = {f"{found[1]}{first}.{end}": axis for first in _FEED_FORWARD[found[2]] for end, axis in ends.items()}
+        if (found := second.fullmatch(name)) and places[name].stack and len(info.shape) == 2:
+            firsts = family.feed_forward[found[2]]
+            axes = {f"{found[1]}{first}.{end}": axis for first in firsts for end, axis in ends.items()}
             if axes := {first: axis for first, axis in axes.items() if first in model.tensors}:
                 blocks.append(((places[name].stack, places[name].part), info.shape[units], {name: units, **axes}))
     return blocks

@@ -4,13 +4,12 @@ Transformers 5 saves no `preprocessor_config.json`, `vocab.json` or `added_token
 Transformers 4 no `tokenizer.json`.
 """
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from evomerge.checkpoints.views import Companions, as_companion, read_companion
+from evomerge.checkpoints.family import Companions
+from evomerge.checkpoints.views import as_companion, read_companion
 from evomerge.errors import InputError
 from evomerge.files import read_text
 
@@ -27,11 +26,6 @@ def with_runtime_files(companions: Companions) -> Companions:
     if "tokenizer.json" in files and not {"vocab.json", "added_tokens.json", "merges.txt"} <= files.keys():
         files = {**_older_files(files), **files}
     return files
-
-
-def with_text_context(config: Mapping[str, Any]) -> dict[str, Any]:
-    """whisper.cpp's converter takes `max_length` for the number of the decoder's positions."""
-    return {**config, "max_length": config.get("max_target_positions", 448)}
 
 
 def _older_files(files: Companions) -> dict[str, bytes]:

@@ -1,20 +1,18 @@
 """The language and task that a Whisper's configs give Transformers' `generate` when its caller names none."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.family import Prompt
+from evomerge.checkpoints.prompts import DETECTED, prompt_of
 from evomerge.checkpoints.views import View, as_companion, read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
 from evomerge.speech.language_codes import own_code
-
-DETECTED = "auto"
-"""A recipe's word for forcing no language."""
 
 GENERATION = "generation_config.json"
 PROMPT_KEYS = ("language", "task", "forced_decoder_ids")
@@ -23,42 +21,15 @@ _FORCED = "forced_decoder_ids"
 _LANGUAGE_TOKEN = re.compile(r"<\|[a-z]{2,3}\|>")
 
 
-@dataclass(frozen=True)
-class Prompt:
-    language: str | None = None
-    """Its token, such as `<|fr|>`. None if the model detects it."""
-
-    task: str = "transcribe"
-    spelling: str | None = field(default=None, compare=False)
-    """The language as a generation config wrote it."""
-
-
 class _Settings(BaseModel):
+    """The keys of a generation config that decide the prompt."""
+
     language: str | list[str] | None = None
     task: Literal["transcribe", "translate"] | None = None
     forced_decoder_ids: list[tuple[int, int | None]] | None = None
     lang_to_id: dict[str, int] | None = None
     task_to_id: dict[str, int] | None = None
     is_multilingual: bool | None = None
-
-
-def is_whisper(model: Checkpoint) -> bool:
-    return model.config.get("model_type") == "whisper"
-
-
-def prompt_of(model: Checkpoint, reference: Checkpoint) -> Prompt:
-    """A model whose files say nothing, such as a bare file of weights, has the reference's."""
-    return own_prompt(model, reference) or own_prompt(reference, reference) or Prompt()
-
-
-def agreed_prompt(parents: Sequence[Checkpoint], reference: Checkpoint) -> Prompt:
-    """Whatever the parents differ in is not forced."""
-    prompts = [prompt for parent in parents if (prompt := own_prompt(parent, reference))]
-    if not prompts:
-        return prompt_of(reference, reference)
-    agreed = prompts[0] if len({prompt.language for prompt in prompts}) == 1 else Prompt()
-    tasks = {prompt.task for prompt in prompts}
-    return replace(agreed, task=tasks.pop() if len(tasks) == 1 else "transcribe")
 
 
 def in_language(prompt: Prompt, language: str, model: Checkpoint) -> Prompt:
