@@ -62,7 +62,7 @@ def merge(
     load = ModelLoader(recipe.base_model, recipe.format)
     planned = FileMerge(recipe, load, device)
     check_destination(destination, planned.inputs, overwrite)
-    model = planned.unrefitted(recipe.recalibrated(lambda *_: None))
+    model = planned.unrefitted(recipe.uncalibrated())
     forced = refuse(faults(recipe, model, load), strict)
     audition = SmokeTest(model, DataSource.of(data), language, device) if data else None
     with planned.built() as (merged, pinned):

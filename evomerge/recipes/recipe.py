@@ -2,145 +2,31 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from evomerge.calibration.settings import Calibration, CalibrationEntry, Refit, Sha256
-from evomerge.checkpoints.layout import module_names
-from evomerge.checkpoints.references import Lora, Reference, as_entry
+from evomerge.calibration.settings import Calibration, Refit, Sha256
+from evomerge.checkpoints.references import Reference
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import ANY_CASE, Keys, Mistake, Section, blame, format_yaml, lower_keys, read_yaml
-from evomerge.config.schemas import Described, choice
-from evomerge.errors import suggest
 from evomerge.files import write_text
-from evomerge.limits import LAYERS
 from evomerge.recipes.blocks import Block, BlockKey, Level, make_block
-from evomerge.recipes.schema import method_meanings, parameters_schema
-from evomerge.recipes.tokenizer import KEYWORDS, Tokenizer
-from evomerge.strategies.registry import all_strategies, find_strategy
-
-_Dtype = Literal["float16", "bfloat16", "float32", "float64"]
-DtypeName = Annotated[
-    _Dtype,
-    BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
-    Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
-]
-MethodName = Annotated[str, Described(lambda: choice(method_meanings()))]
-
-_WHOLE_MODEL = "default"
-"""mergekit's name for the one module of a model that has no others."""
-
-
-def check_module_name(name: str, *keys: str | int) -> None:
-    if name not in module_names():
-        raise Mistake(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
-
-
-def _lower_parameters(written: object) -> object:
-    if not isinstance(written, Mapping) or lower_keys(written) == written:
-        return written
-    # A plug-in's own may have capitals.
-    return lower_keys(written, but={parameter.name for method in all_strategies() for parameter in method.parameters})
-
-
-_Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
-_ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*module_names(), _WHOLE_MODEL])})]
-
-
-class ModelEntry(Section):
-    model: Reference
-    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
-
-    parameters: _Parameters = Field(default_factory=dict)
-    """For this model alone."""
-
-    calibration: CalibrationEntry | None = None
-    """Its own audio, or stored statistics, for regmean."""
-
-
-class _WrittenModel(ModelEntry, Lora):
-    pass
-
-
-_Model = Annotated[ModelEntry, BeforeValidator(as_entry, json_schema_input_type=str | _WrittenModel)]
-Models = Annotated[list[_Model], Field(min_length=1)]
-
-
-class SourceEntry(Section):
-    model: Reference
-    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
-
-    layer_range: list[int]
-    """[FIRST, END], such as [0, 4] for the layers 0 to 3."""
-
-    parameters: _Parameters = Field(default_factory=dict)
-    """For this source alone."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len(self.layer_range) != 2 or not 0 <= self.layer_range[0] < self.layer_range[1] < 2**16:
-            raise Mistake(
-                f"write [FIRST, END], such as [0, 4] for the layers 0 to 3, not {self.layer_range}.", "layer_range"
-            )
-        return self
-
-    @property
-    def layers(self) -> range:
-        return range(*self.layer_range)
-
-
-class _WrittenSource(SourceEntry, Lora):
-    pass
-
-
-_Source = Annotated[SourceEntry, BeforeValidator(as_entry, json_schema_input_type=_WrittenSource)]
-
-
-class SliceEntry(Section):
-    sources: Annotated[list[_Source], Field(min_length=1)]
-    """The layers that are merged into this slice."""
-
-    base_model: Reference | None = None
-    """In place of the module's or the recipe's."""
-
-    parameters: _Parameters = Field(default_factory=dict)
-    """For all sources of this slice."""
-
-    residual_weight: float | None = None
-    """mergekit accepts it, and does nothing with it."""
-
-
-def _check_depth(slices: list[SliceEntry]) -> list[SliceEntry]:
-    if (depth := sum(len(piece.sources[0].layers) for piece in slices)) > LAYERS:
-        raise Mistake(f"they make {depth:,} layers, and the limit is {LAYERS:,}. Shorten them.")
-    return slices
-
-
-Slices = Annotated[list[SliceEntry], Field(min_length=1), AfterValidator(_check_depth)]
-
-
-class ModuleEntry(Section):
-    merge_method: MethodName | None = None
-    """In place of the recipe's."""
-
-    base_model: Reference | None = None
-    """In place of the recipe's."""
-
-    parameters: _Parameters = Field(default_factory=dict)
-    """For all models of this module."""
-
-    models: Models | None = None
-    """The models to merge in this module."""
-
-    slices: Slices | None = None
-    """Ranges of layers, in the order of the output."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.models is None) == (self.slices is None):
-            raise Mistake("a module needs either `models` or `slices`, and not both.")
-        return self
+from evomerge.recipes.entries import (
+    WHOLE_MODEL,
+    DtypeName,
+    MethodName,
+    Models,
+    ModuleEntry,
+    ModuleName,
+    Parameters,
+    SliceEntry,
+    Slices,
+    check_module_name,
+)
+from evomerge.recipes.references import calibrated_entries, rename_models
+from evomerge.recipes.tokenizer import Tokenizer
+from evomerge.strategies.registry import find_strategy
 
 
 class Pins(Section):
@@ -183,7 +69,7 @@ class Recipe(Section):
     seed: int = 0
     """For random masks."""
 
-    parameters: _Parameters = Field(default_factory=dict)
+    parameters: Parameters = Field(default_factory=dict)
     """For all models and modules."""
 
     models: Models | None = None
@@ -192,7 +78,7 @@ class Recipe(Section):
     slices: Slices | None = None
     """Ranges of layers, in the order of the output."""
 
-    modules: Annotated[dict[_ModuleName, ModuleEntry], Field(min_length=1), BeforeValidator(lower_keys)] | None = None
+    modules: Annotated[dict[ModuleName, ModuleEntry], Field(min_length=1), BeforeValidator(lower_keys)] | None = None
     """A merge for each part of the model. The most specific entry wins."""
 
     tokenizer: Tokenizer | None = None
@@ -261,13 +147,13 @@ class Recipe(Section):
         if not self.modules:
             parts[None] = (), ModuleEntry(models=self.models, slices=self.slices)
         for name, module in (self.modules or {}).items():
-            if name != _WHOLE_MODEL:
+            if name != WHOLE_MODEL:
                 check_module_name(name, "modules", name)
-            if module.slices and name not in (_WHOLE_MODEL, "encoder", "decoder"):
+            if module.slices and name not in (WHOLE_MODEL, "encoder", "decoder"):
                 raise Mistake(
                     "slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices"
                 )
-            parts[None if name == _WHOLE_MODEL else name] = ("modules", name), module
+            parts[None if name == WHOLE_MODEL else name] = ("modules", name), module
 
         strategies = {}
         for part, (keys, module) in parts.items():
@@ -309,37 +195,20 @@ class Recipe(Section):
     def with_refit(self, refit: Refit | None) -> Self:
         return self.model_copy(update={"refit": refit})
 
+    def uncalibrated(self) -> Self:
+        return self.recalibrated(lambda *_: None)
+
     def renamed(self, rename: Callable[[str, Keys], str]) -> Self:
         """With each model reference replaced. `rename` also gets the keys under which the reference stands."""
         content = self.content()
-        for keys, section in _sections(content).items():
-            for key in ("base_model", "reference"):
-                if key in section:
-                    section[key] = rename(section[key], (*keys, key))
-            for key in ("models", "sources"):
-                for index, entry in enumerate(section.get(key, ())):
-                    entry["model"] = rename(entry["model"], (*keys, key, index))
-        tokenizer = content.get("tokenizer", {})
-        for section, place in ((content, ("tokenizer_source",)), (tokenizer, ("tokenizer", "source"))):
-            if section.get(place[-1], KEYWORDS[0]) not in KEYWORDS:
-                section[place[-1]] = rename(section[place[-1]], place)
-        for token, entry in tokenizer.get("tokens", {}).items():
-            if "model" in (source := entry.get("source", {})):
-                source["model"] = rename(source["model"], ("tokenizer", "tokens", token, "source"))
-        for index, teacher in enumerate(content.get("refit", {}).get("teachers", ())):
-            teacher["model"] = rename(teacher["model"], ("refit", "teachers", index))
-        if pinned := content.get("pins", {}).get("models"):
-            content["pins"]["models"] = {rename(model, ("pins", "models", model)): pin for model, pin in pinned.items()}
+        rename_models(content, rename)
         return self.parse(content)
 
     def recalibrated(self, replace: Callable[[str, Calibration, Keys], Calibration | None]) -> Self:
         """With each calibration replaced. `replace` gets its model, itself and its keys."""
         content = self.content()
-        for keys, section in _sections(content).items():
-            for index, entry in enumerate(section.get("models", ())):
-                if "calibration" in entry:
-                    place = (*keys, "models", index, "calibration")
-                    entry["calibration"] = replace(entry["model"], Calibration.parse(entry["calibration"]), place)
+        for entry, keys in calibrated_entries(content):
+            entry["calibration"] = replace(entry["model"], Calibration.parse(entry["calibration"]), keys)
         return self.parse(content)
 
     def located(self, folders: Sequence[Path], file: Path | None = None) -> Self:
@@ -353,12 +222,3 @@ class Recipe(Section):
 
         found = self.renamed(find).recalibrated(find_calibration)
         return found.with_refit(found.refit and found.refit.located(folders, file))
-
-
-def _sections(content: dict[str, Any]) -> dict[Keys, Any]:
-    """The mappings that may name models."""
-    parts: dict[Keys, Any] = {("modules", name): module for name, module in content.get("modules", {}).items()}
-    parts[()] = content
-    return {
-        (*keys, "slices", n): one for keys, part in parts.items() for n, one in enumerate(part.get("slices", ()))
-    } | parts

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from evomerge.recipes.blocks import Block, Rules
+from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.recipes.recipe import Recipe
 from evomerge.recipes.rules import general
-from evomerge.study.space import WHOLE_MODEL
 
 
 @dataclass(frozen=True)

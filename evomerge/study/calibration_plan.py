@@ -20,7 +20,7 @@ from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.study.domains import Data
 from evomerge.study.file import Study
 from evomerge.study.file_guard import FileGuard
-from evomerge.study.holding_out import Heard
+from evomerge.study.holding_out import FittedAudio
 from evomerge.study.pairing import Pairing
 from evomerge.study.space import BASE
 from evomerge.workers.cluster.ray_pool import Batch, Job, WorkerPool
@@ -139,7 +139,7 @@ class Calibrator:
                     teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
                     self.lessons[name] = teacher, opened(teacher.calibration)
         origins = [stored.origin for stored in self.statistics.values() if stored.origin]
-        self.heard = Heard(heard, {digest for origin in origins for digest, _ in origin.clips})
+        self.heard = FittedAudio(heard, {digest for origin in origins for digest, _ in origin.clips})
 
     def inputs(self) -> dict[str, str]:
         """A hash for each model."""

@@ -1,7 +1,8 @@
 """A study's domains, and their data opened and checked."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
@@ -12,7 +13,7 @@ from evomerge.config.documents import Mistake, Section, blame
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import Evaluator
-from evomerge.evaluation.normalizers import Normalizer, NormalizerName
+from evomerge.evaluation.normalizers import Normalizer, NormalizerName, open_normalizer
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.limits import DOMAIN_WEIGHT
 from evomerge.speech.overlap import shared
@@ -91,6 +92,10 @@ class Domain(Section):
         share = {"test_share": self.test_share or _TEST_SHARE}
         return self.model_copy(update={part: self.data.model_copy(update={**share, "part": part}) for part in SPLITS})
 
+    def key_of(self, split: Split) -> str:
+        """The key under which the study names this set."""
+        return "data" if self.data else split
+
 
 class Group(Section):
     never_blank: ClassVar[tuple[str, ...]] = ("max_regression",)
@@ -127,6 +132,29 @@ class BadData(InputError):
         self.sets = sets
 
 
+@contextmanager
+def with_survey(data: Data, thorough: bool) -> Iterator[None]:
+    """If the data was read thoroughly, an InputError of the block becomes BadData."""
+    try:
+        yield
+    except InputError as error:
+        raise (BadData(str(error), survey(data)) if thorough else error) from None
+
+
+def all_sets(data: Data) -> list[SpeechSet]:
+    return [one for sets in data.values() for one in sets.values()]
+
+
+def open_normalizers(domains: Mapping[str, Domain], default: str, file: Path) -> dict[str, Normalizer]:
+    with blame(file, "evaluator", "normalizer"):
+        usual = open_normalizer(default, file.parent)
+    chosen = {}
+    for name, domain in domains.items():
+        with blame(file, "domains", name, "normalizer"):
+            chosen[name] = open_normalizer(domain.normalizer, file.parent) if domain.normalizer else usual
+    return chosen
+
+
 def open_data(
     domains: Mapping[str, Domain],
     file: Path,
@@ -144,13 +172,11 @@ def open_data(
                 domain.train.located([file.parent])
         for split in SPLITS:
             if source := getattr(domain, split):
-                with blame(file, "domains", name, "data" if domain.data else split):
+                with blame(file, "domains", name, domain.key_of(split)):
                     source = source.located([file.parent])
                     data[split][name] = SpeechSet(source, domain.language, evaluator, normalizers[name], thorough)
-    try:
+    with with_survey(data, thorough):
         _check_data(domains, file, data)
-    except InputError as error:
-        raise (BadData(str(error), survey(data)) if thorough else error) from None
     sets = {f"{name} {split}": one for split in SPLITS for name, one in data[split].items()}
     if large := [name for name, one in sets.items() if len(one.clips.sounds) < len(one)]:
         logging.getLogger("evomerge").warning(
@@ -182,11 +208,11 @@ def survey(data: Data) -> list[SetReport]:
 
 
 def _check_data(domains: Mapping[str, Domain], file: Path, data: Data) -> None:
-    for one in (one for sets in data.values() for one in sets.values()) if data["test"] else ():
+    for one in all_sets(data) if data["test"] else ():
         one.clips.inspect_all()  # Test's clips are about to be compared with dev's, so the bad ones are known first.
     for split, sets in data.items():
         for name, one in sets.items():
-            with blame(file, "domains", name, "data" if domains[name].data else split):
+            with blame(file, "domains", name, domains[name].key_of(split)):
                 one.clips.refuse_faults()
     steered = [name for name in data["dev"] if domains[name].weight]
     if all(data["dev"][name].wordless for name in steered):

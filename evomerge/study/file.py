@@ -12,7 +12,7 @@ from evomerge.config.plugins import PythonFile, load_file
 from evomerge.errors import suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path
-from evomerge.recipes.recipe import DtypeName
+from evomerge.recipes.entries import DtypeName
 from evomerge.study.domains import Domain, Group, Names, split_names
 from evomerge.study.objective import Objective
 from evomerge.study.space import BASE, REFERENCE, SpaceOptions

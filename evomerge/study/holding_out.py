@@ -9,12 +9,11 @@ from evomerge.errors import InputError
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.speech.clips import Clips
 from evomerge.speech.overlap import shared
-from evomerge.study.domains import Data, in_dev
-from evomerge.study.file import Study
+from evomerge.study.domains import Data, Domain, in_dev
 
 
 @dataclass(frozen=True)
-class Heard:
+class FittedAudio:
     """The audio of calibration and the refit."""
 
     clips: Sequence[Clips]
@@ -31,39 +30,34 @@ class Heard:
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The data that is scored, how many clips each set has lost, and the notes that say so."""
+
     data: Data
-    """What is scored."""
-
     left_out: dict[str, int]
-    """How many clips, by set."""
-
     notes: list[str]
 
 
-def hold_out(data: Data, heard: Heard, study: Study, file: Path) -> HeldOut:
-    """Dev loses the clips that were heard. Test loses those, and the clips of dev."""
-    domains = study.domains
+def hold_out(data: Data, fitted: FittedAudio, domains: Mapping[str, Domain], file: Path) -> HeldOut:
+    """Dev loses the clips that the merge is fitted to. Test loses those, and the clips of dev."""
     dev, test = dict(data["dev"]), dict(data["test"])
     for name, whole in data["dev"].items():
-        dev[name] = whole.without(heard.among(whole))
+        dev[name] = whole.without(fitted.among(whole))
         if not dev[name].utterances or dev[name].wordless != whole.wordless:
-            with blame(file, "domains", name, "data" if domains[name].data else "dev"):
+            with blame(file, "domains", name, domains[name].key_of("dev")):
                 raise InputError(
                     "calibration hears all of its speech, so none is left to judge by. Calibrate on other audio."
                 )
     for name, whole in data["test"].items():
-        used = heard.among(whole) | in_dev(whole, data)
+        used = fitted.among(whole) | in_dev(whole, data)
         test[name] = whole.without(used)
         if 2 * len(used) > len(whole) or test[name].wordless != whole.wordless:
-            with blame(file, "domains", name, "data" if domains[name].data else "test"):
+            with blame(file, "domains", name, domains[name].key_of("test")):
                 raise InputError(
                     f"{len(used)} of its {len(whole)} clips are in a dev set or in calibration audio, so the merge "
                     "would be tuned on it. Use other clips."
                 )
     scored: Data = {"dev": dev, "test": test}
-    counts = {
-        f"{name} {split}": len(data[split][name]) - len(scored[split][name]) for split in data for name in data[split]
-    }
+    counts = {f"{name} {s}": len(whole) - len(scored[s][name]) for s in data for name, whole in data[s].items()}
     notes = []
     if lost := _losses(data["dev"], dev):
         notes.append(
@@ -75,10 +69,10 @@ def hold_out(data: Data, heard: Heard, study: Study, file: Path) -> HeldOut:
     return HeldOut(scored, {name: count for name, count in counts.items() if count}, notes)
 
 
-def judge_on_all(data: Data, heard: Heard) -> HeldOut:
+def score_on_all(data: Data, fitted: FittedAudio) -> HeldOut:
     """For a run that began before dev was held out. Its stored scores are of whole sets."""
     counts = {
-        "dev clips were heard by calibration or the refit": sum(len(heard.among(one)) for one in data["dev"].values()),
+        "dev clips were heard by calibration or the refit": sum(len(fitted.among(one)) for one in data["dev"].values()),
         "test clips are in a dev set": sum(len(in_dev(one, data)) for one in data["test"].values()),
     }
     notes = [

@@ -10,8 +10,9 @@ from evomerge.checkpoints.layout import layout_of, module_names
 from evomerge.checkpoints.views import View
 from evomerge.config.documents import blame
 from evomerge.errors import InputError
+from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.study.file import Study
-from evomerge.study.space import BASE, REFERENCE, WHOLE_MODEL
+from evomerge.study.space import BASE, REFERENCE
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from evomerge.checkpoints.layout import module_names
 from evomerge.config.documents import ANY_CASE, Mistake, Section
 from evomerge.config.plugins import SEARCH_SPACES, Plugin, plugin_names
 from evomerge.config.schemas import Described, listing
-from evomerge.recipes.recipe import Recipe, check_module_name
+from evomerge.recipes.entries import WHOLE_MODEL, check_module_name
+from evomerge.recipes.recipe import Recipe
 from evomerge.recipes.schema import method_meanings
 from evomerge.strategies.registry import find_strategy
 
@@ -20,9 +21,6 @@ BASE, REFERENCE = "base", "reference"
 """What recipes call these two models inside a search. Parents, and statistics, go by the names of models."""
 
 ALL_METHODS = ["all"]
-
-WHOLE_MODEL = "default"
-"""As in a recipe, the module that holds whatever no other does."""
 
 Point = Mapping[str, float | str]
 

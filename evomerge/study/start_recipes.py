@@ -1,45 +1,40 @@
 """A user's own recipes, and earlier runs' winners, as starting points."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import Keys, blame, read_yaml
 from evomerge.errors import InputError
 from evomerge.files import find_path
 from evomerge.recipes.recipe import Recipe
 from evomerge.store.run_folder import RunFolder
-from evomerge.study.space import BASE, REFERENCE, Follows, SearchSpace, Start
+from evomerge.study.models import StudyModels, model_keys
+from evomerge.study.space import Categorical, Follows, SearchSpace, SpaceOptions, Start
 
 
-def read_recipe(
-    written: str,
-    folder: Path,
-    models: Mapping[str, Checkpoint],
-    load: Callable[[str], Checkpoint],
-    calibrated: Collection[str],
-) -> Recipe:
+def read_recipe(written: str, folder: Path, models: StudyModels, calibrated: Collection[str]) -> Recipe:
     """With the study's names for its models, and the study's statistics. A refit is left for the search to redo."""
     if not (path := find_path(written, [folder])):
         raise InputError(f"{folder / written} does not exist. Name a recipe file or a run folder.")
-    names = {model.fingerprint: name for name, model in reversed(list(models.items()))}
+    names = {model.fingerprint: name for name, model in reversed(list(models.checkpoints.items()))}
     known: dict[str, str] = {}
     if path.is_dir():
         run = RunFolder(path.parent if path == RunFolder(path.parent).best_model else path)
-        record, path = run.search_record(), run.best_recipe
-        keys = {BASE: "base_model", REFERENCE: "reference"}
+        record = run.search_record()
+        path = run.best_recipe
         # By the hashes that the run kept, since its models may have moved.
-        known = {place: record.inputs[keys.get(name, f"models.{name}")] for name, place in record.models.items()}
+        known = {place: record.inputs[".".join(model_keys(name))] for name, place in record.models.items()}
         if not path.exists():
             raise InputError(f"{run.path} has no winner yet. Let its search end.")
+    folders = [Path.cwd(), path.parent]
 
     def rename(reference: str, keys: Keys) -> str:
-        if reference in models:
+        if reference in models.checkpoints:
             return reference
         with blame(path, *keys):
-            fingerprint = known.get(reference) or load(locate(reference, [Path.cwd(), path.parent])).fingerprint
+            fingerprint = known.get(reference) or models.load(locate(reference, folders)).fingerprint
             if fingerprint not in names:
                 raise InputError(f"{reference} is none of the study's models. Add it to `models`.")
         return names[fingerprint]
@@ -51,13 +46,23 @@ def read_recipe(
         raise InputError(f"{path} has `{reshaping[0]}`, and a search keeps the models' shape. Remove one of the two.")
     for module, block in recipe.blocks().items():
         for entry in (content["modules"][module or "default"] if recipe.modules else content)["models"]:
-            is_heard = block.strategy.calibrated and entry["model"] in calibrated
-            entry["calibration"] = {"statistics": entry["model"]} if is_heard else None
+            has_statistics = block.strategy.calibrated and entry["model"] in calibrated
+            entry["calibration"] = {"statistics": entry["model"]} if has_statistics else None
     return Recipe.parse(content)
 
 
-def starts_from(label: str, recipe: Recipe, space: SearchSpace, as_it_is: bool) -> Iterator[Start]:
-    """The first is the recipe itself if `as_it_is`, and else the space's nearest."""
+def missing_method_notes(label: str, recipe: Recipe, space: SearchSpace) -> Iterator[str]:
+    choices = {choice for one in space.dimensions if isinstance(one, Categorical) for choice in one.choices}
+    missing = ", ".join(sorted({block.strategy.name for block in recipe.blocks().values()} - choices))
+    if missing:
+        lack = f"The space has no {missing}, so the search cannot build on {label}."
+        yield f"{lack} See `space.methods`, `fix` and `bounds`."
+
+
+def starts_from(label: str, recipe: Recipe, space: SearchSpace, limits: SpaceOptions) -> Iterator[Start]:
+    """The first is the recipe itself, or the space's nearest point if the recipe may break the study's limits."""
+    drops_kept = any(set(limits.kept) - set(block.sources) for block in recipe.blocks().values())
+    as_it_is = not (limits.fix or limits.bounds or drops_kept)
     nearest, *others = space.near(label, recipe) if isinstance(space, Follows) else [space.starts[0]]
     yield replace(nearest, label=label if as_it_is else f"the nearest to {label}", recipe=recipe if as_it_is else None)
     yield from others

@@ -1,0 +1,147 @@
+"""The entries of a recipe: models, slices and modules."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from evomerge.calibration.settings import CalibrationEntry
+from evomerge.checkpoints.layout import module_names
+from evomerge.checkpoints.references import Lora, Reference, as_entry
+from evomerge.config.documents import Mistake, Section, lower_keys
+from evomerge.config.schemas import Described, choice
+from evomerge.errors import suggest
+from evomerge.limits import LAYERS
+from evomerge.recipes.schema import method_meanings, parameters_schema
+from evomerge.strategies.registry import all_strategies
+
+_Dtype = Literal["float16", "bfloat16", "float32", "float64"]
+
+
+DtypeName = Annotated[
+    _Dtype,
+    BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
+    Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
+]
+
+
+MethodName = Annotated[str, Described(lambda: choice(method_meanings()))]
+
+
+WHOLE_MODEL = "default"
+"""The module that holds whatever no other does. It is mergekit's name for the one module of a model."""
+
+
+def check_module_name(name: str, *keys: str | int) -> None:
+    if name not in module_names():
+        raise Mistake(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
+
+
+def _lower_parameters(written: object) -> object:
+    if not isinstance(written, Mapping) or lower_keys(written) == written:
+        return written
+    # A plug-in's own may have capitals.
+    return lower_keys(written, but={parameter.name for method in all_strategies() for parameter in method.parameters})
+
+
+Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
+
+
+ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*module_names(), WHOLE_MODEL])})]
+
+
+class ModelEntry(Section):
+    model: Reference
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
+    parameters: Parameters = Field(default_factory=dict)
+    """For this model alone."""
+
+    calibration: CalibrationEntry | None = None
+    """Its own audio, or stored statistics, for regmean."""
+
+
+class _WrittenModel(ModelEntry, Lora):
+    pass
+
+
+_Model = Annotated[ModelEntry, BeforeValidator(as_entry, json_schema_input_type=str | _WrittenModel)]
+
+
+Models = Annotated[list[_Model], Field(min_length=1)]
+
+
+class SourceEntry(Section):
+    model: Reference
+    """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
+
+    layer_range: list[int]
+    """[FIRST, END], such as [0, 4] for the layers 0 to 3."""
+
+    parameters: Parameters = Field(default_factory=dict)
+    """For this source alone."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.layer_range) != 2 or not 0 <= self.layer_range[0] < self.layer_range[1] < 2**16:
+            raise Mistake(
+                f"write [FIRST, END], such as [0, 4] for the layers 0 to 3, not {self.layer_range}.", "layer_range"
+            )
+        return self
+
+    @property
+    def layers(self) -> range:
+        return range(*self.layer_range)
+
+
+class _WrittenSource(SourceEntry, Lora):
+    pass
+
+
+_Source = Annotated[SourceEntry, BeforeValidator(as_entry, json_schema_input_type=_WrittenSource)]
+
+
+class SliceEntry(Section):
+    sources: Annotated[list[_Source], Field(min_length=1)]
+    """The layers that are merged into this slice."""
+
+    base_model: Reference | None = None
+    """In place of the module's or the recipe's."""
+
+    parameters: Parameters = Field(default_factory=dict)
+    """For all sources of this slice."""
+
+    residual_weight: float | None = None
+    """mergekit accepts it, and does nothing with it."""
+
+
+def _check_depth(slices: list[SliceEntry]) -> list[SliceEntry]:
+    if (depth := sum(len(piece.sources[0].layers) for piece in slices)) > LAYERS:
+        raise Mistake(f"they make {depth:,} layers, and the limit is {LAYERS:,}. Shorten them.")
+    return slices
+
+
+Slices = Annotated[list[SliceEntry], Field(min_length=1), AfterValidator(_check_depth)]
+
+
+class ModuleEntry(Section):
+    merge_method: MethodName | None = None
+    """In place of the recipe's."""
+
+    base_model: Reference | None = None
+    """In place of the recipe's."""
+
+    parameters: Parameters = Field(default_factory=dict)
+    """For all models of this module."""
+
+    models: Models | None = None
+    """The models to merge in this module."""
+
+    slices: Slices | None = None
+    """Ranges of layers, in the order of the output."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.models is None) == (self.slices is None):
+            raise Mistake("a module needs either `models` or `slices`, and not both.")
+        return self

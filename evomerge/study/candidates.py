@@ -1,0 +1,60 @@
+"""From a bare recipe to a candidate, with what every recipe of a study has in common."""
+
+from collections.abc import Collection
+
+from evomerge.calibration.statistics import Statistics
+from evomerge.merging.engine import MergeEngine
+from evomerge.recipes.candidate import Candidate
+from evomerge.recipes.entries import WHOLE_MODEL
+from evomerge.recipes.recipe import Recipe
+from evomerge.study.models import StudyModels
+from evomerge.study.modules import borrows_head
+from evomerge.study.space import BASE
+
+
+class CandidateFactory:
+    """Gives recipes the study's reference model, language and seed, and plans their merges."""
+
+    def __init__(self, models: StudyModels, seed: int, device: str) -> None:
+        self._models = models
+        self._seed = seed
+        self.statistics: dict[str, Statistics] = {}  # By model. Calibration fills it in.
+        self.engine = MergeEngine(models.checkpoints.__getitem__, self.statistics.__getitem__, device)
+
+    def candidate(self, label: str, recipe: Recipe) -> Candidate:
+        return Candidate(label, recipe, self.engine.build(recipe).fingerprint)
+
+    def check(self, recipe: Recipe) -> None:
+        """Raises InputError if it cannot be built. It needs no statistics yet."""
+        self.engine.build(recipe.uncalibrated())
+
+    def finished(self, recipe: Recipe, out_dtype: str | None = None) -> Recipe:
+        heads = self._models.heads
+        if heads.kept and recipe.modules and WHOLE_MODEL in recipe.modules and "ctc" not in recipe.modules:
+            content = recipe.content()  # `default` would take the head too.
+            head = {"merge_method": "linear", "models": [{"model": heads.reference, "parameters": {"weight": 1}}]}
+            recipe = Recipe.parse({**content, "modules": {**content["modules"], "ctc": head}})
+        added = {"out_dtype": out_dtype, "language": self._models.language, "seed": self._seed}
+        added["reference"] = None if heads.reference == BASE == recipe.base_model else heads.reference
+        if heads.realigned:
+            added["tokenizer_source"] = heads.reference
+        return recipe.model_copy(update=added)
+
+    def equal_merge(
+        self,
+        method: str,
+        names: list[str],
+        dtype: str | None = None,
+        calibrated: Collection[str] = (),
+        **parameters: float,
+    ) -> Recipe:
+        """Each model has its own weight of 1, since one weight for all would bring the base into the soup."""
+        entries = [
+            {"model": m, "parameters": {"weight": 1}, "calibration": {"statistics": m} if m in calibrated else None}
+            for m in names
+        ]
+        models = self._models
+        headless = all(borrows_head(models.checkpoints[name], models.reference) for name in names)
+        listed = {"modules": {"encoder": {"models": entries}}} if models.heads.kept or headless else {"models": entries}
+        recipe = Recipe.parse({"merge_method": method, "base_model": BASE, "parameters": parameters, **listed})
+        return self.finished(recipe, dtype)

@@ -1,0 +1,48 @@
+"""Opening the models that a study names."""
+
+from pathlib import Path
+
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.loader import ModelLoader
+from evomerge.checkpoints.sources import locate
+from evomerge.config.documents import blame
+from evomerge.errors import InputError
+from evomerge.study.file import Study
+from evomerge.study.modules import plan_heads
+from evomerge.study.own_decoding import study_language
+from evomerge.study.space import BASE, REFERENCE
+
+
+class StudyModels:
+    """The base, the reference model and the parents of a study, by the names that its recipes use."""
+
+    def __init__(self, study: Study, file: Path) -> None:
+        self.locations = _locate_all(study, file)
+        self.load = ModelLoader(self.locations[BASE])
+        self.checkpoints: dict[str, Checkpoint] = {}
+        for name, location in self.locations.items():
+            with blame(file, *model_keys(name)):
+                self.checkpoints[name] = self.load(location)
+        self.parents = {name: self.checkpoints[name] for name in study.models}
+        self.heads = plan_heads(study, self.checkpoints, file)
+        self.reference = self.checkpoints[self.heads.reference]
+        self.language = study_language(self.parents.values(), self.reference)
+
+
+def model_keys(name: str) -> tuple[str, ...]:
+    """Where a study names this model. Joined by dots, they are the key of its fingerprint among a run's inputs."""
+    return {BASE: ("base_model",), REFERENCE: ("reference",)}.get(name, ("models", name))
+
+
+def _locate_all(study: Study, file: Path) -> dict[str, str]:
+    written = {BASE: study.base_model} | ({REFERENCE: study.reference} if study.reference else {})
+    written |= {name: parent.path for name, parent in study.models.items()}
+    locations: dict[str, str] = {}
+    for name, model in written.items():
+        with blame(file, *model_keys(name)):
+            location = locate(model, [file.parent])
+            twin = next((other for other, known in locations.items() if known == location), None)
+            if twin and REFERENCE not in (name, twin):
+                raise InputError(f"this is the same model as '{twin}'. Remove it, or correct the path.")
+        locations[name] = location
+    return locations
