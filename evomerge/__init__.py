@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from evomerge.api.starting import init, schema
     from evomerge.api.strategies import Method, load_methods, methods, unload_method
     from evomerge.building.blending import BlendReport
+    from evomerge.calibration.grams import GramRecorder
+    from evomerge.calibration.protocols import LayerResidual, SupportsRefit, SupportsStatistics
+    from evomerge.calibration.tracing import trace_linear_layers
     from evomerge.checkpoints.family import Family
     from evomerge.errors import InputError, RunError
-    from evomerge.evaluation.evaluator import Evaluator, Transcript
+    from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript
     from evomerge.evaluation.single_model import Evaluation
     from evomerge.recipes.recipe import Recipe
     from evomerge.scoring.interrupts import SearchInterrupted
@@ -40,11 +43,14 @@ __all__ = [
     "Evaluation",
     "Evaluator",
     "Family",
+    "GramRecorder",
     "InputError",
+    "LayerResidual",
     "MergeStrategy",
     "Method",
     "Parameter",
     "Progress",
+    "Proxy",
     "Recipe",
     "RegisteredModel",
     "RunError",
@@ -53,6 +59,9 @@ __all__ = [
     "SearchSpace",
     "Start",
     "Summary",
+    "SupportsProxies",
+    "SupportsRefit",
+    "SupportsStatistics",
     "Transcript",
     "add_model",
     "blend",
@@ -75,6 +84,7 @@ __all__ = [
     "save_task_vector",
     "schema",
     "search",
+    "trace_linear_layers",
     "unload_method",
 ]
 
@@ -89,8 +99,11 @@ _HOMES = {
     "api.starting": ("init", "schema"),
     "api.strategies": ("Method", "load_methods", "methods", "unload_method"),
     "checkpoints.family": ("Family",),
+    "calibration.grams": ("GramRecorder",),
+    "calibration.protocols": ("LayerResidual", "SupportsRefit", "SupportsStatistics"),
+    "calibration.tracing": ("trace_linear_layers",),
     "errors": ("InputError", "RunError"),
-    "evaluation.evaluator": ("Evaluator", "Transcript"),
+    "evaluation.evaluator": ("Evaluator", "Proxy", "SupportsProxies", "Transcript"),
     "scoring.interrupts": ("SearchInterrupted",),
     "study.space": ("Categorical", "Continuous", "SearchSpace", "Start"),
     "strategies.parameters": ("Parameter", "SearchRange"),

@@ -9,6 +9,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Encoded:
+    """The encoder's output for one clip."""
+
     states: Tensor
     """(frames, width)."""
 

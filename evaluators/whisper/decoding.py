@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..drafts import guess, runaway_period
 from .attention import Encoded, by_head, feed_forward, keys_and_values
+from .drafts import guess, runaway_period
 
 
 @dataclass(frozen=True)
 class GreedyRules:
+    """The tokens that greedy decoding may not choose, and when it ends."""
+
     end: int
     suppressed: list[int]
     suppressed_first: list[int]
@@ -122,8 +124,8 @@ def _attend(
     attention: Any, x: Tensor, sizes: list[int], memories: Sequence[Tensor], masks: Sequence[Tensor | None]
 ) -> Tensor:
     queries = by_head(attention, attention.q_proj(x)).split(sizes, dim=1)
-    heard = [
+    attended = [
         scaled_dot_product_attention(query[None], memory[:1], memory[1:], attn_mask=mask)[0]
         for query, memory, mask in zip(queries, memories, masks, strict=True)
     ]
-    return attention.out_proj(torch.cat(heard, dim=1).transpose(0, 1).flatten(1))
+    return attention.out_proj(torch.cat(attended, dim=1).transpose(0, 1).flatten(1))

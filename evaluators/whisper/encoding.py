@@ -38,6 +38,6 @@ def through(layer: Any, x: Tensor, padding: Tensor | None, bias: Tensor | None) 
     if padding is not None:
         memory = torch.cat([memory, padding], dim=2)
     query = by_head(attention, attention.q_proj(normed))
-    heard = attend(query, memory[0], memory[1], bias)
-    x = x + attention.out_proj(heard.transpose(0, 1).flatten(1))
+    attended = attend(query, memory[0], memory[1], bias)
+    x = x + attention.out_proj(attended.transpose(0, 1).flatten(1))
     return x + feed_forward(layer, x), memory

@@ -13,6 +13,7 @@ import transformers
 from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutput
 
+from evomerge.calibration.grams import GramRecorder
 from evomerge.calibration.protocols import Grams, LayerResidual
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.families.whisper import is_whisper
@@ -28,13 +29,13 @@ from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 from evomerge.tensors.keeping import set_apart
 
-from ..configs import architecture_of, gathered, trying_config
-from ..drafts import runaway_period
-from ..encodings import Encodings
-from ..grams import GramRecorder
-from ..resident import Resident
+from ..pytorch.configs import architecture_of, gathered, trying_config
+from ..pytorch.encodings import Encodings
+from ..pytorch.padding import thin_padding
+from ..pytorch.resident import Resident
 from .attention import Encoded
 from .decoding import decode, detect_language
+from .drafts import runaway_period
 from .encoding import encode
 from .prompts import Prompts
 from .sketch import Sketcher
@@ -44,14 +45,13 @@ _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 _GPU_ENCODER_BATCH = 16
 """A processor takes one clip at a time, whose activations stay in its cache."""
 
-_MARGIN, _PADDING_STRIDE = 10, 16
-"""In calibration, the encoder's frames that count are the speech, ten more, and every sixteenth of the padding."""
-
 _TEMPLATE_FRAMES = 150
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The log-mel spectrogram of one clip, and its language."""
+
     features: NDArray[np.float32]
     """(mel bins, frames), without the repeats of the last frame that fill the 30-second window."""
 
@@ -65,6 +65,8 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Fidelity(Proxy):
+    """A precision, and a way to encode, with which Whisper is decoded."""
+
     dtype: torch.dtype
     template: Prepared | None = None
     """If set, the encoder is sketched, with the padding that follows this clip."""
@@ -113,16 +115,14 @@ def _unstated(forced: Prompt, generation: Mapping[str, Any]) -> list[str | None]
 def _counted_rows(clip: Prepared, weight: str, x: torch.Tensor) -> torch.Tensor:
     if not (".encoder." in weight or weight.endswith(("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight"))):
         return x
-    frames = torch.arange(len(x))
-    return x[frames[(frames < clip.features.shape[1] // 2 + _MARGIN) | (frames % _PADDING_STRIDE == 0)]]
+    return thin_padding(x, clip.features.shape[1] // 2)
 
 
 class WhisperEvaluator(Evaluator):
-    takes = ("max_new_tokens", "beam_size")
+    """Decodes a Hugging Face Whisper as its `generate` does."""
 
-    @staticmethod
-    def accepts(reference: Checkpoint) -> bool:
-        return is_whisper(reference)
+    takes = ("max_new_tokens", "beam_size")
+    accepts = staticmethod(is_whisper)
 
     def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         folder, label = reference.folder, reference.label
@@ -222,12 +222,12 @@ class WhisperEvaluator(Evaluator):
         model = self._resident.model()
         recorder, encoded = GramRecorder(model, lambda name: name != "proj_out.weight"), []
         for clip in prepared:
-            with recorder.listening(partial(_counted_rows, clip)):
+            with recorder.recording(partial(_counted_rows, clip)):
                 encoded.append(encode(model.get_encoder(), torch.tensor(clip.features)))
-        for clip, heard, tokens in zip(prepared, encoded, self._own_words(prepared, encoded), strict=True):
-            with recorder.listening(partial(_counted_rows, clip)):
+        for clip, audio, tokens in zip(prepared, encoded, self._pseudo_labels(prepared, encoded), strict=True):
+            with recorder.recording(partial(_counted_rows, clip)):
                 fed = torch.tensor([tokens], device=self._device)
-                model.get_decoder()(input_ids=fed, encoder_hidden_states=heard.states[None], use_cache=False)
+                model.get_decoder()(input_ids=fed, encoder_hidden_states=audio.states[None], use_cache=False)
         return recorder.grams
 
     def trace(
@@ -239,7 +239,7 @@ class WhisperEvaluator(Evaluator):
     ) -> Iterator[LayerResidual]:
         template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
         tracer = Tracer(self._resident.model(), corrections, teacher, catch_up)
-        return tracer.trace(template, clips, partial(self._own_words, prepared))
+        return tracer.trace(template, clips, partial(self._pseudo_labels, prepared))
 
     def _decode(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], beams: int) -> list[list[int]]:
         """What `generate` gives for each clip alone."""
@@ -261,13 +261,13 @@ class WhisperEvaluator(Evaluator):
 
     def _search_beams(self, clip: Prepared, encoded: Encoded, beams: int) -> list[int]:
         """In one pass: after a timestamp, `generate` would take the same encoder output for the rest of the clip."""
-        heard = BaseModelOutput(encoded.states[None])
-        tokens = self._generate(clip, beams, encoder_outputs=heard, force_unique_generate_call=True)
-        said = tokens[tokens.index(self._generation.no_timestamps_token_id) + 1 :]
-        return list(takewhile(lambda token: token != self._prompts.rules.end, said))
+        output = BaseModelOutput(encoded.states[None])
+        tokens = self._generate(clip, beams, encoder_outputs=output, force_unique_generate_call=True)
+        hypothesis = tokens[tokens.index(self._generation.no_timestamps_token_id) + 1 :]
+        return list(takewhile(lambda token: token != self._prompts.rules.end, hypothesis))
 
-    def _own_words(self, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
-        """Prompts, and what the model goes on to say."""
+    def _pseudo_labels(self, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
+        """Prompts, and what the model decodes after them."""
         # The study's token limit and beams have no say, so that a recipe alone gives the same weights.
         rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
         model, size = self._resident.model(), self.batch_size
@@ -278,12 +278,12 @@ class WhisperEvaluator(Evaluator):
 
     def _encode(self, prepared: Sequence[Prepared], fidelity: Fidelity) -> list[Encoded]:
         encoder = self._resident.model(fidelity.dtype).get_encoder()
-        way = hash_values(self._encoder_identity, fidelity.name, fidelity.template and fidelity.template.digest)
+        key = hash_values(self._encoder_identity, fidelity.name, fidelity.template and fidelity.template.digest)
 
         def fresh(clips: list[Prepared]) -> Iterator[Encoded]:
             if fidelity.template:
-                if not (self._sketcher and self._sketcher[0] == way):
-                    self._sketcher = way, Sketcher(encoder, torch.tensor(fidelity.template.features))
+                if not (self._sketcher and self._sketcher[0] == key):
+                    self._sketcher = key, Sketcher(encoder, torch.tensor(fidelity.template.features))
                 made: Iterable[Encoded] = (self._sketcher[1].encode(torch.tensor(clip.features)) for clip in clips)
             elif self._device == "cpu":
                 made = (encode(encoder, torch.tensor(clip.features)) for clip in clips)
@@ -291,7 +291,7 @@ class WhisperEvaluator(Evaluator):
                 made = self._encode_in_batches(encoder, clips)
             return (replace(one, states=set_apart(one.states)) for one in made)
 
-        return self._encodings.fetch(way, prepared, fresh)
+        return self._encodings.fetch(key, prepared, fresh)
 
     def _encode_in_batches(self, encoder: Any, clips: Sequence[Prepared]) -> Iterator[Encoded]:
         """They are filled up to one size, so that a clip's bits do not depend on how many others were kept."""
@@ -306,10 +306,10 @@ class WhisperEvaluator(Evaluator):
     def _prompts_for(
         self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded], forced: Prompt
     ) -> list[list[int]]:
-        def language(clip: Prepared, heard: Encoded) -> int | None:
+        def language(clip: Prepared, audio: Encoded) -> int | None:
             if token := clip.language or self._prompts.language_token(forced.language):
                 return self._generation.lang_to_id[token]
-            return detect_language(model, heard) if self._prompts.multilingual else None
+            return detect_language(model, audio) if self._prompts.multilingual else None
 
         return [self._prompts.prompt(language(*pair), forced.task) for pair in zip(prepared, encoded, strict=True)]
 

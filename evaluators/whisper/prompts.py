@@ -29,6 +29,8 @@ _BEYOND_ARGMAX = {
 
 
 class Prompts:
+    """The prompts and the rules of greedy decoding for one Whisper."""
+
     def __init__(self, label: str, config: Any, generation: Any, max_new_tokens: int | None) -> None:
         self._label, self._generation = label, generation
         self.multilingual = bool(getattr(generation, "is_multilingual", False))

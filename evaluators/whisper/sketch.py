@@ -1,6 +1,6 @@
 """An approximation of Whisper's encoder that computes a clip's own frames only.
 
-Whisper pads every clip to 30 seconds, and cutting the padding off changes what it hears: speech frames attend to the
+Whisper pads every clip to 30 seconds, and cutting the padding off changes its output: speech frames attend to the
 padding, above all to a few frames of very large norm. But the padding's states hardly depend on the speech. So they are
 computed once for each encoder, after a short template clip, and every clip attends to a thinned copy of them.
 """
@@ -25,7 +25,7 @@ _GROUPS = 48
 
 
 class Sketcher:
-    """For one set of encoder weights. Features are (mel bins, frames), and go on as their last frame."""
+    """Sketches clips with one encoder. Features are (mel bins, frames), and go on as their last frame."""
 
     def __init__(self, encoder: Any, template: Tensor) -> None:
         self._encoder, self.window = encoder, encoder.embed_positions.num_embeddings

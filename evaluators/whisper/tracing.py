@@ -30,6 +30,8 @@ _ENCODER, _DECODER = "model.encoder.", "model.decoder."
 
 
 class _Pair(NamedTuple):
+    """One activation, in the merge and in the teacher."""
+
     merge: Tensor
     teacher: Tensor
 
@@ -58,6 +60,8 @@ _Stops = Generator[LayerResidual, None, _Pair]
 
 
 class Tracer:
+    """Takes a merged Whisper and one teacher through the same clips, for a refit."""
+
     def __init__(self, model: Any, corrections: Mapping[str, Tensor], teacher: Checkpoint, catch_up: float) -> None:
         """`model` is the merge without its corrections, and is only read."""
         self._model, self._catch_up = model, catch_up
@@ -84,9 +88,10 @@ class Tracer:
         for depth, layer in enumerate(encoder.layers):
             x = yield from self._attention(f"{_ENCODER}layers.{depth}.self_attn", x, frames, sizes, views)
             x = yield from self._feed_forward(f"{_ENCODER}layers.{depth}.", layer.activation_fn, x, frames)
-        audio, heard = self._norm(f"{_ENCODER}layer_norm", x), views[1:]
+        audio = self._norm(f"{_ENCODER}layer_norm", x)
+        audio_views = views[1:]
 
-        texts = transcribe([Encoded(audio.merge[view.indices], view.bias) for view in heard])
+        texts = transcribe([Encoded(audio.merge[view.indices], view.bias) for view in audio_views])
         sizes, words = [len(text) for text in texts], _Rows(slice(None))
         tokens = torch.tensor([token for text in texts for token in text])
         positions = torch.cat([torch.arange(size) for size in sizes])
@@ -100,7 +105,7 @@ class Tracer:
         for depth, layer in enumerate(decoder.layers):
             name = f"{_DECODER}layers.{depth}."
             x = yield from self._attention(f"{name}self_attn", x, words, sizes, views)
-            x = yield from self._attention(f"{name}encoder_attn", x, words, sizes, heard, (audio, frames))
+            x = yield from self._attention(f"{name}encoder_attn", x, words, sizes, audio_views, (audio, frames))
             x = yield from self._feed_forward(name, layer.activation_fn, x, words)
 
     def _lay_out(self, sketcher: Sketcher, clips: Sequence[Tensor]) -> tuple[list[int], list[_View], _Rows]:
@@ -130,30 +135,30 @@ class Tracer:
     ) -> _Stops:
         module, normed = self._model.get_submodule(name), self._norm(f"{name}_layer_norm", x)
         query, key, value = (f"{name}.{part}_proj" for part in "qkv")
-        yield self._shortfall([query] if audio else [query, key, value], normed, rows)
+        yield self._residual([query] if audio else [query, key, value], normed, rows)
         if audio:
-            yield self._shortfall([key, value], *audio)
+            yield self._residual([key, value], *audio)
         source = audio[0] if audio else normed
 
         def mix(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            heard = []
+            attended = []
             for own, view in zip(queries.split(sizes), views, strict=True):
                 q, k, v = (by_head(module, part) for part in (own, keys[view.indices], values[view.indices]))
-                heard.append(attend(q, k, v, view.bias, view.causal))
-            return torch.cat(heard, dim=1).transpose(0, 1).flatten(1)
+                attended.append(attend(q, k, v, view.bias, view.causal))
+            return torch.cat(attended, dim=1).transpose(0, 1).flatten(1)
 
         mixed = _Pair(*map(mix, self._linear(query, normed), self._linear(key, source), self._linear(value, source)))
-        yield self._shortfall([f"{name}.out_proj"], mixed, rows, x)
+        yield self._residual([f"{name}.out_proj"], mixed, rows, x)
         return x.plus(self._linear(f"{name}.out_proj", mixed))
 
     def _feed_forward(self, name: str, activation: Callable[[Tensor], Tensor], x: _Pair, rows: _Rows) -> _Stops:
         normed = self._norm(f"{name}final_layer_norm", x)
-        yield self._shortfall([f"{name}fc1"], normed, rows)
+        yield self._residual([f"{name}fc1"], normed, rows)
         hidden = _Pair(*map(activation, self._linear(f"{name}fc1", normed)))
-        yield self._shortfall([f"{name}fc2"], hidden, rows, x)
+        yield self._residual([f"{name}fc2"], hidden, rows, x)
         return x.plus(self._linear(f"{name}fc2", hidden))
 
-    def _shortfall(
+    def _residual(
         self, layers: Sequence[str], inputs: _Pair, rows: _Rows, stream: _Pair | None = None
     ) -> LayerResidual:
         """`stream` is the residual stream, if the layers add to it."""

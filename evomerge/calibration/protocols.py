@@ -14,10 +14,13 @@ Grams = Mapping[tuple[str, ...], Tensor]
 
 @runtime_checkable
 class SupportsStatistics(Protocol):
-    """An evaluator that can serve data-aware merge methods."""
+    """An evaluator that can compute the statistics of regmean. Having the method is enough."""
 
     def layer_inputs(self, prepared: Sequence[Any]) -> Grams:
-        """Of the loaded model's linear layers, while it hears these utterances and reads its own transcripts."""
+        """What the loaded model's linear layers receive on these clips. `GramRecorder` gathers it.
+
+        A decoder is fed the model's own transcripts. Each matrix is (in, in), and the caller may change it.
+        """
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,15 @@ class LayerResidual:
 
 @runtime_checkable
 class SupportsRefit(Protocol):
-    """An evaluator that can serve a refit."""
+    """An evaluator that can serve a refit. It needs this method, and that of `SupportsStatistics`."""
 
     def trace(
         self, teacher: Checkpoint, prepared: Sequence[Any], corrections: Mapping[str, Tensor], catch_up: float
     ) -> Iterator[LayerResidual]:
-        """Take the loaded model and a teacher through these utterances, stopping before each linear layer.
+        """Take the loaded model and a teacher through these clips, stopping before each linear layer.
 
+        `trace_linear_layers` does it for any PyTorch model. Every teacher's trace must stop at the same layers.
         At each stop the caller may add to `corrections`, which count as added to the loaded weights. The errors
-        include the share `catch_up` of what earlier layers have left. Several traces may advance in threads at once.
+        include the share `catch_up` of what earlier layers have left. Several traces advance in threads at once, so
+        none may change the loaded model.
         """

@@ -159,7 +159,8 @@ class SupportsProxies(Protocol):
     def proxies(self, examples: Sequence[Any]) -> Sequence[Proxy]:
         """The fastest first. `examples` are some prepared utterances, the same throughout a run."""
 
-    def screen(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]], proxy: Any) -> list[Transcript]: ...
+    def screen(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]], proxy: Any) -> list[Transcript]:
+        """As `transcribe`, by a pickled copy of one of the proxies."""
 
 
 def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str = "cpu") -> Evaluator:

@@ -1,4 +1,4 @@
-"""Clips of any length. An evaluator gets only pieces that it can hear whole, and their transcripts are joined."""
+"""Clips of any length. An evaluator gets only pieces that it can take whole, and their transcripts are joined."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _BREAK = -1
 
 @dataclass(frozen=True)
 class _Long:
+    """A clip that was prepared in several pieces."""
+
     pieces: list[Any]
 
 
@@ -43,14 +45,14 @@ def transcribe(
         for clip, draft in zip(clips, drafts or [()] * len(clips), strict=True)
         for part in _parts(draft, len(clip))
     ]
-    heard: list[Transcript] = []
+    transcripts: list[Transcript] = []
     for batch in zip(*(in_batches(items, at_once or evaluator.batch_size) for items in (pieces, parts)), strict=True):
         if proxy:
             assert isinstance(evaluator, SupportsProxies)
-            heard += evaluator.screen(batch[0], batch[1], proxy)
+            transcripts += evaluator.screen(batch[0], batch[1], proxy)
         else:
-            heard += evaluator.transcribe(*batch)
-    following = iter(heard)
+            transcripts += evaluator.transcribe(*batch)
+    following = iter(transcripts)
     return [_joined(list(islice(following, len(clip)))) for clip in clips]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import sentencepiece
 import yaml
 
-from evomerge_evaluators.espnet_toolkit import espnet_module
+from evomerge_evaluators.espnet.toolkit import espnet_module
 from experiments.espnet.speech import LONGEST, RATE, WORDS
 
 _WIDTH = 48

@@ -23,7 +23,7 @@ from evomerge import InputError, RunError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.config.documents import read_yaml
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
-from evomerge_evaluators import command_processes
+from evomerge_evaluators.command import processes
 from tiny import edited
 from tones import save_tones, sung
 
@@ -159,8 +159,8 @@ def test_the_time_limit_ends_all_that_the_program_started(start, tmp_path):
     (tmp_path / "decode.sh").write_text("sleep 60 & echo $! > child; echo loading >&2; wait")
     if start and not shutil.which("timeout"):
         pytest.skip("there is no `timeout` here")
-    ending = command_processes.run(f"{start}sh decode.sh".split(), tmp_path, {}, 0.5)
-    assert (ending.status, ending.last_words) == (None, "loading")
+    ending = processes.run(f"{start}sh decode.sh".split(), tmp_path, {}, 0.5)
+    assert (ending.status, ending.last_lines) == (None, "loading")
     assert soon(lambda: has_ended(tmp_path / "child"))
 
 
@@ -173,7 +173,7 @@ def test_the_time_limit_is_named_and_a_finished_program_leaves_no_process(hear, 
 
 def test_a_worker_that_is_killed_leaves_no_process_and_no_file(tmp_path, scratch):
     script = "sleep 60 & echo $! > new; mv new child; wait"
-    code = f"from {command_processes.__name__} import *; kept = Scratch(); run(['sh', '-c', {script!r}], '.', {{}}, 60)"
+    code = f"from {processes.__name__} import *; kept = Scratch(); run(['sh', '-c', {script!r}], '.', {{}}, 60)"
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, env={**os.environ, "TMPDIR": scratch}) as worker:
         assert soon((tmp_path / "child").exists) and any(scratch.iterdir())
         worker.send_signal(signal.SIGKILL)

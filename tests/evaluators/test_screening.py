@@ -6,8 +6,8 @@ from evomerge.evaluation.counts import pool, score
 from evomerge.evaluation.normalizers import plain
 from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.recipe import Recipe
-from evomerge_evaluators.drafts import runaway_period
-from evomerge_evaluators.encodings import Encodings
+from evomerge_evaluators.pytorch.encodings import Encodings
+from evomerge_evaluators.whisper.drafts import runaway_period
 from evomerge_evaluators.whisper.encoding import encode
 from evomerge_evaluators.whisper.sketch import Sketcher
 from tiny import DEMO, WHISPER, Listener, save_clips

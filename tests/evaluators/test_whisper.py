@@ -15,7 +15,7 @@ from evomerge import InputError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.merging.engine import MergeEngine
-from evomerge_evaluators.drafts import guess
+from evomerge_evaluators.whisper.drafts import guess
 from tiny import (
     DEMO,
     WHISPER,

@@ -12,28 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evomerge.calibration.grams import GramRecorder
 from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.formats.espnet_config import EspnetConfig
 from evomerge.evaluation.evaluator import Transcript
 from evomerge.speech.audio import Waveform
 
-from .encodings import Encodings
-from .espnet_decoding import Decoding
-from .espnet_toolkit import espnet_module, quietly
-from .grams import GramRecorder
-from .resident import Resident
+from ..pytorch.encodings import Encodings
+from ..pytorch.padding import thin_padding
+from ..pytorch.resident import Resident
+from .decoding import Decoding
+from .toolkit import espnet_module, quietly
 
 _UNCALIBRATED = ("ctc.", "encoder.conditioning_layer.")
 """The second has an input for each token: OWSM-CTC's Gram matrix there would take 10 GB."""
 
-_HEARS_AUDIO = re.compile(r"^encoder\.(?!.*(linear_pos|cross_attn\.linear_[kv]))|src_attn\.linear_[kv]")
-_MARGIN, _PADDING_STRIDE = 10, 16
-"""Of a padded window's frames, those that count are the speech, ten more, and every sixteenth of the padding."""
+_TAKES_FRAMES = re.compile(r"^encoder\.(?!.*(linear_pos|cross_attn\.linear_[kv]))|src_attn\.linear_[kv]")
 
 
 @dataclass(frozen=True)
 class Clip:
+    """The samples of one clip, and its language."""
+
     audio: Waveform
     language: str | None
     """Its token, if the model has those."""
@@ -44,6 +45,8 @@ class Clip:
 
 
 class Recogniser:
+    """ESPnet's `Speech2Text`, with a resident model."""
+
     def __init__(self, config: EspnetConfig, decoding: Decoding, device: str) -> None:
         self._config, self._settings, self._device = config, decoding.settings, device
         self._speech2text, prefix = decoding.build(device), config.task[:3]
@@ -63,8 +66,9 @@ class Recogniser:
     @torch.inference_mode()
     def transcribe(self, clip: Clip) -> Transcript:
         self._model.encode = partial(self._kept_encoding, clip)
+        language = {"lang_sym": clip.language} if clip.language else {}
         with quietly(), suppress(self._too_short):
-            for best in self._speech2text(self._heard(clip), **({"lang_sym": clip.language} if clip.language else {})):
+            for best in self._speech2text(self._preprocessed(clip), **language):
                 # OWSM's results have a second text, without the tokens for the language, the task and times.
                 text = best[0 if self._config.task == "asr" else 3]
                 return Transcript(" ".join(best[1]) if text is None else text, tuple(map(int, best[2])))
@@ -84,18 +88,18 @@ class Recogniser:
         recorder = GramRecorder(self._model, lambda name: not name.startswith(_UNCALIBRATED))
         attends = getattr(self._model, "decoder", None) and not getattr(self._model, "use_transducer_decoder", False)
         for clip in clips:
-            speech = self._heard(clip)
+            speech = self._preprocessed(clip)
             rows = partial(_counted_rows, len(clip.audio) / len(speech))
             with quietly(), suppress(self._too_short):
-                with recorder.listening(rows):
+                with recorder.recording(rows):
                     states = self._encode(**self._batch(speech, clip.language))
                 if attends:
-                    tokens = self._own_words(states[0], clip.language)[None]
-                    with recorder.listening(rows):
+                    tokens = self._pseudo_labels(states[0], clip.language)[None]
+                    with recorder.recording(rows):
                         self._model.decoder(states, _length(states), tokens, _length(tokens))
         return recorder.grams
 
-    def _heard(self, clip: Clip) -> Waveform:
+    def _preprocessed(self, clip: Clip) -> Waveform:
         """As in ESPnet's inference command, which pads OWSM's to its window and may set the volume."""
         # The front end mirrors half a frame at each end, and fails on a clip that is shorter.
         missing = (self._config.get("frontend_conf", "n_fft") or 512) - len(clip.audio)
@@ -118,7 +122,7 @@ class Recogniser:
             batch["prefix"] = self._ids(language, self._settings["task_sym"])[None]
         return batch | {f"{key}_lengths": _length(value) for key, value in batch.items()}
 
-    def _own_words(self, states: Tensor, language: str | None) -> Tensor:
+    def _pseudo_labels(self, states: Tensor, language: str | None) -> Tensor:
         """The decoder's greedy reading. The beam and the language model have no say in a model's statistics."""
         model, tokens = self._model, self._ids(self._config.tokens[self._model.sos])
         if language:
@@ -143,7 +147,4 @@ def _length(batch_of_one: Tensor) -> Tensor:
 
 
 def _counted_rows(speech_share: float, name: str, rows: Tensor) -> Tensor:
-    if not _HEARS_AUDIO.search(name):
-        return rows
-    frames = torch.arange(len(rows))
-    return rows[(frames < speech_share * len(rows) + _MARGIN) | (frames % _PADDING_STRIDE == 0)]
+    return thin_padding(rows, speech_share * len(rows)) if _TAKES_FRAMES.search(name) else rows

@@ -1,7 +1,6 @@
 """ESPnet's recognisers, decoded by ESPnet's own inference while candidates' weights are swapped in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -13,8 +12,8 @@ from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Tr
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 
-from .espnet_decoding import Decoding
-from .espnet_recogniser import Clip, Recogniser
+from .decoding import Decoding
+from .recogniser import Clip, Recogniser
 
 _LONGEST_CLIP = 60
 """Of a model without a window. Its attention grows with the square of the length."""
@@ -28,13 +27,16 @@ _DECISIVE = (
 """The keys of a config that have a say in a transcript."""
 
 
-@dataclass(frozen=True)
 class Greedy(Proxy):
-    name: str = "greedy"
-    is_trusted: bool = True
+    """A beam of one, as the proxy of a beam search."""
+
+    name = "greedy"
+    is_trusted = True
 
 
 class EspnetEvaluator(Evaluator):
+    """Decodes an ESPnet model with ESPnet's own inference."""
+
     takes = ("beam_size", "decoding")
     batch_size = 8
     """ESPnet decodes one clip at a time, so this only shares out the work."""

@@ -18,7 +18,7 @@ from evomerge.files import find_path, hash_file, hash_values
 from evomerge.limits import BEAM_SIZE
 from evomerge.speech.language_codes import own_code
 
-from .espnet_toolkit import check_buildable, espnet_module, quietly
+from .toolkit import check_buildable, espnet_module, quietly
 
 _PROGRAMS = {"asr": "bin.asr_inference", "s2t": "bin.s2t_inference", "s2t_ctc": "bin.s2t_inference_ctc"}
 _FILES = ("lm_train_config", "lm_file", "ngram_file")
@@ -38,6 +38,8 @@ _REFUSED = {
 
 
 class Decoding:
+    """The checked settings with which an ESPnet model is decoded."""
+
     def __init__(self, config: EspnetConfig, options: EvaluatorOptions) -> None:
         check_buildable(config)
         self._config, self._files, self._tokens = config, config.files(), frozenset(config.tokens)

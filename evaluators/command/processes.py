@@ -18,7 +18,7 @@ from typing import IO
 _TAIL_BYTES, _TAIL_LINES = 4000, 20
 
 
-class _Sentry:
+class _Reaper:
     """A process group that runs one of our own lines of shell when it is released, or when this process ends."""
 
     def __init__(self, action: str, *arguments: str) -> None:
@@ -41,15 +41,17 @@ class Scratch:
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="evomerge-command-"))
-        self._sentry = _Sentry('rm -rf -- "$1"', str(self.path))
+        self._reaper = _Reaper('rm -rf -- "$1"', str(self.path))
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a program ended."""
+
     status: int | None
     """Negative for a signal. None if the time ran out."""
 
-    last_words: str
+    last_lines: str
     """The end of its standard output, then that of its standard error."""
 
 
@@ -57,7 +59,7 @@ def run(arguments: Sequence[str], folder: Path, variables: Mapping[str, str], se
     """With no shell and no input. Whatever it has started is ended with it."""
     # Files, since a pipe would stay open for as long as any process that inherited it.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        sentry = _Sentry("kill -s KILL 0")
+        reaper = _Reaper("kill -s KILL 0")
         try:
             process = subprocess.Popen(
                 arguments,
@@ -66,7 +68,7 @@ def run(arguments: Sequence[str], folder: Path, variables: Mapping[str, str], se
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                process_group=sentry.group,
+                process_group=reaper.group,
             )
             try:
                 status: int | None = process.wait(seconds)
@@ -77,7 +79,7 @@ def run(arguments: Sequence[str], folder: Path, variables: Mapping[str, str], se
                 _end_group(process.pid)
                 process.wait()
         finally:
-            sentry.release()
+            reaper.release()
         return Ending(status, "\n".join(filter(None, map(_tail, (output, errors)))))
 
 

@@ -17,23 +17,36 @@ Rows = Callable[[str, Tensor], Tensor]
 """Given a weight's name and its input as (rows, in), the rows that count. One input must get one answer."""
 
 
+def linear_layers(model: nn.Module, chosen: Callable[[str], bool]) -> dict[str, nn.Linear]:
+    """By a checkpoint's name for the weight. One that is tied to an embedding is left out."""
+    names = standard(model.state_dict(keep_vars=True))
+    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    layers = {}
+    for path, module in model.named_modules():
+        name = names.get(f"{path}.weight")
+        if name and isinstance(module, nn.Linear) and id(module.weight) not in embeddings and chosen(name):
+            layers[name] = module
+    return layers
+
+
 class GramRecorder:
-    """Layers that are handed the very same tensors, as query, key and value are, share a matrix and its cost."""
+    """Sums what the `nn.Linear` layers of a model receive, for `SupportsStatistics.layer_inputs`.
+
+    Layers that are handed the very same tensors, as query, key and value are, share a matrix and its cost.
+    """
 
     def __init__(self, model: nn.Module, chosen: Callable[[str], bool] = lambda _: True) -> None:
-        """`chosen` gets the name of each linear layer's weight."""
-        names = standard(model.state_dict(keep_vars=True))
-        layers = ((names.get(f"{own}.weight"), module) for own, module in model.named_modules())
-        self._layers = {name: one for name, one in layers if name and isinstance(one, nn.Linear) and chosen(name)}
+        """`chosen` gets the name of each linear layer's weight, and says whether to record it."""
+        self._layers = linear_layers(model, chosen)
         self._sums: dict[str, Tensor] = {}
-        self._heard: dict[str, list[int]] = defaultdict(list)
+        self._inputs: dict[str, list[int]] = defaultdict(list)
         """The serial numbers of each layer's inputs."""
 
         self._serials = count()
 
     @contextmanager
-    def listening(self, rows: Rows = lambda _, x: x) -> Iterator[None]:
-        """To passes through the model. Every row counts by default, so pass one clip at a time, without padding."""
+    def recording(self, rows: Rows = lambda _, x: x) -> Iterator[None]:
+        """Run the model in this block. Every row counts by default, so pass one clip at a time, without padding."""
         products = WeakIdKeyDictionary()
         with ExitStack() as hooks:
             for name, layer in self._layers.items():
@@ -46,7 +59,7 @@ class GramRecorder:
         sharing = defaultdict(list)
         for name in self._layers:
             if name in self._sums:
-                sharing[tuple(self._heard[name])].append(name)
+                sharing[tuple(self._inputs[name])].append(name)
         return {tuple(names): self._sums[names[0]] for names in sharing.values()}
 
     def _record(self, name: str, rows: Rows, products: WeakIdKeyDictionary, _: object, inputs: tuple[Tensor]) -> None:
@@ -54,5 +67,5 @@ class GramRecorder:
             x = rows(name, given.reshape(-1, given.shape[-1]))
             products[given] = next(self._serials), cross_product(x, x)
         serial, product = products[given]
-        self._heard[name].append(serial)
+        self._inputs[name].append(serial)
         self._sums[name] = self._sums[name].add_(product) if name in self._sums else product.clone()

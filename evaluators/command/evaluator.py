@@ -30,7 +30,7 @@ from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Transcrip
 from evomerge.files import hash_file, hash_values
 from evomerge.speech.audio import Waveform
 
-from .command_processes import Ending, Scratch, run
+from .processes import Ending, Scratch, run
 
 _REQUIRED = ("{model}", "{utterances}", "{output}")
 _PLACEHOLDER = re.compile(r"\{(model|utterances|output|device)\}")
@@ -41,6 +41,8 @@ _DEFAULT_SECONDS = 3600.0
 
 @dataclass(frozen=True)
 class _Clip:
+    """The 16-bit samples of one clip, and its language."""
+
     samples: NDArray[np.int16]
     language: str | None
 
@@ -59,6 +61,8 @@ class _AsReference(View):
 
 
 class CommandEvaluator(Evaluator):
+    """Writes each candidate to disk, and has the user's program decode it."""
+
     takes = ("command", "timeout", "sample_rate", "longest_clip")
     batch_size = 256
     slow_to_start = True
@@ -174,8 +178,8 @@ class CommandEvaluator(Evaluator):
         return f"ended with exit status {status}."
 
     def _failure(self, fault: str, ending: Ending) -> RunError:
-        said = f" Its last lines:\n{ending.last_words}" if ending.last_words else ""
-        return RunError(f"the command `{shlex.join(self._written)}` {fault}{said}")
+        tail = f" Its last lines:\n{ending.last_lines}" if ending.last_lines else ""
+        return RunError(f"the command `{shlex.join(self._written)}` {fault}{tail}")
 
 
 def _find_program(name: str, folder: Path) -> Path:
@@ -210,7 +214,7 @@ def _digest(content: Path | bytes) -> str:
 
 
 class _BadOutput(Exception):
-    pass
+    """What is wrong with the file that the program wrote."""
 
 
 def _read_texts(path: Path, ids: Sequence[str]) -> list[str]:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from evomerge.calibration.grams import GramRecorder
 from evomerge.calibration.protocols import Grams
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_speech_encoder
@@ -27,11 +28,10 @@ from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 
-from .configs import architecture_of, gathered, trying_config
-from .ctc_heads import Head, Heads
-from .encodings import Encodings
-from .grams import GramRecorder
-from .resident import Resident
+from ..pytorch.configs import architecture_of, gathered, trying_config
+from ..pytorch.encodings import Encodings
+from ..pytorch.resident import Resident
+from .heads import Head, Heads
 
 _SHORTEST_CLIP = 0.1
 """In seconds. Silence is added to a shorter one, which might not fill the first convolutions."""
@@ -39,6 +39,8 @@ _SHORTEST_CLIP = 0.1
 
 @dataclass(frozen=True)
 class Prepared:
+    """A CTC model's inputs for one clip."""
+
     inputs: dict[str, NDArray[Any]]
     """What the feature extractor makes of this clip alone."""
 
@@ -48,6 +50,8 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Precision(Proxy):
+    """The type of float in which a CTC model is run."""
+
     dtype: torch.dtype
 
     @property
@@ -56,6 +60,8 @@ class Precision(Proxy):
 
 
 class CtcEvaluator(Evaluator):
+    """Decodes a Hugging Face CTC model greedily."""
+
     batch_size = 8
     longest_clip = 40.0
     """These models learn from utterances, and attention's memory grows with the square of the length."""
@@ -82,7 +88,7 @@ class CtcEvaluator(Evaluator):
         self._device, self._encodings = device, Encodings(device)
         self._resident = Resident(partial(_build, architecture), device, f"{reference.label}'s config.json", _is_apart)
         self._front_end = "", ""
-        """The identity of the convolutions that hear the waveform, and a hash of their values."""
+        """The identity of the convolutions that take the waveform, and a hash of their values."""
 
     def check_language(self, language: str | None) -> None:
         self._heads.code(language)
@@ -112,8 +118,8 @@ class CtcEvaluator(Evaluator):
         for language in dict.fromkeys(clip.language for clip in prepared):
             head = self._head_for(language)
             clips = {index: clip for index, clip in enumerate(prepared) if clip.language == language}
-            way = hash_values(self._resident.identity(lambda _: True), proxy.name)
-            states = self._encodings.fetch(way, list(clips.values()), partial(self._encode, proxy.dtype))
+            key = hash_values(self._resident.identity(lambda _: True), proxy.name)
+            states = self._encodings.fetch(key, list(clips.values()), partial(self._encode, proxy.dtype))
             texts |= dict(zip(clips, map(head.spell, states), strict=True))
         return [Transcript(texts[index], ()) for index in range(len(prepared))]
 
@@ -121,10 +127,10 @@ class CtcEvaluator(Evaluator):
     def layer_inputs(self, prepared: Sequence[Prepared]) -> Grams:
         model = self._resident.model()
         # WavLM hands its projections' weights to a function, and never calls the layers.
-        unheard = [one for one in model.modules() if type(one).__name__ == "WavLMAttention"]
-        hooks = [attention.register_forward_pre_hook(_project) for attention in unheard]
+        bypassing = [one for one in model.modules() if type(one).__name__ == "WavLMAttention"]
+        hooks = [attention.register_forward_pre_hook(_project) for attention in bypassing]
         try:
-            with (recorder := GramRecorder(model)).listening():
+            with (recorder := GramRecorder(model)).recording():
                 for clip in prepared:
                     self._head_for(clip.language)
                     model.lm_head(*self._encode(torch.float32, [clip]))

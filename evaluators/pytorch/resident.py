@@ -18,7 +18,7 @@ Names = Callable[[str], bool]
 
 
 class Resident:
-    """One model for each precision. Each takes on the candidate when it is next used, and only what differs."""
+    """A model in memory for each precision. Each takes on what differs in the candidate when it is next used."""
 
     def __init__(self, build: Callable[[], nn.Module], device: str, config: str, ignored: Names | None = None) -> None:
         """`build` makes the model, with any weights, and is not called until the first load. Callables must pickle.

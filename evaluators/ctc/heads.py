@@ -27,6 +27,8 @@ _MOST_LISTED = 20
 
 @dataclass(frozen=True)
 class Head:
+    """The last layer of a CTC model for one language, with its tokenizer."""
+
     model: Checkpoint
     """The whole model, in this head's language."""
 
@@ -39,7 +41,7 @@ class Head:
 
 
 class Heads:
-    """A candidate that has a tokenizer is read with it, so a parent with letters of its own is scored as it is."""
+    """The heads of the loaded candidate, read with its own tokenizer if it has one, and else with the reference's."""
 
     def __init__(self, reference: Checkpoint, device: str) -> None:
         self._reference, self._device = reference, device

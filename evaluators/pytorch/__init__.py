@@ -1,0 +1,1 @@
+"""What the evaluators of PyTorch models share."""
