@@ -59,7 +59,7 @@ class Storage:
     """Of the tensors that `espnet`, or a NeMo archive's config, describes."""
 
     def spell(self, name: str) -> str:
-        """A tensor in a layer that the files do not have is spelled like its fellow in another layer."""
+        """A tensor in a layer that the files do not have is spelled like its counterpart in another layer."""
         if name not in self.spellings and (layer := _LAYER.search(name)):
             for known, spelling in self.spellings.items():
                 if _LAYER.sub(layer[0], known, count=1) == name:
@@ -86,13 +86,13 @@ class Checkpoint(ABC):
     label: str
     """What messages call it."""
 
-    folder: Path | None
+    folder: Path | None = None
     """Where its config lies. None for a bare file of weights. `companions` finds its other files."""
 
     @property
-    @abstractmethod
     def config(self) -> Mapping[str, Any]:
         """Its `config.json`; empty if it has none."""
+        return {}
 
     @property
     @abstractmethod
@@ -100,9 +100,9 @@ class Checkpoint(ABC):
         """The tensors that it holds."""
 
     @property
-    @abstractmethod
     def ties(self) -> Mapping[str, str]:
         """Second names, each with the name of the tensor that it equals. `tensors` may or may not list them."""
+        return {}
 
     @property
     @abstractmethod

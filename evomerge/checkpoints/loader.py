@@ -5,7 +5,9 @@ from pathlib import Path
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.deltas.lora import LoraCheckpoint, declared_base, is_adapter
+from evomerge.checkpoints.deltas.adapter_files import declared_base, is_adapter
+from evomerge.checkpoints.deltas.delta import DeltaCheckpoint
+from evomerge.checkpoints.deltas.lora import LoraCheckpoint
 from evomerge.checkpoints.deltas.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.checkpoints.folders import WEIGHT_NAMES
 from evomerge.checkpoints.sources import HUB_ID, Source, locate, open_source, source_at_hand, split_adapter
@@ -43,7 +45,7 @@ class ModelLoader:
         if header:
             base = base or self._own_base(source, "task vector", header.base.reference)
             return TaskVectorCheckpoint(base, source.path, header)
-        if base is None or isinstance(base, LoraCheckpoint | TaskVectorCheckpoint):
+        if base is None or isinstance(base, DeltaCheckpoint):
             base = self._own_base(source, "adapter", declared_base(source))
         else:
             _refuse_other_base(source, base)

@@ -10,11 +10,10 @@ from huggingface_hub import try_to_load_from_cache
 
 from evomerge.checkpoints.formats.espnet_config import config_beside, format_config
 from evomerge.checkpoints.formats.sentencepiece_models import without_training_data
-from evomerge.checkpoints.sources import split_adapter
+from evomerge.checkpoints.sources import HUB_ID, split_adapter
 from evomerge.checkpoints.views import as_companion
 from evomerge.files import read_json
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _ROOT = r"~\w*/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|\$\{?\w+\}?/|(?!https?:)[a-z][a-z0-9]*://"
 _ROOTED_PATH = re.compile(rf"/[^/\n]+/[^/\n]|{_ROOT}")
 _PATH_IN_TEXT = re.compile(rf"""(?<=[\s=,("'])(?:/[^/\s]+/[^/\s]|{_ROOT})[^\s,)"']*""")
@@ -34,7 +33,7 @@ def public_name(reference: str) -> str:
     """For a located reference. A hub id stays, and of a path only the last name does."""
     if parts := split_adapter(reference):
         return "+".join(map(public_name, parts))
-    return reference if _HUB_ID.fullmatch(reference) else last_name(reference)
+    return reference if HUB_ID.fullmatch(reference) else last_name(reference)
 
 
 def last_name(path: str) -> str:
@@ -51,7 +50,7 @@ def without_user(name: str) -> str:
 
 def is_known_hub_id(text: str) -> bool:
     """A relative path can look just like a hub id, so only a model that was downloaded counts."""
-    match = _HUB_ID.fullmatch(text)
+    match = HUB_ID.fullmatch(text)
     return bool(match and try_to_load_from_cache(match["repository"], "config.json", revision=match["revision"]))
 
 

@@ -1,11 +1,11 @@
 """Whether models can be merged, judged from small files and tensor headers."""
 
 from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary, WeakSet
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.deltas.adapter_keys import is_factor
 from evomerge.checkpoints.family import Family
-from evomerge.checkpoints.views import View
 from evomerge.checkpoints.vocabulary import has_tokenizer, read_vocabulary
 from evomerge.errors import InputError
 from evomerge.merging.alignment.token_rows import token_tensors
@@ -26,7 +26,8 @@ class ModelCompatibilityAnalyzer:
 
     def __init__(self) -> None:
         self._described: set[tuple[Checkpoint, Checkpoint, frozenset[str]]] = set()
-        self._fitting: set[tuple[Checkpoint, Checkpoint]] = set()
+        # Weak, since most views serve one recipe.
+        self._fitting: WeakKeyDictionary[Checkpoint, WeakSet[Checkpoint]] = WeakKeyDictionary()
 
     def check(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
         self.check_descriptions(reference, dict.fromkeys(models, frozenset()))
@@ -47,18 +48,14 @@ class ModelCompatibilityAnalyzer:
         self._described.update(new)
 
     def check_tensors(self, reference: Checkpoint, models: Sequence[Checkpoint]) -> None:
-        if (reference, reference) not in self._fitting:
-            _check_whole(reference)
-            _check_unquantised(reference)
-            if not isinstance(reference, View):
-                self._fitting.add((reference, reference))
-        for model in models:
-            if model is not reference and (reference, model) not in self._fitting:
+        fitting = self._fitting.setdefault(reference, WeakSet())
+        for model in (reference, *models):
+            if model not in fitting:
                 _check_whole(model)
-                _check_tensors(reference, model)
+                if model is not reference:
+                    _check_tensors(reference, model)
                 _check_unquantised(model)
-                if not isinstance(reference, View) and not isinstance(model, View):  # A view serves one recipe.
-                    self._fitting.add((reference, model))
+                fitting.add(model)
 
 
 def _remedies(family: Family) -> dict[str, str]:

@@ -12,8 +12,9 @@ import torch
 
 from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.statistics import Statistics
-from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
-from evomerge.checkpoints.family import Companions, Family
+from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.family import Companions
+from evomerge.checkpoints.views import View
 from evomerge.checkpoints.weight_norms import Multiplied, lengths
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values
@@ -74,7 +75,7 @@ class TensorPlan:
         return hash_values(self.name, self.inputs, str(self.info.dtype), method, vars(step.settings), step.digests)
 
 
-class MergedCheckpoint(Checkpoint):
+class MergedCheckpoint(View):
     def __init__(
         self,
         reference: Checkpoint,
@@ -86,30 +87,30 @@ class MergedCheckpoint(Checkpoint):
         refit_key: str = "",
         corrections: Corrections | None = None,
     ) -> None:
+        super().__init__(reference)
         self.label = "the merge"
-        self.folder = reference.folder
         self.device = engine.device
         self.inputs, self.refit_key = inputs, refit_key
-        self._reference, self._plans, self._ties = reference, plans, ties
+        self._plans, self._ties = plans, ties
         self._engine, self._memo, self._corrections = engine, memo, corrections
         self._scope_identities: dict[Hashable, str] = {}
         self._surveys: dict[Hashable, dict[Hashable, Any]] = {}
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
-        config = dict(self._reference.config)
+        config = dict(self._origin.config)
         if not config:
             return config
         dtypes = [info.dtype for info in self.tensors.values() if info.dtype.is_floating_point]
         for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]:
             config[key] = str(reduce(torch.promote_types, dtypes)).removeprefix("torch.")
-        if any(second in self._plans and first in self._plans for second, first in self._reference.family.ties.items()):
+        if any(second in self._plans and first in self._plans for second, first in self._origin.family.ties.items()):
             config["tie_word_embeddings"] = False
         return config
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
-        names = self._plans.keys() | self._reference.tensors.keys()
+        names = self._plans.keys() | self._origin.tensors.keys()
         return {name: self._plan(name).info for name in sorted(names)}
 
     @property
@@ -120,16 +121,8 @@ class MergedCheckpoint(Checkpoint):
     def files(self) -> tuple[Path, ...]:
         return tuple(dict.fromkeys(file for model in self.inputs for file in model.files))
 
-    @property
-    def family(self) -> Family:
-        return self._reference.family
-
-    @property
-    def stored_as(self) -> Storage:
-        return self._reference.stored_as
-
     def companions(self) -> Companions:
-        return self.family.merged_files(self, self._reference.companions())
+        return self.family.merged_files(self, self._origin.companions())
 
     def identity(self, name: str) -> str:
         plan = self._plan(name)

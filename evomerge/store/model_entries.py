@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from evomerge.checkpoints.deltas.lora import adapter_files, declared_base, is_adapter
+from evomerge.checkpoints.deltas.adapter_files import adapter_files, declared_base, is_adapter
 from evomerge.checkpoints.deltas.task_vector import read_header
 from evomerge.checkpoints.destination import RECORD_NAME, Destination
 from evomerge.checkpoints.formats.weight_files import WeightFile

@@ -5,14 +5,15 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
+from evomerge.checkpoints.deltas.delta import DeltaCheckpoint
 from evomerge.checkpoints.destination import Destination
 from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.names import names_path
@@ -118,12 +119,8 @@ class _Difference(Checkpoint):
     """The tensors of the file. Integer buffers and BatchNorm statistics are no weights, and are kept whole."""
 
     def __init__(self, model: Checkpoint, base: Checkpoint, names: list[str]) -> None:
-        self.label, self.folder = f"the task vector of {model.label}", None
+        self.label = f"the task vector of {model.label}"
         self._model, self._base, self._names = model, base, names
-
-    @property
-    def config(self) -> Mapping[str, Any]:
-        return {}
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -137,10 +134,6 @@ class _Difference(Checkpoint):
             else:
                 changed[_ADDED + name] = TensorInfo(info.shape, _wide(info.dtype, self._base.info(name).dtype))
         return changed
-
-    @property
-    def ties(self) -> Mapping[str, str]:
-        return {}
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -163,56 +156,36 @@ class _Difference(Checkpoint):
         return hash_values(name, self._model.identity(plain), self._base.identity(plain))
 
 
-class TaskVectorCheckpoint(Checkpoint):
+class TaskVectorCheckpoint(DeltaCheckpoint):
     def __init__(self, base: Checkpoint, path: Path, header: Header, any_base: bool = False) -> None:
         """Without `any_base`, the base must have the values of the one that the header records."""
-        self.label, self.folder = str(path), base.folder
-        self._base, self._file, self._header, self._any_base = base, WeightFile(path), header, any_base
+        super().__init__(base)
+        self.label = str(path)
+        self._file = WeightFile(path)
+        self._header = header
+        self._any_base = any_base
 
-    @property
-    def config(self) -> Mapping[str, Any]:
-        return self._base.config
-
-    @property
-    def stored_as(self) -> Storage:
-        return self._base.stored_as
-
-    def companions(self) -> Mapping[str, Path | bytes]:
-        return self._base.companions()
-
-    @cached_property
-    def tensors(self) -> Mapping[str, TensorInfo]:
-        base, dtypes = self._base, self._header.dtypes
-        return {
-            name: TensorInfo(base.info(name).shape, getattr(torch, dtypes[name])) if name in dtypes else base.info(name)
-            for name in sorted(base.tensors.keys() | (base.ties.keys() - self.ties.keys()))
-        }
-
-    @cached_property
-    def ties(self) -> Mapping[str, str]:
-        keys = self._keys
-        return {second: first for second, first in self._base.ties.items() if keys.get(second) == keys.get(first)}
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (*self._base.files, self._file.path)
+    def _info(self, name: str) -> TensorInfo:
+        info = self._origin.info(name)
+        dtype = self._header.dtypes.get(name)
+        return TensorInfo(info.shape, getattr(torch, dtype)) if dtype else info
 
     def read(self, name: str) -> Tensor:
-        if (key := self._keys.get(name)) is None:
-            tensor = self._base.read(name)
+        if (key := self._changes.get(name)) is None:
+            tensor = self._origin.read(name)
             return tensor.to(torch.promote_types(tensor.dtype, self.info(name).dtype))
         change = self._file.tensors[key]
-        return change if key.startswith(_REPLACED) else self._base.read(name) + change
+        return change if key.startswith(_REPLACED) else self._origin.read(name) + change
 
     def identity(self, name: str) -> str:
-        if name not in self._keys:
-            return self._base.identity(name)
-        return hash_values(self._base.identity(name), self._file.digest, self._keys[name])
+        if name not in self._changes:
+            return self._origin.identity(name)
+        return hash_values(self._origin.identity(name), self._file.digest, self._changes[name])
 
     @cached_property
-    def _keys(self) -> Mapping[str, str]:
+    def _changes(self) -> Mapping[str, str]:
         """For each name that changes, its key in the file."""
-        base, own = self._base, self._header.base
+        base, own = self._origin, self._header.base
         if not self._any_base and _hash_content(base) != own.values:
             raise InputError(
                 f"{self.label} is a task vector of {own.reference} as it was then, and {base.label} has other "

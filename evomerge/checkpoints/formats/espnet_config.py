@@ -26,8 +26,6 @@ _POINTERS = {
 }
 """For each file that inference opens, its name in a bundle and the keys under which a config names it."""
 
-BUNDLE_NAMES = (CONFIG_NAME, *_POINTERS)
-
 _UNSEEN_IN_SHAPES = (
     *(("frontend_conf", key) for key in ("n_fft", "hop_length", "win_length", "n_mels", "fmin", "fmax")),
     *((f"{part}_conf", "attention_heads") for part in ("encoder", "decoder")),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
@@ -37,27 +37,18 @@ class _Header(BaseModel):
 
 
 class StateDict(Checkpoint):
-    """Tensors of weight files, under the names that those give them."""
+    """Tensors of weight files, under their own names. It has no ties, since ESPnet loads both names of one."""
 
     def __init__(self, label: str, homes: Mapping[str, WeightFile]) -> None:
-        self.label, self.folder, self.homes = label, None, homes
+        self.label, self.homes = label, homes
 
     @classmethod
     def of(cls, file: WeightFile) -> "StateDict":
         return cls(str(file.path), dict.fromkeys(file.tensors, file))
 
-    @property
-    def config(self) -> Mapping[str, Any]:
-        return {}
-
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         return {name: home.info(name) for name, home in self.homes.items()}
-
-    @property
-    def ties(self) -> Mapping[str, str]:
-        """ESPnet loads strictly, so both names of a shared weight are written."""
-        return {}
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -46,14 +46,14 @@ def read_nemo(path: Path) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
     with tarfile.open(path) as archive:
         for name, member in _members(archive, path):
             if name == _WEIGHTS_NAME:
-                weights = _map_member(archive, member, path)
+                weights = _read_weights(archive, member, path)
             else:
                 files[name] = _open_member(archive, member).read()
     if weights is None or CONFIG_NAME not in files:
         missing = CONFIG_NAME if weights is not None else _WEIGHTS_NAME
         raise InputError(f"{path}: this archive has no {missing}. Name a .nemo file, or unpack the model from it.")
     labels = config_labels(files[CONFIG_NAME], path)
-    return read_pytorch(weights, path)[0], _tokens(files) or labels
+    return weights, _tokens(files) or labels
 
 
 def write_nemo(checkpoint: Checkpoint, names: Mapping[str, str], path: Path) -> None:
@@ -107,16 +107,16 @@ def _open_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]
     return file
 
 
-def _map_member(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> torch.UntypedStorage:
+def _read_weights(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> dict[str, torch.Tensor]:
     if not isinstance(archive.fileobj, gzip.GzipFile):
-        return map_file(path, member.offset_data, member.size)
+        return read_pytorch(_open_member(archive, member), map_file(path, member.offset_data, member.size), path)[0]
     # The mapping outlives the file's name, and gives the space back when it goes.
     with tempfile.NamedTemporaryFile(prefix="evomerge") as copy:
         if shutil.disk_usage(copy.name).free < member.size:
             raise RunError(f"{path} needs {in_units(member.size)} to unpack. Free some disk space, or set TMPDIR.")
         shutil.copyfileobj(_open_member(archive, member), copy)
         copy.flush()
-        return map_file(Path(copy.name))
+        return read_pytorch(copy, map_file(Path(copy.name)), path)[0]
 
 
 def _tokens(files: Mapping[str, bytes]) -> tuple[str, ...]:

@@ -1,73 +1,32 @@
 """The files of `torch.save`.
 
-`torch.load` either runs a file's code or refuses a file that holds any object of its trainer's, and it reads the form
-from before PyTorch 1.6 whole. So the pickle is read inertly here, and its tensors become views of the mapped file.
+`torch.load` cannot read them all. With `weights_only` it refuses what trainers save beside the weights, and without, it
+runs a file's code. It maps neither the form from before PyTorch 1.6 nor a member of an archive, so each worker would
+hold its own copy of those. Here the pickle is read inertly, and its tensors become views of the mapped file.
 """
 
 import io
 import struct
 import zipfile
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
+from torch.serialization import MAGIC_NUMBER, StorageType
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.formats.inert_pickle import Inert, Reference, load_inert
 from evomerge.checkpoints.formats.streaming import stream
 from evomerge.errors import InputError
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _REPEATED_BYTES = 2**26
 """The most of a tensor that repeats its stored values, as an expanded buffer does."""
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
 _RESAVE = "Save the model's `state_dict()` with torch.save."
-_STORAGES = {
-    "Bool": torch.bool,
-    "Byte": torch.uint8,
-    "Untyped": torch.uint8,
-    "Char": torch.int8,
-    "Short": torch.int16,
-    "Int": torch.int32,
-    "Long": torch.int64,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Float": torch.float32,
-    "Double": torch.float64,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-    "QUInt8": torch.uint8,
-    "QInt8": torch.int8,
-    "QInt32": torch.int32,
-}
-
 _Storages = Callable[[str], torch.UntypedStorage]
-
-
-class _MappedFile(io.RawIOBase):
-    """Mapped bytes as a file, for `zipfile` and `pickle`. They may be one member of an archive."""
-
-    def __init__(self, mapped: torch.UntypedStorage) -> None:
-        self._content = torch.empty(0, dtype=torch.uint8).set_(mapped).numpy().data
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, len(self._content))[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        chunk = self._content[self._position : self._position + len(buffer)]
-        buffer[: len(chunk)] = chunk
-        self._position += len(chunk)
-        return len(chunk)
 
 
 def map_file(path: Path, start: int = 0, size: int | None = None) -> torch.UntypedStorage:
@@ -76,13 +35,14 @@ def map_file(path: Path, start: int = 0, size: int | None = None) -> torch.Untyp
     return mapped if size is None else _part(mapped, start, size)
 
 
-def read_pytorch(mapped: torch.UntypedStorage, path: Path) -> tuple[dict[str, torch.Tensor], object]:
-    """The state dict, in its own order, and the `dims` that an OpenAI Whisper file has beside it.
+def read_pytorch(file: IO[bytes], mapped: torch.UntypedStorage, path: Path) -> tuple[dict[str, torch.Tensor], object]:
+    """The state dict, in its own order, and the `dims` that OpenAI's format has beside it.
 
-    `path` is what messages call the mapped file.
+    `mapped` has the same bytes as `file`, which may be a member of an archive. `path` is what messages call it.
     """
-    is_zip = _bytes(_part(mapped, 0, 2)) == b"PK"
-    content, storages = _open_zip(mapped, path) if is_zip else _open_legacy(mapped, path)
+    file.seek(0)
+    open_form = _open_zip if _bytes(_part(mapped, 0, 2)) == b"PK" else _open_legacy
+    content, storages = open_form(file, mapped, path)
     tensors = {}
     for name, value in _state_dict(content, path).items():
         if (tensor := _tensor(value, storages)) is None:
@@ -123,49 +83,40 @@ def write_pytorch(
     scratch.unlink()
 
 
-def _as_file(mapped: torch.UntypedStorage) -> io.BufferedReader:
-    return io.BufferedReader(_MappedFile(mapped))
-
-
 def _part(mapped: torch.UntypedStorage, start: int, size: int) -> Any:
     if start + size > mapped.nbytes():
         raise EOFError("it is cut short")
     return mapped[start : start + size]
 
 
-def _open_zip(mapped: torch.UntypedStorage, path: Path) -> tuple[Any, _Storages]:
-    with zipfile.ZipFile(_as_file(mapped)) as archive:
-        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+def _open_zip(file: IO[bytes], mapped: torch.UntypedStorage, path: Path) -> tuple[Any, _Storages]:
+    archive = zipfile.ZipFile(file)
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "constants.pkl" in entries or "data.pkl" not in entries:
         kind = "a TorchScript program" if "constants.pkl" in entries else "a zip archive that torch.save did not make"
         raise InputError(f"{path}: this is {kind}. {_RESAVE}")
-    opened: dict[str, torch.UntypedStorage] = {}
 
+    @cache
     def record(name: str) -> torch.UntypedStorage:
-        if name not in opened:
-            entry = entries[name]
-            if entry.compress_type == zipfile.ZIP_STORED:
-                # The data follows a header of 30 bytes, which ends with the lengths of two more fields.
-                lengths = struct.unpack("<HH", _bytes(_part(mapped, entry.header_offset + 26, 4)))
-                opened[name] = _part(mapped, entry.header_offset + 30 + sum(lengths), entry.file_size)
-            else:
-                with zipfile.ZipFile(_as_file(mapped)) as archive:
-                    opened[name] = torch.UntypedStorage.from_buffer(archive.read(entry), dtype=torch.uint8)
-        return opened[name]
+        entry = entries[name]
+        if entry.compress_type != zipfile.ZIP_STORED:
+            return torch.UntypedStorage.from_buffer(archive.read(entry), dtype=torch.uint8)
+        # The data follows a header of 30 bytes, which ends with the lengths of two more fields.
+        lengths = struct.unpack("<HH", _bytes(_part(mapped, entry.header_offset + 26, 4)))
+        return _part(mapped, entry.header_offset + 30 + sum(lengths), entry.file_size)
 
     if "byteorder" in entries and _bytes(record("byteorder")) != b"little":
         raise InputError(f"{path}: it was saved on a big-endian machine. Load it and save it again on this one.")
     return load_inert(io.BytesIO(_bytes(record("data.pkl"))))[0], lambda key: record(f"data/{key}")
 
 
-def _open_legacy(mapped: torch.UntypedStorage, path: Path) -> tuple[Any, _Storages]:
+def _open_legacy(file: IO[bytes], mapped: torch.UntypedStorage, path: Path) -> tuple[Any, _Storages]:
     """Five pickles, the last of which lists the storages that follow, each after its length in elements."""
     storages = {}
-    with _as_file(mapped) as file:
-        if load_inert(file)[0] != _LEGACY_MAGIC:
-            raise InputError(f"{path}: this is a pickle that torch.save did not make. {_RESAVE}")
-        _, _, (content, references), (keys, _) = (load_inert(file) for _ in range(4))
-        start = file.tell()
+    if load_inert(file)[0] != MAGIC_NUMBER:
+        raise InputError(f"{path}: this is a pickle that torch.save did not make. {_RESAVE}")
+    _, _, (content, references), (keys, _) = (load_inert(file) for _ in range(4))
+    start = file.tell()
     found = {reference.arguments[2]: reference for reference in references}
     for key in keys:
         size = found[key].arguments[4] * _dtype(found[key]).itemsize
@@ -179,7 +130,8 @@ def _bytes(storage: torch.UntypedStorage) -> bytes:
 
 
 def _dtype(storage: Reference) -> torch.dtype:
-    return _STORAGES[storage.arguments[1].origin.rpartition(".")[2].removesuffix("Storage")]
+    kind = storage.arguments[1].origin.rpartition(".")[2]
+    return torch.uint8 if kind == "UntypedStorage" else StorageType(kind).dtype
 
 
 def _is_tensor(value: object) -> bool:

@@ -16,8 +16,6 @@ from evomerge.checkpoints.formats.pytorch_files import map_file, read_pytorch
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_file, staged
 
-PYTORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-
 _AGAIN = "Copy or download the model again."
 _LOOKALIKES = {
     (b"lmgg", b"fmgg", b"tjgg"): (
@@ -115,7 +113,8 @@ class WeightFile:
             tokens = tuple(metadata[TOKENS_KEY].split("\n")) if TOKENS_KEY in metadata else ()
             return _Content("safetensors", tensors, metadata=metadata, tokens=tokens)
         if start.startswith((b"PK", b"\x80")):
-            tensors, dims = read_pytorch(map_file(self.path), self.path)
+            with self.path.open("rb") as file:
+                tensors, dims = read_pytorch(file, map_file(self.path), self.path)
             return _Content("pytorch", tensors, dims=dims)
         if is_archive(start):
             tensors, tokens = read_nemo(self.path)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evomerge.checkpoints.deltas.lora import declared_base, is_adapter
+from evomerge.checkpoints.deltas.adapter_files import declared_base, is_adapter
 from evomerge.checkpoints.deltas.task_vector import read_header
 from evomerge.checkpoints.sources import locate, open_source, split_adapter
 from evomerge.errors import InputError, suggest

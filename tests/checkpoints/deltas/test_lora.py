@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import WhisperForConditionalGeneration
 
 import evomerge
-from evomerge.checkpoints.deltas.lora import LoraCheckpoint, declared_base, is_adapter
+from evomerge.checkpoints.deltas.adapter_files import declared_base, is_adapter
+from evomerge.checkpoints.deltas.lora import LoraCheckpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import open_source
 from evomerge.checkpoints.stored import StoredCheckpoint
