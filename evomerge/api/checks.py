@@ -16,7 +16,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import lower_keys, read_yaml
 from evomerge.errors import InputError
-from evomerge.merging.ancestry import strangers
+from evomerge.merging.ancestry import descent_faults
 from evomerge.recipes.recipe import Recipe
 from evomerge.searching.estimates import data_warnings, search_costs
 from evomerge.study.domains import SetReport, survey
@@ -116,7 +116,7 @@ def _check_study(loaded: LoadedStudy, listener: _Listener) -> CheckReport:
         for domain in loaded.settings.domains
     }
     sets = survey(loaded.listed)
-    found = list(strangers("the base", base, parents))
+    found = list(descent_faults("the base", base, parents))
     warnings = [*found, *diagnostics.warnings(), *data_warnings(loaded, sets), *loaded.notes]
     return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(loaded), warnings, found)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.layout import layout_of
-from evomerge.merging.ancestry import module_of, share_nothing, strangers
+from evomerge.merging.ancestry import descent_faults, module_of, share_nothing
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.recipes.blocks import Block
 from evomerge.recipes.listing import with_base_listed
@@ -55,7 +55,7 @@ def _blended_strangers(blocks: list[Block], merged: Checkpoint, load: _Load) -> 
         own = (name for name, p in places.items() if next((m for m in p.modules if m in listed), None) == block.module)
         first, *others = map(load, block.sources)
         modules = {module_of(name, merged.family) for name in own}
-        yield from strangers(first.label, first, {model.label: model for model in others}, modules)
+        yield from descent_faults(first.label, first, {model.label: model for model in others}, modules)
 
 
 def _stitched_strangers(recipe: Recipe, blocks: list[Block], merged: MergedCheckpoint, load: _Load) -> list[str]:

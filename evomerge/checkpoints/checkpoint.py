@@ -69,6 +69,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's shape and dtype, which are known without reading it."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 

@@ -14,6 +14,8 @@ _AGAIN = "Restore the file."
 
 
 class _Known(BaseModel):
+    """The keys of a config whose types are checked."""
+
     model_config = ConfigDict(strict=True)
 
     model_type: str | None = None

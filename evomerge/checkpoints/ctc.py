@@ -56,20 +56,22 @@ def same_rows(model: Checkpoint, reference: Checkpoint) -> bool:
 
 
 class Reheaded(View):
-    """A model's encoder under another head. `speller` has that head's vocabulary, and the tensors' full names."""
+    """A model's encoder under another CTC head. `owner` has that head's vocabulary, and the tensors' full names."""
 
-    def __init__(self, encoder: Checkpoint, head: Checkpoint, speller: Checkpoint) -> None:
+    def __init__(self, encoder: Checkpoint, head: Checkpoint, owner: Checkpoint) -> None:
         super().__init__(encoder)
-        self.folder, self._head, self._speller = speller.folder, head, speller
+        self.folder = owner.folder
+        self._head = head
+        self._owner = owner
         keys = ("architectures", "vocab_size", "pad_token_id")
-        self._config = {**encoder.config, **{key: speller.config[key] for key in keys if key in speller.config}}
+        self._config = {**encoder.config, **{key: owner.config[key] for key in keys if key in owner.config}}
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         return {name: model.info(own) for name, (model, own) in sorted(self._parts.items())}
 
     def companions(self) -> Companions:
-        return self._speller.companions()
+        return self._owner.companions()
 
     def read(self, name: str) -> Tensor:
         model, own = self._parts[name]
@@ -82,9 +84,9 @@ class Reheaded(View):
     @cached_property
     def _parts(self) -> dict[str, tuple[Checkpoint, str]]:
         # The names of an encoder that was saved without any head lack the prefix that they have under one.
-        ours, theirs = (_prefix(model) for model in (self._origin, self._speller))
+        ours, theirs = (_prefix(model) for model in (self._origin, self._owner))
         own = {theirs + name.removeprefix(ours): name for name in self._origin.tensors if name.startswith(ours)}
-        head = self._speller.family.ctc_head
+        head = self._owner.family.ctc_head
         parts = {name: (self._origin, old) for name, old in own.items() if not matches(head, name)}
         return parts | {name: (self._head, name) for name in self._head.tensors if matches(head, name)}
 

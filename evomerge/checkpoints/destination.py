@@ -37,7 +37,7 @@ _SUFFIX_FORMATS = {
 
 @dataclass(frozen=True)
 class Destination:
-    """A path that ends in .safetensors, .pt, .pth, .gguf or .nemo is one file; any other is a folder."""
+    """Where a model is written: one file if the path ends like a file of weights, and otherwise a folder."""
 
     path: Path
     format: str | None = None

@@ -82,14 +82,14 @@ def _is_file_name(name: object) -> bool:
 
 def _joined(source: Source, files: list[WeightFile]) -> dict[str, WeightFile]:
     homes: dict[str, WeightFile] = {}
-    first_says: dict[str, WeightFile] = {}
+    metadata_files: dict[str, WeightFile] = {}
     remedy = "They are not shards of one model: name one file, or keep each model in a folder of its own."
     for file in files:
         for name in file.tensors:
             if (other := homes.setdefault(name, file)) is not file:
                 raise InputError(f"{source.label}: {other.path.name} and {file.path.name} both hold {name}. {remedy}")
         for key, value in file.metadata.items():
-            if (other := first_says.setdefault(key, file)).metadata[key] != value:
+            if (other := metadata_files.setdefault(key, file)).metadata[key] != value:
                 raise InputError(
                     f"{source.label}: {other.path.name} and {file.path.name} differ in their metadata '{key}'. {remedy}"
                 )

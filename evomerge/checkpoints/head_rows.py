@@ -21,7 +21,7 @@ _NEAR = 0.05
 """Unused tokens, such as `<s>` and `</s>`, end with nearly equal rows, and either may be the nearest."""
 
 
-def with_own_letters(base: Checkpoint, adapter: Path) -> Companions:
+def with_own_vocabulary(base: Checkpoint, adapter: Path) -> Companions:
     """An adapter's companion files: the base's, but for a CTC vocabulary that was saved with the adapter."""
     own = find_side_files(adapter, TOKENIZER_FILES) if has_head(base) else {}
     return with_tokenizer_of(base.companions(), own) if "vocab.json" in own else base.companions()
@@ -49,7 +49,7 @@ def keeps_rows_of(model: Checkpoint, base: Checkpoint) -> bool:
     return bool(own.mean() > _ALIKE and torch.all(own >= cosines.amax(dim=1) - _NEAR))
 
 
-def spelled_like(model: Checkpoint, base: Checkpoint) -> Checkpoint:
+def with_vocabulary_of(model: Checkpoint, base: Checkpoint) -> Checkpoint:
     return View(model, companions=with_tokenizer_of(model.companions(), base.companions()))
 
 

@@ -28,7 +28,7 @@ _BAR_DELAY_SECONDS = 3
 
 
 class _LongDownloadBar(tqdm):
-    """Shows only once bytes have been arriving for a while, so a small or absent file prints nothing."""
+    """A progress bar that shows only once bytes have been arriving for a while, so a small file prints nothing."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **{**options, "delay": _BAR_DELAY_SECONDS, "leave": False})

@@ -16,7 +16,7 @@ from evomerge.errors import InputError
 
 
 class ModelLoader:
-    """Opens each reference once.
+    """Turns references into checkpoints, and opens each only once.
 
     An adapter or a task vector applies to `base`, or without one to the model that it names itself.
     `format` is that of the recipe. In 1, an adapter of one name of a tied weight changes both.

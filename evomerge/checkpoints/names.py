@@ -34,6 +34,8 @@ def model_files(folder: Path) -> list[Path]:
 
 
 class FileHash(BaseModel):
+    """A file's hash, with what shows cheaply that the file has not changed."""
+
     sha256: str
     stamp: Stamp
     """Its size and its times of modification and change. While they stay, the file is not hashed again."""
@@ -60,6 +62,8 @@ def _hash(path: Path, stamp: Stamp) -> str:
 
 
 class Origin(BaseModel):
+    """A model that a registered one was made from."""
+
     relation: Relation
     reference: str
     weights: list[str] = []
@@ -67,7 +71,7 @@ class Origin(BaseModel):
 
 
 class Entry(BaseModel, extra="allow"):
-    """Keys that a user has added are kept."""
+    """What is stored of one registered model. Keys that a user has added are kept."""
 
     reference: str
     """Located, with hub ids pinned to a commit."""
@@ -104,6 +108,8 @@ class Entry(BaseModel, extra="allow"):
 
 
 class Names(BaseModel):
+    """The whole file of registered names."""
+
     format: int = _FORMAT
     models: dict[str, Entry]
 

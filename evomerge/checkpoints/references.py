@@ -9,6 +9,8 @@ from evomerge.config.documents import Section, lower_keys
 
 
 class _Revision(Section):
+    """A hub model at a revision."""
+
     path: str
     """A hub id."""
 
@@ -27,11 +29,15 @@ _Path = Annotated[str, BeforeValidator(_join_revision, json_schema_input_type=st
 
 
 class Lora(Section):
+    """An entry that may name an adapter."""
+
     lora: _Path | None = None
     """An adapter to apply to the model."""
 
 
 class _Adapted(Lora):
+    """A model, with an adapter if it has one."""
+
     unsupported: ClassVar[Mapping[str, str]] = {
         "override_architecture": "Remove it: tensors are matched by name, and the config is the reference model's."
     }

@@ -24,6 +24,8 @@ _WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt", "*.gguf", 
 
 @dataclass(frozen=True)
 class Source:
+    """The place of a model's files on this machine."""
+
     label: str
     path: Path
     """A folder, or a bare file of weights."""

@@ -18,24 +18,24 @@ from evomerge.checkpoints.formats.openai_whisper import transformers_config, tra
 from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.spellings import standard, unwrapped
-from evomerge.checkpoints.tying import Home, Homes, find_ties, noted_ties, uneven_ties, with_first_names
+from evomerge.checkpoints.tying import Locations, TensorLocation, find_ties, noted_ties, uneven_ties, with_first_names
 from evomerge.checkpoints.wrappers import as_transformers_loads, named_like
 from evomerge.errors import InputError
 from evomerge.files import hash_values
 
 
 class StoredCheckpoint(Checkpoint):
-    """Its tensors have their standard names; `stored_as` keeps those of the files.
+    """A model in files. Its tensors have their standard names; `stored_as` keeps those of the files.
 
-    `fellows` are the models that it is used with, as they stand when its tensors are first asked for. They show what a
+    `peers` are the models that it is used with, as they stand when its tensors are first asked for. They show what a
     trainer has put before its names, and which name of a tied tensor it has left out.
     """
 
-    def __init__(self, source: Source, fellows: Sequence["StoredCheckpoint"] = (), is_base: bool = False) -> None:
+    def __init__(self, source: Source, peers: Sequence["StoredCheckpoint"] = (), is_base: bool = False) -> None:
         self.label = source.label
         self.folder = source.path if (source.path / "config.json").is_file() else None
         self.source = source
-        self._fellows = fellows
+        self._peers = peers
         self._is_base = is_base
 
     @cached_property
@@ -46,11 +46,11 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
-        return {name: home.file.info(home.key) for name, home in self._homes.items()}
+        return {name: location.file.info(location.key) for name, location in self._locations.items()}
 
     @cached_property
     def ties(self) -> Mapping[str, str]:
-        return find_ties(self._homes, {**self.family.ties, **self._uneven_ties}, self._may_tie)
+        return find_ties(self._locations, {**self.family.ties, **self._uneven_ties}, self._may_tie)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -58,7 +58,7 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def stored_as(self) -> Storage:
-        spellings = {name: home.spelling for name, home in self._homes.items()}
+        spellings = {name: location.spelling for name, location in self._locations.items()}
         format = "openai" if self._is_openai else self._first.format
         espnet = None if self.folder or format == "nemo" else config_beside(self.source.path)
         return Storage(
@@ -71,23 +71,23 @@ class StoredCheckpoint(Checkpoint):
         )
 
     def read(self, name: str) -> torch.Tensor:
-        tensor = self._homes[self.ties.get(name, name)].read()
+        tensor = self._locations[self.ties.get(name, name)].read()
         # PyTorch's old form stores tensors at any offset, and compiled kernels expect them aligned.
         return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
     def identity(self, name: str) -> str:
-        return _identity(self._homes[self.ties.get(name, name)])
+        return _identity(self._locations[self.ties.get(name, name)])
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the files alone, so that a pin holds whichever models and families they are used with."""
-        homes = self._under(unwrapped(self._files))
-        ties = find_ties(homes, family_of().ties, may_omit=False)
-        return hash_values({name: _identity(homes[ties.get(name, name)]) for name in homes})
+        locations = self._under(unwrapped(self._files))
+        ties = find_ties(locations, family_of().ties, may_omit=False)
+        return hash_values({name: _identity(locations[ties.get(name, name)]) for name in locations})
 
     def __getstate__(self) -> dict[str, Any]:
-        """Once its names are settled, another process has no use for the fellows."""
-        return vars(self) | ({"_fellows": ()} if "_homes" in vars(self) else {})
+        """Once its names are settled, another process has no use for the peers."""
+        return vars(self) | ({"_peers": ()} if "_locations" in vars(self) else {})
 
     @cached_property
     def _files(self) -> Mapping[str, WeightFile]:
@@ -111,7 +111,7 @@ class StoredCheckpoint(Checkpoint):
         return bool(self.config.get("tie_word_embeddings", True))
 
     @cached_property
-    def _homes(self) -> Homes:
+    def _locations(self) -> Locations:
         pairs = dict(self._uneven_ties)
         for second, sign in self.family.tie_signs.items():
             if any(name.startswith(sign) for name in self._unwrapped):
@@ -120,20 +120,20 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def _uneven_ties(self) -> dict[str, str]:
-        return uneven_ties([model._unwrapped for model in (self, *self._readable_fellows())], self.family)
+        return uneven_ties([model._unwrapped for model in (self, *self._readable_peers())], self.family)
 
     @cached_property
-    def _unwrapped(self) -> Homes:
-        guides = [fellow for fellow in self._readable_fellows() if fellow._rank < self._rank]
+    def _unwrapped(self) -> Locations:
+        guides = [peer for peer in self._readable_peers() if peer._rank < self._rank]
         if self.folder:  # Only for one class of model must the names be the same.
             kind = self.config.get("architectures")
-            guides = [fellow for fellow in guides if kind and fellow.config.get("architectures") == kind]
-        models = [fellow._unwrapped for fellow in sorted(guides, key=lambda fellow: fellow._rank)]
-        homes = self._under(self._bare_names)
-        names = named_like(homes, models)
+            guides = [peer for peer in guides if kind and peer.config.get("architectures") == kind]
+        models = [peer._unwrapped for peer in sorted(guides, key=lambda peer: peer._rank)]
+        locations = self._under(self._bare_names)
+        names = named_like(locations, models)
         return {
-            names[name]: home._replace(spelling=names[name]) if self.folder and names[name] != name else home
-            for name, home in homes.items()
+            names[name]: location._replace(spelling=names[name]) if self.folder and names[name] != name else location
+            for name, location in locations.items()
         }
 
     @cached_property
@@ -147,27 +147,27 @@ class StoredCheckpoint(Checkpoint):
         is_bare = self.folder is None
         return is_bare, is_bare and not self._is_base, _depth(self._bare_names.values()), self.label
 
-    def _readable_fellows(self) -> list["StoredCheckpoint"]:
+    def _readable_peers(self) -> list["StoredCheckpoint"]:
         readable = []
-        for fellow in self._fellows:
+        for peer in self._peers:
             # A hub model may be named for its tokenizer alone, so a folder does not have it downloaded.
-            is_at_hand = fellow._is_base or not (self.folder and fellow.source.repository)
-            if fellow is not self and is_at_hand:
+            is_at_hand = peer._is_base or not (self.folder and peer.source.repository)
+            if peer is not self and is_at_hand:
                 with suppress(InputError):  # It is refused if its own tensors are asked for.
-                    _ = fellow._rank
-                    readable.append(fellow)
+                    _ = peer._rank
+                    readable.append(peer)
         return readable
 
-    def _under(self, bare: Mapping[str, str]) -> Homes:
+    def _under(self, bare: Mapping[str, str]) -> Locations:
         names = standard(dict.fromkeys(bare.values()))
         # Transformers would find no weights under a wrapper's prefix, so only a bare file keeps it.
         spellings = bare if self.folder else {key: key for key in bare}
-        homes = {names[bare[key]]: Home(file, key, spellings[key]) for key, file in self._files.items()}
-        return with_first_names(homes, noted_ties(homes))
+        locations = {names[bare[key]]: TensorLocation(file, key, spellings[key]) for key, file in self._files.items()}
+        return with_first_names(locations, noted_ties(locations))
 
 
-def _identity(home: Home) -> str:
-    return f"{home.file.digest}:{home.key}"
+def _identity(location: TensorLocation) -> str:
+    return f"{location.file.digest}:{location.key}"
 
 
 def _depth(names: Collection[str]) -> float:

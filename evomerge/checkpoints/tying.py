@@ -13,7 +13,7 @@ from evomerge.checkpoints.formats.weight_files import WeightFile
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte)\.weight$")
 
 
-class Home(NamedTuple):
+class TensorLocation(NamedTuple):
     """Where a tensor lies."""
 
     file: WeightFile
@@ -31,62 +31,64 @@ class Home(NamedTuple):
         return self.file.info(self.key).shape
 
 
-Homes = Mapping[str, Home]
+Locations = Mapping[str, TensorLocation]
 
 
-def find_ties(homes: Homes, pairs: Mapping[str, str], may_omit: bool) -> dict[str, str]:
+def find_ties(locations: Locations, pairs: Mapping[str, str], may_omit: bool) -> dict[str, str]:
     """Each second name with its first: those of `pairs` that are equal or left out, and those that share memory."""
     ties = {
         second: first
         for second, first in pairs.items()
-        if first in homes and (_equal(homes[second], homes[first]) if second in homes else may_omit)
+        if first in locations and (_equal(locations[second], locations[first]) if second in locations else may_omit)
     }
-    ties |= _views({name: home for name, home in homes.items() if name not in ties})
+    ties |= _views({name: location for name, location in locations.items() if name not in ties})
     return {second: ties.get(first, first) for second, first in ties.items()}
 
 
-def with_first_names(homes: Homes, pairs: Mapping[str, str]) -> dict[str, Home]:
+def with_first_names(locations: Locations, pairs: Mapping[str, str]) -> dict[str, TensorLocation]:
     """A tensor that is held under a second name alone gets its first name too."""
-    whole = dict(homes)
+    whole = dict(locations)
     for second, first in pairs.items():
-        if first not in whole and second in homes:
-            home = homes[second]
-            prefix = home.spelling.removesuffix(second) if home.spelling.endswith(second) else ""
-            whole[first] = home._replace(spelling=prefix + first)
+        if first not in whole and second in locations:
+            location = locations[second]
+            prefix = location.spelling.removesuffix(second) if location.spelling.endswith(second) else ""
+            whole[first] = location._replace(spelling=prefix + first)
     return whole
 
 
-def noted_ties(homes: Homes) -> dict[str, str]:
+def noted_ties(locations: Locations) -> dict[str, str]:
     """Those of the usual ties of which safetensors' `save_model` says that it has kept the second name."""
     return {
         second: first
         for second, first in family_of().ties.items()
-        if second in homes and homes[second].file.metadata.get(first) == second
+        if second in locations and locations[second].file.metadata.get(first) == second
     }
 
 
-def uneven_ties(models: Sequence[Homes], family: Family) -> dict[str, str]:
+def uneven_ties(models: Sequence[Locations], family: Family) -> dict[str, str]:
     """Second names, each with its first, of tied tensors that some of the models hold under fewer names than others."""
     pairs: dict[str, str] = {}
     for group in _groups(models, family):
         first, *seconds = sorted(group, key=lambda name: (_is_output_layer(name, family), name))
         held = [[model[name] for name in group if name in model] for model in models]
-        is_uneven = any(0 < len(homes) < len(group) for homes in held)
+        is_uneven = any(0 < len(locations) < len(group) for locations in held)
         is_known = any(family.ties.get(second) == first for second in seconds)
-        if is_uneven and (is_known or all(_equal(homes[0], home) for homes in held for home in homes[1:])):
+        if is_uneven and (
+            is_known or all(_equal(locations[0], location) for locations in held for location in locations[1:])
+        ):
             pairs = dict.fromkeys(seconds, first) | pairs
     return pairs
 
 
-def _groups(models: Sequence[Homes], family: Family) -> Iterator[set[str]]:
+def _groups(models: Sequence[Locations], family: Family) -> Iterator[set[str]]:
     """Names that may stand for one tensor."""
-    anywhere = {name: home for model in models for name, home in model.items()}
+    anywhere = {name: location for model in models for name, location in model.items()}
     for model in models:
         others = defaultdict(set)
         for second, first in _views(model).items():
             others[first].add(second)
         # safetensors' `save_model` notes each name that it drops, with the one that it keeps.
-        for file in dict.fromkeys(home.file for home in model.values()):
+        for file in dict.fromkeys(location.file for location in model.values()):
             for dropped, kept in file.metadata.items():
                 if dropped in anywhere and kept in model:
                     others[kept].add(dropped)
@@ -101,17 +103,17 @@ def _is_output_layer(name: str, family: Family) -> bool:
     return any(f".{name}".endswith(f".{layer}.weight") for layer in family.output_layers)
 
 
-def _views(homes: Homes) -> dict[str, str]:
+def _views(locations: Locations) -> dict[str, str]:
     """PyTorch files keep tied tensors as views of one storage."""
     owners: dict[object, str] = {}
     ties = {}
-    for name, home in sorted(homes.items()):
-        if home.file.format in ("pytorch", "nemo") and (tensor := home.read()).numel():
+    for name, location in sorted(locations.items()):
+        if location.file.format in ("pytorch", "nemo") and (tensor := location.read()).numel():
             owner = owners.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), name)
             if owner != name:
                 ties[name] = owner
     return ties
 
 
-def _equal(a: Home, b: Home) -> bool:
+def _equal(a: TensorLocation, b: TensorLocation) -> bool:
     return a.file.info(a.key) == b.file.info(b.key) and torch.equal(a.read(), b.read())

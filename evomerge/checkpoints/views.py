@@ -16,13 +16,16 @@ from evomerge.files import hash_values, read_json
 
 
 class View(Checkpoint):
-    """Its origin, but for the config and the companion files, if those are given."""
+    """A checkpoint that shows another, with a new config and new companion files if those are given."""
 
     def __init__(
         self, origin: Checkpoint, config: Mapping[str, Any] | None = None, companions: Companions | None = None
     ) -> None:
-        self.label, self.folder = origin.label, origin.folder
-        self._origin, self._config, self._companions = origin, config, companions
+        self.label = origin.label
+        self.folder = origin.folder
+        self._origin = origin
+        self._config = config
+        self._companions = companions
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -87,7 +90,7 @@ class Assembled(View):
 
 
 @dataclass(frozen=True)
-class Spread:
+class RowMap:
     """How a tensor's rows, or columns, lie in a tensor of another size."""
 
     axis: int
@@ -109,23 +112,23 @@ class Spread:
 
     def apply(self, tensor: Tensor) -> Tensor:
         """A new tensor, with zeros in the rows that are not held."""
-        spread = tensor.index_select(self.axis, torch.tensor(self.picks).clamp(min=0))
-        spread.movedim(self.axis, 0)[~self.held] = 0
-        return spread
+        row_map = tensor.index_select(self.axis, torch.tensor(self.picks).clamp(min=0))
+        row_map.movedim(self.axis, 0)[~self.held] = 0
+        return row_map
 
 
-def borrow(rows: Tensor, held: Tensor, lenders: Sequence[Sequence[tuple[Checkpoint, str, Spread]]]) -> Tensor:
-    """Fill the rows that are not `held` with their mean in the first group of `lenders` that has them.
+def borrow(rows: Tensor, held: Tensor, donors: Sequence[Sequence[tuple[Checkpoint, str, RowMap]]]) -> Tensor:
+    """Fill the rows that are not `held` with their mean in the first group of `donors` that has them.
 
-    Each lender is a checkpoint, a tensor's name, and that tensor's place in `rows`. Returns which rows are now held.
+    Each donor is a checkpoint, a tensor's name, and that tensor's place in `rows`. Returns which rows are now held.
     """
-    for group in lenders:
+    for group in donors:
         [wanted] = torch.where(~held)
         total = torch.zeros((len(wanted), *rows.shape[1:]), dtype=torch.promote_types(rows.dtype, torch.float32))
         owners = torch.zeros(len(wanted), dtype=torch.long)
-        for model, name, spread in group:
-            if (has := spread.held[wanted]).any():
-                total[has] += model.read(name).movedim(spread.axis, 0)[torch.tensor(spread.picks)[wanted[has]]]
+        for model, name, row_map in group:
+            if (has := row_map.held[wanted]).any():
+                total[has] += model.read(name).movedim(row_map.axis, 0)[torch.tensor(row_map.picks)[wanted[has]]]
                 owners += has
         found = owners > 0
         rows[wanted[found]] = (total[found] / owners[found].view(-1, *[1] * (rows.dim() - 1))).to(rows.dtype)

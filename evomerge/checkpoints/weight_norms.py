@@ -28,11 +28,13 @@ def lengths(direction: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 class Multiplied(View):
-    """Shows the whole weight in the place of one direction."""
+    """A view with the whole weight in the place of one weight norm's direction."""
 
     def __init__(self, origin: Checkpoint, direction: str, length: str) -> None:
         super().__init__(origin)
-        self.factors, self._direction, self._length = origin, direction, length
+        self.factors = origin
+        self._direction = direction
+        self._length = length
 
     def read(self, name: str) -> Tensor:
         if name != self._direction:

@@ -28,11 +28,11 @@ def check_descent(
     base_name: str, base: Checkpoint, parents: Mapping[str, Checkpoint], modules: Collection[str] | None = None
 ) -> None:
     """Refuse a parent that does not descend from the base in each of `modules`, by default in all."""
-    for stranger in strangers(base_name, base, parents, modules):
-        raise InputError(stranger)
+    for fault in descent_faults(base_name, base, parents, modules):
+        raise InputError(fault)
 
 
-def strangers(
+def descent_faults(
     base_name: str, base: Checkpoint, parents: Mapping[str, Checkpoint], modules: Collection[str] | None = None
 ) -> Iterator[str]:
     """A message for each parent that is unrelated to the base in one of `modules`, by default in any."""
@@ -70,7 +70,7 @@ def kinship(a: Checkpoint, b: Checkpoint) -> dict[str, float]:
     ours, theirs = (layout_of(model.names, family) for model in (a, b))
     names = defaultdict(list)
     for name in sorted(a.tensors.keys() & b.tensors.keys()):
-        if _is_telling(name, a, b) and not (is_ctc and matches(family.ctc_head, name)):
+        if _is_comparable(name, a, b) and not (is_ctc and matches(family.ctc_head, name)):
             names[module_of(name, family)].append(name)
 
     def nearest(name: str) -> float | None:
@@ -90,7 +90,7 @@ def kinship(a: Checkpoint, b: Checkpoint) -> dict[str, float]:
     return found
 
 
-def _is_telling(name: str, a: Checkpoint, b: Checkpoint) -> bool:
+def _is_comparable(name: str, a: Checkpoint, b: Checkpoint) -> bool:
     """Norms are not, since they are near 1 in any two models."""
     info = a.info(name)
     is_matrix = sum(size > 1 for size in info.shape) > 1 and math.prod(info.shape) >= _FEWEST

@@ -15,7 +15,7 @@ from evomerge.checkpoints.prompts import agreed_prompt
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
 from evomerge.errors import InputError
-from evomerge.merging.alignment.conforming import conformed, freedoms
+from evomerge.merging.alignment.conforming import conformed, free_keys
 from evomerge.merging.alignment.heads import HeadFitter
 from evomerge.merging.alignment.layer_matching import LayerMatcher
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
@@ -31,6 +31,8 @@ Resolver = Callable[[str], Checkpoint]
 
 
 class MergeEngine:
+    """Builds merges from recipes, and caches what they have in common."""
+
     def __init__(
         self,
         resolver: Resolver,
@@ -42,10 +44,12 @@ class MergeEngine:
 
         `memo_bytes` is room for products of the parents, which pays only if many recipes are built from them.
         """
-        self._resolve, self._resolve_statistics = resolver, statistics
+        self._resolve = resolver
+        self._resolve_statistics = statistics
         self._tensors = TensorEngine(device)
         self._analyzer = ModelCompatibilityAnalyzer()
-        self._matcher, self._heads = LayerMatcher(), HeadFitter()
+        self._matcher = LayerMatcher()
+        self._heads = HeadFitter()
         self._statistics: dict[str, Statistics] = {}
         self._memo = Memo(memo_bytes)
 
@@ -67,7 +71,8 @@ class MergeEngine:
             named += recipe.vocabulary.models(recipe.base_model)
         teachers = [self._resolve(teacher.model) for teacher in recipe.refit.teachers] if recipe.refit else []
         models = {name: self._resolve(name) for name in (recipe.reference_model(), *named)}
-        originals, models = list(models.values()), self._heads.fit(recipe, blocks, models, self._resolve)
+        originals = list(models.values())
+        models = self._heads.fit(recipe, blocks, models, self._resolve)
         inputs = list(dict.fromkeys(models.values()))
         if recipe.vocabulary and not has_head(inputs[0]) and any(any(one.calibrations) for one in blocks.values()):
             raise InputError("calibration needs models of one shape, so it cannot go with `tokenizer_source`.")
@@ -75,7 +80,7 @@ class MergeEngine:
             _check_tokenizer_is_kept(inputs[0], originals)
         used = list(dict.fromkeys([*inputs, *teachers]))
         self._analyzer.check_descriptions(
-            inputs[0], dict.fromkeys(used, frozenset()) | freedoms(recipe, blocks, models)
+            inputs[0], dict.fromkeys(used, frozenset()) | free_keys(recipe, blocks, models)
         )
         splice = Splice(recipe, blocks, conformed(recipe, blocks, models), self._matcher)
         reference = splice.reference

@@ -27,6 +27,8 @@ from evomerge.tensors.memo import Memo
 
 @dataclass(frozen=True)
 class Step:
+    """The merge method for one tensor, with its settings."""
+
     strategy: MergeStrategy
     settings: Settings
     has_base: bool
@@ -43,6 +45,8 @@ class Step:
 
 @dataclass(frozen=True)
 class TensorPlan:
+    """How one tensor of a merge is made."""
+
     name: str
     info: TensorInfo
     sources: tuple[Checkpoint, ...]
@@ -76,6 +80,8 @@ class TensorPlan:
 
 
 class MergedCheckpoint(View):
+    """A merge, with its reference's config and files. Each tensor is computed when it is read."""
+
     def __init__(
         self,
         reference: Checkpoint,
@@ -90,9 +96,13 @@ class MergedCheckpoint(View):
         super().__init__(reference)
         self.label = "the merge"
         self.device = engine.device
-        self.inputs, self.refit_key = inputs, refit_key
-        self._plans, self._ties = plans, ties
-        self._engine, self._memo, self._corrections = engine, memo, corrections
+        self.inputs = inputs
+        self.refit_key = refit_key
+        self._plans = plans
+        self._ties = ties
+        self._engine = engine
+        self._memo = memo
+        self._corrections = corrections
         self._scope_identities: dict[Hashable, str] = {}
         self._surveys: dict[Hashable, dict[Hashable, Any]] = {}
 

@@ -25,7 +25,10 @@ class Splice:
     def __init__(
         self, recipe: Recipe, blocks: Mapping[BlockKey, Block], models: Mapping[str, Checkpoint], matcher: LayerMatcher
     ) -> None:
-        self._blocks, self._models, self._matcher, self._matching = blocks, models, matcher, recipe.match_layers
+        self._blocks = blocks
+        self._models = models
+        self._matcher = matcher
+        self._matching = recipe.match_layers
         self._family = next(iter(models.values())).family
         self._layouts = {model: layout_of(model.names, self._family) for model in models.values()}
         self._slices: dict[tuple[str, int], tuple[Block, float]] = {}
@@ -48,8 +51,8 @@ class Splice:
                 self._sources[id(block)] = tuple(models[name] for name in block.sources)
                 continue
             views = self._views[id(block)] = [self._view(block, name) for name in block.sources]
-            lenders = [views[:1], views[1:]] if block.base else [views]
-            self._sources[id(block)] = tuple(Blendable(view, lenders) if recipe.pad_widths else view for view in views)
+            donors = [views[:1], views[1:]] if block.base else [views]
+            self._sources[id(block)] = tuple(Blendable(view, donors) if recipe.pad_widths else view for view in views)
         self.inputs = list(dict.fromkeys([self.reference, *(m for own in self._sources.values() for m in own)]))
 
     def block_of(self, name: str) -> tuple[Block | None, float]:

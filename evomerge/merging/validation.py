@@ -26,7 +26,9 @@ _FEWEST = 16
 _SCALE_SLACK, _SPREAD_SLACK = 1 / 3, 5.0
 """A merge may lie this share of the parents' size from the nearest one, plus so many times their differences."""
 
-_GAIN_SLACK, _RESCALED, _TELLING = 0.06, 1 / 4, 256
+_GAIN_SLACK = 0.06
+_RESCALED_SHARE = 1 / 4
+_ENOUGH_ENTRIES = 256
 """A model fails if its gain is off by more than the first in over the second share of the tensors of so many entries.
 
 One tensor bears far more, but through the layers it compounds: a tenth more or less of every weight ruins a Whisper.
@@ -103,7 +105,7 @@ def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison 
         distance=min(distances(0)),
         allowed=_SCALE_SLACK + _SPREAD_SLACK * sum(distances(1)),
         gain=gain,
-        is_rescaled=abs(gain - 1) > leeway if len(places) >= _TELLING else None,
+        is_rescaled=abs(gain - 1) > leeway if len(places) >= _ENOUGH_ENTRIES else None,
     )
 
 
@@ -133,9 +135,9 @@ class Inspected(View):
                 f"the weights are unlike the parents' in {len(odd)} of {len(self.comparisons)} tensors. At worst, "
                 f"{odd[0]}. {_REMEDY}"
             )
-        telling = [one for one in self.comparisons.values() if one and one.is_rescaled is not None]
-        gains = [one.gain for one in telling if one.is_rescaled]
-        if len(gains) > _RESCALED * len(telling):
+        judged = [one for one in self.comparisons.values() if one and one.is_rescaled is not None]
+        gains = [one.gain for one in judged if one.is_rescaled]
+        if len(gains) > _RESCALED_SHARE * len(judged):
             return f"{len(gains)} of the tensors are about {median(gains):.3g} times their parents. {_REMEDY}"
         return None
 

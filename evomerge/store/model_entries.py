@@ -18,11 +18,15 @@ from evomerge.files import find_path, read_json
 
 
 class _MergedParent(BaseModel):
+    """A parent in a merge's record, with the hashes of its files."""
+
     name: str
     files: dict[str, str]
 
 
 class _MergeRecord(BaseModel):
+    """The part of a merge's `evomerge.json` that lists its parents."""
+
     format: Literal[1]
     parents: list[_MergedParent]
 

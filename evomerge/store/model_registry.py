@@ -19,6 +19,8 @@ from evomerge.store.model_entries import describe
 
 @dataclass(frozen=True)
 class Ancestor:
+    """A model in the lineage of a registered one."""
+
     name: str | None
     """None if it is not registered."""
 
@@ -29,6 +31,8 @@ class Ancestor:
 
 @dataclass(frozen=True)
 class RegisteredModel:
+    """A model that has a name in the registry."""
+
     name: str
     reference: str
     """The path, or the hub id with its commit, that the name stands for."""
@@ -49,7 +53,7 @@ class RegisteredModel:
 
 
 class ModelRegistry:
-    """Writers take turns. Readers need no lock, since the file is replaced in one step."""
+    """The registered names. Writers take turns, and readers need no lock, since the file is replaced in one step."""
 
     def add(self, name: str, model: str, parents: Sequence[str], note: str, overwrite: bool) -> RegisteredModel:
         if not NAME.fullmatch(name):

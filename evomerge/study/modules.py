@@ -128,7 +128,8 @@ class _Described(View):
 
     def __init__(self, model: Checkpoint, reference: Checkpoint) -> None:
         super().__init__(model, reference.config, reference.companions())
-        self.folder, self._storage = reference.folder, reference.stored_as
+        self.folder = reference.folder
+        self._storage = reference.stored_as
 
     @property
     def stored_as(self) -> Storage:

@@ -31,8 +31,8 @@ def own_prompts(models: Mapping[str, Checkpoint], reference: Checkpoint, sets: I
 
 def own_letters(models: Mapping[str, Checkpoint], reference: Checkpoint) -> dict[str, str]:
     """Of the CTC models that are read with another vocabulary than the reference's."""
-    spellers = {name: model for name, model in models.items() if has_own_head(model, reference)}
-    return {f"the vocabulary of {name}": hash_values(head_tokens(model)) for name, model in spellers.items()}
+    owners = {name: model for name, model in models.items() if has_own_head(model, reference)}
+    return {f"the vocabulary of {name}": hash_values(head_tokens(model)) for name, model in owners.items()}
 
 
 def own_inputs(models: Mapping[str, Checkpoint], reference: Checkpoint, sets: Iterable[SpeechSet]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from evomerge.checkpoints.deltas.lora_planner import LoraPlanner
 from evomerge.checkpoints.deltas.lora_steps import Step
 from evomerge.checkpoints.family import Companions
 from evomerge.checkpoints.formats.weight_files import WeightFile
-from evomerge.checkpoints.head_rows import with_own_letters
+from evomerge.checkpoints.head_rows import with_own_vocabulary
 from evomerge.checkpoints.sources import Source
 from evomerge.errors import InputError
 from evomerge.files import hash_values
@@ -24,6 +24,8 @@ from evomerge.tensors.engine import fixed_order
 
 
 class LoraCheckpoint(DeltaCheckpoint):
+    """A base model with an adapter applied to it."""
+
     def __init__(self, base: Checkpoint, adapter: Source, in_place: bool = False) -> None:
         """With `in_place`, a change to one name of a tied weight reaches the other, as in PEFT's merge."""
         super().__init__(base)
@@ -42,7 +44,7 @@ class LoraCheckpoint(DeltaCheckpoint):
     @cached_property
     def _own_companions(self) -> Companions:
         """Kept, since a worker on another node cannot search the adapter's folder."""
-        return with_own_letters(self._origin, config_path(self._adapter).parent)
+        return with_own_vocabulary(self._origin, config_path(self._adapter).parent)
 
     def read(self, name: str) -> Tensor:
         tensor = self._origin.read(name)

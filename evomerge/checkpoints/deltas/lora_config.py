@@ -72,7 +72,7 @@ _Value = TypeVar("_Value")
 
 
 class LoraConfig(BaseModel):
-    """The defaults are PEFT's, because older releases leave the newer options out.
+    """A LoRA adapter's options. The defaults are PEFT's, because older releases leave the newer options out.
 
     Methods take a module's name as the adapter spells it, without `base_model.model.`.
     """
@@ -145,7 +145,7 @@ class LoraConfig(BaseModel):
 
 
 class AdaLoraConfig(LoraConfig):
-    """AdaLoRA trains B·diag(E)·A, and prunes entries of E. Its scale goes by the rank at which training began."""
+    """The options of AdaLoRA, which prunes E in B·diag(E)·A. Its scale goes by the rank at which training began."""
 
     init_r: PositiveInt = 12
     lora_alpha: Annotated[FiniteFloat, Field(gt=0)] = 8

@@ -12,6 +12,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Replace:
+    """A whole tensor of the adapter in the place of the base's."""
+
     key: str
 
     def apply(self, tensor: Tensor, held: Mapping[str, Tensor]) -> Tensor:
@@ -20,6 +22,8 @@ class Replace:
 
 @dataclass(frozen=True)
 class ReplaceRows:
+    """The trained rows of some tokens in the place of the base's."""
+
     key: str
     rows: tuple[int, ...]
 
@@ -29,6 +33,8 @@ class ReplaceRows:
 
 @dataclass(frozen=True)
 class AddBias:
+    """The scaled bias of the factor B, added to the base's."""
+
     key: str
     scale: float
 

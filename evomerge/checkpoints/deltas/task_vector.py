@@ -28,6 +28,8 @@ _ADDED, _REPLACED = "delta.", "value."
 
 
 class Base(BaseModel):
+    """The model from which a task vector was taken."""
+
     reference: str
     """In the file, its hub id or last name. `read_header` gives its place, if that is known."""
 
@@ -44,6 +46,8 @@ class Base(BaseModel):
 
 
 class Header(BaseModel):
+    """What a task vector's file says of itself."""
+
     format: Literal[1]
     base: Base
     ties: dict[str, str]
@@ -116,11 +120,13 @@ def _wide(*dtypes: torch.dtype) -> torch.dtype:
 
 
 class _Difference(Checkpoint):
-    """The tensors of the file. Integer buffers and BatchNorm statistics are no weights, and are kept whole."""
+    """The tensors of a task vector's file. Integer buffers and BatchNorm statistics are kept whole."""
 
     def __init__(self, model: Checkpoint, base: Checkpoint, names: list[str]) -> None:
         self.label = f"the task vector of {model.label}"
-        self._model, self._base, self._names = model, base, names
+        self._model = model
+        self._base = base
+        self._names = names
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -157,6 +163,8 @@ class _Difference(Checkpoint):
 
 
 class TaskVectorCheckpoint(DeltaCheckpoint):
+    """A base model with a task vector added to it."""
+
     def __init__(self, base: Checkpoint, path: Path, header: Header, any_base: bool = False) -> None:
         """Without `any_base`, the base must have the values of the one that the header records."""
         super().__init__(base)

@@ -35,6 +35,8 @@ _AGAIN = "Restore the file that the training wrote."
 
 @dataclass(frozen=True, eq=False)
 class EspnetConfig:
+    """The training config of an ESPnet model."""
+
     path: Path
     content: Mapping[str, Any]
     """With the token list written out."""

@@ -28,7 +28,7 @@ _SPLIT_AGAIN = "Split the checkpoint again with `evomerge espnet split`."
 
 
 class _Header(BaseModel):
-    """Every file of a split carries it, so that a missing or stray one shows."""
+    """What every file of a split says of the whole, so that a missing or stray one shows."""
 
     format: Literal[1]
     checkpoint: str
@@ -40,7 +40,8 @@ class StateDict(Checkpoint):
     """Tensors of weight files, under their own names. It has no ties, since ESPnet loads both names of one."""
 
     def __init__(self, label: str, homes: Mapping[str, WeightFile]) -> None:
-        self.label, self.homes = label, homes
+        self.label = label
+        self.homes = homes
 
     @classmethod
     def of(cls, file: WeightFile) -> "StateDict":

@@ -46,7 +46,7 @@ _FILE_TYPES = {
 
 
 class _Reader(GGUFReader):
-    """The package's own follows a list for as long as the header says, past the end of the file too."""
+    """A reader that bounds the header's lists. The package's own would follow one past the end of the file."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type == GGUFValueType.ARRAY:
@@ -57,6 +57,8 @@ class _Reader(GGUFReader):
 
 
 class GgufTensors(Mapping[str, torch.Tensor]):
+    """The tensors of a GGUF file, each dequantised when it is looked up."""
+
     def __init__(self, path: Path) -> None:
         self.reader = _Reader(path, "c")  # Copy on write, since torch takes no read-only arrays.
         if self.reader.endianess != GGUFEndian.LITTLE:

@@ -7,7 +7,7 @@ from typing import IO, Any, ClassVar, Self
 
 
 class Inert(dict[Any, Any]):
-    """Stands for what a pickle asked for, and keeps what it was given. The items are those of a kind of dictionary."""
+    """A stand-in for an object that a pickle asks for. It keeps its arguments, its state and any items."""
 
     origin: ClassVar[str] = ""
     """The class or function that was named, such as `argparse.Namespace`."""
@@ -38,6 +38,8 @@ class Reference(Inert):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that gives an `Inert` class for whatever the pickle names."""
+
     references: list[Reference]
 
     def find_class(self, module: str, name: str) -> Any:

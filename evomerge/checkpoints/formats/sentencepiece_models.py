@@ -1,4 +1,7 @@
-"""SentencePiece's `.model` files, which are protocol buffers. The numbers are those of `sentencepiece_model.proto`."""
+"""SentencePiece's `.model` files, which are protocol buffers. The numbers are those of `sentencepiece_model.proto`.
+
+The library's own schema lacks `seed_sentencepieces_file` in the release that ESPnet pins, and would leave that path in.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +15,8 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class _Field(NamedTuple):
+    """One field of a protocol buffer, with the bytes that encode it."""
+
     number: int
     value: bytes
     encoded: bytes

@@ -31,6 +31,8 @@ TOKENS_KEY = "evomerge.tokens"
 
 @dataclass(frozen=True)
 class _Content:
+    """What an opened weight file holds."""
+
     format: Format
     tensors: Mapping[str, torch.Tensor]
     infos: Mapping[str, TensorInfo] | None = None

@@ -12,7 +12,7 @@ from evomerge.recipes.blocks import Block, BlockKey
 from evomerge.recipes.recipe import Recipe
 
 
-def freedoms(
+def free_keys(
     recipe: Recipe, blocks: Mapping[BlockKey, Block], models: Mapping[str, Checkpoint]
 ) -> dict[Checkpoint, frozenset[str]]:
     """For each model, the keys of its config that need not be the reference's."""
@@ -48,7 +48,7 @@ def conformed(
         places = layout_of(reference.names, reference.family).places
         base = recipe.base_model
 
-        def lenders(name: str) -> list[list[Checkpoint]]:
+        def donors(name: str) -> list[list[Checkpoint]]:
             block = block_outside_layers(blocks, name, places[name], reference)
             sources = [models[source] for source in block.sources] if block else []
             origin = models[block.base] if block and block.base else models.get(base or "")
@@ -56,7 +56,7 @@ def conformed(
 
         merged = [reference, *(models[name] for block in blocks.values() for name in block.sources)]
         merged = list(dict.fromkeys(merged))
-        views |= zip(merged, align_by_token(request, models.__getitem__, merged, base, lenders), strict=True)
+        views |= zip(merged, align_by_token(request, models.__getitem__, merged, base, donors), strict=True)
     if recipe.pad_widths:
         views = dict(zip(views, pad_to_widest(list(views.values())), strict=True))
     return {name: views[model] for name, model in models.items()}

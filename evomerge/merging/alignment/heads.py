@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import Reheaded, alphabet, has_head, head_adapters, head_tokens, is_headless, same_rows
-from evomerge.checkpoints.head_rows import keeps_rows_of, of_one_run, spelled_like
+from evomerge.checkpoints.head_rows import keeps_rows_of, of_one_run, with_vocabulary_of
 from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
 from evomerge.merging.alignment.tokens import align_by_token
@@ -14,11 +14,11 @@ from evomerge.recipes.tokenizer import Tokenizer
 
 
 class HeadFitter:
-    """Keeps its views, so that what the engine has learnt of them serves the next recipe."""
+    """Fits CTC heads to the reference's. It keeps its views, so that what is cached of them serves the next recipe."""
 
     def __init__(self) -> None:
         self._fitted: dict[tuple[Checkpoint, Checkpoint, str], Checkpoint] = {}
-        self._spelled: dict[tuple[Checkpoint, Checkpoint, Checkpoint | None], Checkpoint | None] = {}
+        self._with_vocabularies: dict[tuple[Checkpoint, Checkpoint, Checkpoint | None], Checkpoint | None] = {}
 
     def fit(
         self,
@@ -47,11 +47,11 @@ class HeadFitter:
         for name, model in models.items():
             role = roles.get(model, "spare")
             if recipe.vocabulary or not (role == "spare" or is_lone):
-                spelled = self._with_vocabulary(model, reference, base)
-                if spelled is None and role == "merged":
+                labelled = self._with_vocabulary(model, reference, base)
+                if labelled is None and role == "merged":
                     raise _unknown_rows(model, reference)
-                role = "spare" if spelled is None else "aligned" if recipe.vocabulary else role
-                model = spelled or model
+                role = "spare" if labelled is None else "aligned" if recipe.vocabulary else role
+                model = labelled or model
             key = model, reference, role
             if key not in self._fitted:
                 self._fitted[key] = _fitted(*key)
@@ -60,9 +60,9 @@ class HeadFitter:
 
     def _with_vocabulary(self, model: Checkpoint, reference: Checkpoint, base: Checkpoint | None) -> Checkpoint | None:
         key = model, reference, base
-        if key not in self._spelled:
-            self._spelled[key] = _with_vocabulary(*key)
-        return self._spelled[key]
+        if key not in self._with_vocabularies:
+            self._with_vocabularies[key] = _with_vocabulary(*key)
+        return self._with_vocabularies[key]
 
 
 def _with_vocabulary(model: Checkpoint, reference: Checkpoint, base: Checkpoint | None) -> Checkpoint | None:
@@ -78,7 +78,7 @@ def _with_vocabulary(model: Checkpoint, reference: Checkpoint, base: Checkpoint 
         return None
     if head_tokens(base) and head_tokens(reference):
         if model.config:
-            return spelled_like(model, base)
+            return with_vocabulary_of(model, base)
         return model if same_rows(base, reference) else None
     return model if keeps_rows_of(reference, base) else None
 

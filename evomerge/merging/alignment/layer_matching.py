@@ -21,7 +21,7 @@ def proportional(depth: int, theirs: int) -> list[int]:
 
 
 class LayerMatcher:
-    """Remembers the layers' cosines, since they take a pass over the weights."""
+    """Matches layers by their cosines, which it caches, since they take a pass over the weights."""
 
     def __init__(self) -> None:
         self._cosines: dict[object, np.ndarray] = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.tokenizer_files import with_token_ids, with_tokenizer_of, with_tokens
-from evomerge.checkpoints.views import Spread, as_companion, read_companion
+from evomerge.checkpoints.views import RowMap, as_companion, read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
 from evomerge.merging.alignment.token_rows import Aligned, Alignment, GivenRow, token_tensors
@@ -20,7 +20,8 @@ class _Vocabulary:
 
     def __init__(self, model: Checkpoint, owner: Checkpoint) -> None:
         """`owner` has the tokenizer."""
-        self.model, self.files = model, owner.companions()
+        self.model = model
+        self.files = owner.companions()
         self.listed = read_vocabulary(owner)
         sizes = {model.info(name).shape[0] for name in token_tensors(model)}
         if len(sizes) != 1:
@@ -47,7 +48,7 @@ class _Vocabulary:
         spellings = [settings.get(role) or usual for role, usual in (_CTC_ROLES | {"pad_token": blank}).items()]
         return [spelling["content"] if isinstance(spelling, dict) else spelling for spelling in spellings]
 
-    def respell(self, host: "_Vocabulary") -> None:
+    def adopt_spellings(self, host: "_Vocabulary") -> None:
         present = set(self.tokens.values())
         spellings = {
             ours: theirs for ours, theirs in zip(self.roles, host.roles, strict=False) if theirs not in present
@@ -64,11 +65,11 @@ def align_by_token(
     resolve: Callable[[str], Checkpoint],
     models: Sequence[Checkpoint],
     base: str | None,
-    lenders: Callable[[str], Sequence[Sequence[Checkpoint]]],
+    donors: Callable[[str], Sequence[Sequence[Checkpoint]]],
 ) -> list[Checkpoint]:
     """`models` over one vocabulary. The first is the reference, whose config and companion files are made to match.
 
-    `lenders` gives, for a tensor, the groups of models from which missing rows come, the preferred first.
+    `donors` gives, for a tensor, the groups of models from which missing rows come, the preferred first.
     """
     reference = models[0]
     vocabularies = {model: _read(model, reference) for model in (*models, *map(resolve, request.models(base)))}
@@ -78,7 +79,7 @@ def align_by_token(
         # Such a model's special tokens are found by their ids, which its fullest tokenizer has right.
         host = max(own, key=lambda vocabulary: len(vocabulary.tokens))
     for vocabulary in vocabularies.values():
-        vocabulary.respell(host)
+        vocabulary.adopt_spellings(host)
 
     wanted = [t for v in own for row, t in sorted(v.tokens.items()) if row < v.size] * (request.source == "union")
     known = set(host.tokens.values())
@@ -90,7 +91,7 @@ def align_by_token(
     size += -size % (request.pad_to_multiple_of or 1)
 
     rows = {model: vocabulary.rows() for model, vocabulary in vocabularies.items()}
-    spreads = {m: Spread(0, tuple(rows[m].get(tokens.get(row, row), -1) for row in range(size))) for m in vocabularies}
+    row_maps = {m: RowMap(0, tuple(rows[m].get(tokens.get(row, row), -1) for row in range(size))) for m in vocabularies}
     given = [
         _given(token, entry.source, GivenRow(places[token], entry.force), resolve, rows)
         for token, entry in request.tokens.items()
@@ -99,7 +100,7 @@ def align_by_token(
     names = token_tensors(reference)
     for model in vocabularies:
         _check_rows_fit(reference, model, names)
-    alignment = Alignment(spreads, {name: [*lenders(name), list(vocabularies)] for name in names}, given)
+    alignment = Alignment(row_maps, {name: [*donors(name), list(vocabularies)] for name in names}, given)
 
     companions = with_tokenizer_of(reference.companions(), host.files)
     if new:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.layout import layout_of
-from evomerge.checkpoints.views import Assembled, Spread, View, borrow
+from evomerge.checkpoints.views import Assembled, RowMap, View, borrow
 from evomerge.errors import InputError
 from evomerge.files import hash_values
 
@@ -22,6 +22,8 @@ _WIDEST = 2**17
 
 @dataclass(frozen=True)
 class _Heads:
+    """The number and size of a model's attention heads."""
+
     groups: int
     """Each has one key head and one value head."""
 
@@ -46,22 +48,25 @@ class _Heads:
 
 
 class Padded(View):
-    def __init__(self, origin: Checkpoint, config: Mapping[str, Any], spreads: Mapping[str, Spread]) -> None:
+    """A model with zeros added to some of its tensors."""
+
+    def __init__(self, origin: Checkpoint, config: Mapping[str, Any], row_maps: Mapping[str, RowMap]) -> None:
         super().__init__(origin, config)
-        self.unpadded, self.spreads = origin, spreads
+        self.unpadded = origin
+        self.row_maps = row_maps
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         held = self._origin.tensors.items()
-        return {name: self.spreads[name].resized(info) if name in self.spreads else info for name, info in held}
+        return {name: self.row_maps[name].resized(info) if name in self.row_maps else info for name, info in held}
 
     def read(self, name: str) -> Tensor:
         tensor = self._origin.read(name)
-        return self.spreads[name].apply(tensor) if name in self.spreads else tensor
+        return self.row_maps[name].apply(tensor) if name in self.row_maps else tensor
 
     def identity(self, name: str) -> str:
         own = self._origin.identity(name)
-        return hash_values(own, self.spreads[name].key) if name in self.spreads else own
+        return hash_values(own, self.row_maps[name].key) if name in self.row_maps else own
 
 
 class Blendable(View):
@@ -71,34 +76,35 @@ class Blendable(View):
     stay zero: the model's function is kept, and the unit counts as much as the models that have it.
     """
 
-    def __init__(self, own: Assembled, lenders: Sequence[Sequence[Assembled]]) -> None:
+    def __init__(self, own: Assembled, donors: Sequence[Sequence[Assembled]]) -> None:
         super().__init__(own)
-        self._own, self._lenders = own, lenders
+        self._own = own
+        self._donors = donors
 
     def read(self, name: str) -> Tensor:
         tensor = self._own.read(name)
-        if spread := _borrowed(self._own, name):
-            whole = Spread(spread.axis, tuple(range(len(spread.picks))))
-            lenders = [[_lend(view, name, whole) for view in group] for group in self._lenders]
-            borrow(tensor.movedim(spread.axis, 0), spread.held, lenders)
+        if row_map := _borrowed(self._own, name):
+            whole = RowMap(row_map.axis, tuple(range(len(row_map.picks))))
+            donors = [[_donated(view, name, whole) for view in group] for group in self._donors]
+            borrow(tensor.movedim(row_map.axis, 0), row_map.held, donors)
         return tensor
 
     def identity(self, name: str) -> str:
         if not _borrowed(self._own, name):
             return self._own.identity(name)
-        return hash_values(self._own.identity(name), [[view.identity(name) for view in g] for g in self._lenders])
+        return hash_values(self._own.identity(name), [[view.identity(name) for view in g] for g in self._donors])
 
 
-def _borrowed(view: Assembled, name: str) -> Spread | None:
+def _borrowed(view: Assembled, name: str) -> RowMap | None:
     model, own = view.parts[name]
     is_output = own.endswith(tuple(f".{layer}.weight" for layer in (*model.family.feed_forward, "o_proj")))
-    return model.spreads.get(own) if isinstance(model, Padded) and not is_output else None
+    return model.row_maps.get(own) if isinstance(model, Padded) and not is_output else None
 
 
-def _lend(view: Assembled, name: str, whole: Spread) -> tuple[Checkpoint, str, Spread]:
+def _donated(view: Assembled, name: str, whole: RowMap) -> tuple[Checkpoint, str, RowMap]:
     model, own = view.parts[name]
-    if isinstance(model, Padded) and own in model.spreads:
-        return model.unpadded, own, model.spreads[own]
+    if isinstance(model, Padded) and own in model.row_maps:
+        return model.unpadded, own, model.row_maps[own]
     return model, own, whole
 
 
@@ -114,7 +120,7 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
     padded: list[Checkpoint] = []
     for model, own in zip(models, blocks, strict=True):
         config = {**model.config, **{key: width for key, width in stated.items() if 0 < _stated(model, key) < width}}
-        spreads = {}
+        row_maps = {}
         for kind, width, axes in own:
             if width == widths[kind]:
                 continue
@@ -125,12 +131,12 @@ def pad_to_widest(models: Sequence[Checkpoint]) -> list[Checkpoint]:
                 )
             for name, axis in axes.items():
                 fused = model.info(name).shape[axis] // width
-                spreads[name] = Spread(axis, _picks([(width, widths[kind])] * fused))
+                row_maps[name] = RowMap(axis, _picks([(width, widths[kind])] * fused))
         if heads and heads != _Heads.of(model):
-            spreads |= _head_spreads(model, _Heads.of(model), heads)
+            row_maps |= _head_row_maps(model, _Heads.of(model), heads)
             config |= dict(zip(HEAD_KEYS, (heads.groups * heads.queries, heads.groups), strict=True))
             config["head_dim"] = heads.size
-        padded.append(Padded(model, config, spreads) if spreads else model)
+        padded.append(Padded(model, config, row_maps) if row_maps else model)
     return padded
 
 
@@ -177,14 +183,14 @@ def _widest_heads(models: Sequence[Checkpoint]) -> _Heads | None:
     return widest
 
 
-def _head_spreads(model: Checkpoint, old: _Heads, new: _Heads) -> dict[str, Spread]:
+def _head_row_maps(model: Checkpoint, old: _Heads, new: _Heads) -> dict[str, RowMap]:
     """A query head stays in its group. A new head's output columns are zero, so it has no effect."""
     queries = [(old.queries * old.size, new.queries * new.size)] * old.groups
     queries.append((0, (new.groups - old.groups) * new.queries * new.size))
     keys = [(old.groups * old.size, new.groups * new.size)]
     runs = {"q": queries, "k": keys, "v": keys, "qkv": [*queries, *keys, *keys], "o": queries}
     return {
-        name: Spread(int(found[1] == "o"), _picks(runs[found[1]]))
+        name: RowMap(int(found[1] == "o"), _picks(runs[found[1]]))
         for name in model.tensors
         if (found := _ATTENTION.search(name)) and found.groups() != ("o", "bias")
     }
