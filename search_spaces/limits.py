@@ -14,7 +14,7 @@ SHARES = ("weight", "emphasis")
 
 
 class Limits:
-    """A key is `MODULE/PARAMETER/MODEL`. Without the module or the model it covers all, and the most specific wins."""
+    """The ranges that a study allows, by `MODULE/PARAMETER/MODEL`. A shorter key covers all; the most specific wins."""
 
     def __init__(self, options: SpaceOptions, models: int) -> None:
         self._models = models

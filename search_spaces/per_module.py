@@ -35,12 +35,13 @@ _PROBE_STEP = 0.15
 
 
 class PerModuleSpace(SearchSpace):
-    """Methods share the coordinates of parameters that have one name, so what is learnt under one serves the others."""
+    """A method for each module. Methods share the coordinates of like-named parameters, so each learns for the rest."""
 
     takes_limits = True
 
     def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str] = ()) -> None:
-        self._parents, self._calibrated = list(parents), calibrated
+        self._parents = list(parents)
+        self._calibrated = calibrated
         self._modules = options.modules or ["encoder", "decoder"]
         strategies = list(
             all_strategies() if options.methods == ALL_METHODS else map(find_strategy, options.methods or _USUAL)
@@ -192,10 +193,10 @@ class PerModuleSpace(SearchSpace):
             }
 
         own = {parent: values(parent) for parent in self._parents}
-        heard = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in SHARES)}
-        if not strategy.model_count and len(heard) >= strategy.fewest_models:
-            own = heard
-        if not heard:
+        included = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in SHARES)}
+        if not strategy.model_count and len(included) >= strategy.fewest_models:
+            own = included
+        if not included:
             return {
                 "merge_method": "linear",
                 "parameters": {},

@@ -31,15 +31,13 @@ _STUDY_KEYS = {"domains", "groups", "search", "space", "evaluator", "baselines"}
 
 @dataclass(frozen=True)
 class CheckReport:
+    """What `check` found. Only a study has `utterances` (by domain and split) and `data`."""
+
     kind: Literal["study", "recipe", "models"]
     tensors: int
     parameters: int
     utterances: dict[str, dict[str, int]]
-    """Of a study, by domain and split."""
-
     data: list[SetReport]
-    """Of a study."""
-
     diagnostics: Diagnostics | None
     """None for a lone model."""
 
@@ -68,8 +66,9 @@ def check(
     files = [Path(one) for one in targets if Path(one).suffix.lower() in (".yaml", ".yml", ".json")]
     if not targets or (files and len(targets) > 1):
         raise InputError("name one study file, one recipe file, or one or more models.")
-    for one in (one for one in targets if one.lower().endswith(_LISTS) or Path(one, "wav.scp").exists()):
-        raise InputError(f"{one} is data, which is checked as part of a study. `evomerge init` writes one.")
+    for one in targets:
+        if one.lower().endswith(_LISTS) or Path(one, "wav.scp").exists():
+            raise InputError(f"{one} is data, which is checked as part of a study. `evomerge init` writes one.")
     if not files:
         return _check_models(targets, str(base) if base else None, choose_device(device or "auto"), on_progress)
     if base:
@@ -103,13 +102,14 @@ def _check_recipe(
     blends = any(len(block.sources) > 1 for block in recipe.blocks().values())
     warnings = [*found, *(diagnostics.warnings() if diagnostics and blends else ())]
     warnings += merge.doubts if kind == "recipe" else []
-    if recipe.refit or any(any(block.calibrations) for block in recipe.blocks().values()):
+    if recipe.is_fitted:
         warnings.append("The estimates leave out calibration and the refit, which may take far more.")
     return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings, found)
 
 
 def _check_study(loaded: LoadedStudy, listener: _Listener) -> CheckReport:
-    base, parents = loaded.checkpoints[BASE], {name: loaded.checkpoints[name] for name in loaded.settings.models}
+    base = loaded.checkpoints[BASE]
+    parents = {name: loaded.checkpoints[name] for name in loaded.settings.models}
     diagnostics = diagnose("the base", base, parents, listener)
     utterances = {
         domain: {str(split): len(sets[domain]) for split, sets in loaded.listed.items() if domain in sets}

@@ -60,7 +60,8 @@ def espnet_rebuild(
     model = rebuild(parts, replacements)
     inputs = [file for group in (parts, replacements, donor) for part in group.values() for file in part.files]
     destination = _destination(Path(out), inputs, overwrite)
-    merged, trained_with = replacements["encoder"], [one["encoder"] for one in (parts, donor) if one]
+    merged = replacements["encoder"]
+    trained_with = [one["encoder"] for one in (parts, donor) if one]
     faults = [
         f"{merged.label} does not descend from {own.label}: their weights are unrelated, so the other parts of that "
         "model make nothing of what it gives them. Name the split of a model that was merged, or of their base."

@@ -6,16 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evomerge.building.blending import (
-    BlendReport,
-    Completed,
-    blend_recipe,
-    category_of,
-    check_missing,
-    choose_shares,
-    chosen,
-    only_in,
-)
+from evomerge.building import blending
+from evomerge.building.blending import BlendReport, category_of, chosen, only_in
 from evomerge.building.faults import faults
 from evomerge.building.from_files import FileMerge
 from evomerge.building.provenance import named_models, with_pins
@@ -56,7 +48,8 @@ def merge(
         recipe = Recipe.load(recipe)
     else:
         recipe = (recipe if isinstance(recipe, Recipe) else Recipe.parse(recipe)).located([Path.cwd()])
-    destination, device = Destination(Path(out), format, max_shard_gib), _device_for(recipe, device)
+    destination = Destination(Path(out), format, max_shard_gib)
+    device = _device_for(recipe, device)
     if recipe.pins and recipe.pins.device:
         recipe = recipe.model_copy(update={"pins": recipe.pins.model_copy(update={"device": device})})
     load = ModelLoader(recipe.base_model, recipe.format)
@@ -64,13 +57,13 @@ def merge(
     check_destination(destination, planned.inputs, overwrite)
     model = planned.unrefitted(recipe.uncalibrated())
     forced = refuse(faults(recipe, model, load), strict)
-    audition = SmokeTest(model, DataSource.of(data), language, device) if data else None
+    smoke_test = SmokeTest(model, DataSource.of(data), language, device) if data else None
     with planned.built() as (merged, pinned):
         parents = {name: load(name) for name in named_models(recipe)}
         recipe = with_pins(recipe, pinned)
-        is_scored = not audition and recipe.pins and recipe.pins.scored == merged.fingerprint
+        is_scored = not smoke_test and recipe.pins and recipe.pins.scored == merged.fingerprint
         strict = strict and not is_scored
-        publish(merged, recipe, parents, destination, audition=audition, strict=strict, forced=forced)
+        publish(merged, recipe, parents, destination, smoke_test=smoke_test, strict=strict, forced=forced)
     return Path(out)
 
 
@@ -105,16 +98,17 @@ def blend(
     device: str = "auto",
 ) -> BlendReport:
     """Interpolate two models. Each t is the share of `b`; `t` overrides `preset`, which overrides the other three."""
-    method, missing = chosen("--method", method, ("slerp", "linear")), chosen("--missing", missing, ("error", "a", "b"))
-    shares = choose_shares(t, preset, attention=attention_t, mlp=mlp_t, other=other_t)
-    destination, load = Destination(Path(out), None, max_shard_gib), ModelLoader()
+    method = chosen("--method", method, ("slerp", "linear"))
+    missing = chosen("--missing", missing, ("error", "a", "b"))
+    shares = blending.choose_shares(t, preset, attention=attention_t, mlp=mlp_t, other=other_t)
+    destination = Destination(Path(out), None, max_shard_gib)
     a, b = (locate(str(model), [Path.cwd()]) for model in (a, b))
     if a == b:
         raise InputError(f"A and B are both {a}. Name two models.")
-    first, second = load(a), load(b)
-    check_missing(first, second, missing)
-    models = {a: Completed(first, second), b: Completed(second, first)}
-    recipe = blend_recipe(a, b, method, shares, models[a].tensors.keys() | models[a].ties.keys())
+    first, second = map(ModelLoader(), (a, b))
+    blending.check_missing(first, second, missing)
+    models = {a: blending.completed(first, second), b: blending.completed(second, first)}
+    recipe = blending.blend_recipe(a, b, method, shares, models[a].names)
     merged = MergeEngine(models.__getitem__, device=choose_device(device)).build(recipe)
     check_destination(destination, merged.files, overwrite)
     destination.format_for(merged)  # So that a dry run refuses what the writer would.

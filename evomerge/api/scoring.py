@@ -26,6 +26,8 @@ _FIRST_KEY = b'{"data": '
 
 
 class _Asked(Section):
+    """The arguments of `evaluate` that are checked as a study's are."""
+
     evaluator: EvaluatorOptions = EvaluatorOptions()
     metric: MetricName | None = None
 
@@ -56,15 +58,19 @@ def evaluate(
     `hypotheses` is a JSON Lines file to write. `on_progress` gets the utterances done, and their total.
     """
     given = {"normalizer": normalizer, "max_new_tokens": max_new_tokens, "beam_size": beam_size}
-    options, chosen = _options(evaluator, given), _Asked.parse({"metric": metric}).metric
+    study = Path(evaluator) if isinstance(evaluator, str | Path) else None
+    content = lower_keys(read_yaml(study)) if study else {"evaluator": evaluator}
+    options = _options(content, study, given)
+    chosen = _Asked.parse({"metric": metric}).metric
     normalize = open_normalizer(options.normalizer, Path.cwd() if normalizer else options.folder)
     paths = [data] if isinstance(data, str | Path) else data
     if not paths:
         raise InputError("there is nothing to score. Name at least one data set.")
     sources = {str(path): _source(path, data_options or {}) for path in paths}
-    reference = reference or _reference_of(evaluator)
+    reference = reference or (_reference_of(content, study) if study and options.command else None)
     load = ModelLoader(str(reference) if reference else None)
-    checkpoint, supplier = load(str(model)), load(str(reference or model))
+    checkpoint = load(str(model))
+    supplier = load(str(reference or model))
     decoder = open_evaluator(supplier, options, choose_device(device))
     decoder.check_language(language)
     sets = {name: SpeechSet(source, language, decoder, normalize) for name, source in sources.items()}
@@ -72,10 +78,10 @@ def evaluate(
     if hypotheses:
         lists = [Path(source.path) for source in sources.values()]
         _check_output(Path(hypotheses), [*lists, *checkpoint.files, *supplier.files], overwrite)
-    heard = Transcribed(checkpoint, decoder, sets, on_progress)
+    decoded = Transcribed(checkpoint, decoder, sets, on_progress)
     if hypotheses:
-        write_output(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in heard.rows()))
-    return heard.evaluation(chosen, max(worst, 0))
+        write_output(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in decoded.rows()))
+    return decoded.evaluation(chosen, max(worst, 0))
 
 
 def _source(written: str | Path, options: Mapping[str, Any]) -> DataSource:
@@ -83,9 +89,7 @@ def _source(written: str | Path, options: Mapping[str, Any]) -> DataSource:
     return DataSource.of(given | DataSource.of(written).model_dump(exclude_unset=True))
 
 
-def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[str, object]) -> EvaluatorOptions:
-    file = Path(evaluator) if isinstance(evaluator, str | Path) else None
-    content = lower_keys(read_yaml(file)) if file else {"evaluator": evaluator}
+def _options(content: object, file: Path | None, given: Mapping[str, object]) -> EvaluatorOptions:
     if not (isinstance(content, Mapping) and "evaluator" in content):
         raise InputError(f"{file} has no `evaluator:` section. Name a study that has one, or leave this out.")
     if file:
@@ -95,16 +99,12 @@ def _options(evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[st
     return options.seen_from(file.parent) if file else options
 
 
-def _reference_of(study: object) -> str | None:
+def _reference_of(content: Mapping[str, object], study: Path) -> str | None:
     """A command is given a model in the format of its study's reference, whatever format the model is stored in."""
-    if not isinstance(study, str | Path):
-        return None
-    content = lower_keys(read_yaml(Path(study)))
-    if lower_keys(content["evaluator"] or {}).get("command"):
-        for key in ("reference", "base_model"):
-            if content.get(key):
-                with blame(Path(study), key):
-                    return locate(str(content[key]), [Path(study).parent])
+    for key in ("reference", "base_model"):
+        if content.get(key):
+            with blame(study, key):
+                return locate(str(content[key]), [study.parent])
     return None
 
 

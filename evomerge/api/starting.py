@@ -10,7 +10,14 @@ from evomerge.config.schemas import json_schema
 from evomerge.errors import InputError, suggest
 from evomerge.ledger import Ledger
 from evomerge.recipes.recipe import Recipe
-from evomerge.study.drafting.draft import check_draft, draft_command, draft_domains, draft_models, draft_reading, spelt
+from evomerge.study.drafting.draft import (
+    as_text,
+    check_draft,
+    draft_command,
+    draft_domains,
+    draft_models,
+    draft_reading,
+)
 from evomerge.study.drafting.naming import Entries
 from evomerge.study.drafting.text import SCHEMA_NAME, study_text
 from evomerge.study.file import Study
@@ -44,17 +51,16 @@ def init(
         raise InputError(f"--out {out}: name a file that ends in .yaml, such as study.yaml.")
     if out.exists() and not overwrite:
         raise InputError(f"{out} already exists. Choose another name with --out, or replace it with --overwrite.")
+    reading = draft_reading(format, columns, audio_folder, allow_commands)
     draft = {
-        "domains": draft_domains(
-            data, language, test_share, draft_reading(format, columns, audio_folder, allow_commands)
-        ),
+        "domains": draft_domains(data, language, test_share, reading),
         **draft_models(models, base, reference),
         "command": draft_command(command),
     }
     notes = check_draft(draft)
     ledger = Ledger(out.parent)
     ledger.write_json(out.with_name(SCHEMA_NAME), schema("study"))
-    ledger.write_text(out, study_text(spelt(draft, out.parent)))
+    ledger.write_text(out, study_text(as_text(draft, out.parent)))
     for note in notes:
         logging.getLogger("evomerge").warning(note)
     return out

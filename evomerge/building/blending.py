@@ -3,14 +3,11 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
-from evomerge.checkpoints.views import View
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.views import Assembled
 from evomerge.errors import InputError, suggest
 from evomerge.recipes.recipe import Recipe
 
@@ -31,16 +28,15 @@ _CATEGORIES = {
 
 @dataclass(frozen=True)
 class BlendReport:
+    """What `blend` did: how many tensors it blended, in all and by category, and model B's share in each category."""
+
     output: Path
     dry_run: bool
     blended: int
     copied_from_a: int
     copied_from_b: int
     categories: dict[str, int]
-    """How many of the blended tensors each has."""
-
     shares: dict[str, float]
-    """Of model B, in each category."""
 
 
 def choose_shares(t: float | None, preset: str | None, **shares: float) -> dict[str, float]:
@@ -85,28 +81,13 @@ def _filters(wanted: Mapping[str, float], default: float) -> dict[str, float]:
     return {name: wanted[name] for name in sorted(wanted, key=lambda name: (-len(name), name))} | {"": default}
 
 
-class Completed(View):
-    """A model with the tensors that only another has. Being the same in both, they are copied by any merge."""
-
-    def __init__(self, model: Checkpoint, donor: Checkpoint) -> None:
-        super().__init__(model)
-        self._donor, self._borrowed = donor, set(only_in(donor, model))
-
-    @property
-    def config(self) -> Mapping[str, Any]:
-        """Borrowed layers must be counted, or a loader would leave them out."""
-        depths = {key: value for key, value in self._donor.config.items() if key.endswith(("_layers", "_layer"))}
-        return {key: depths.get(key, value) if self._borrowed else value for key, value in self._origin.config.items()}
-
-    @cached_property
-    def tensors(self) -> Mapping[str, TensorInfo]:
-        return {**self._origin.tensors, **{name: self._donor.tensors[name] for name in sorted(self._borrowed)}}
-
-    def read(self, name: str) -> Tensor:
-        return (self._donor if name in self._borrowed else self._origin).read(name)
-
-    def identity(self, name: str) -> str:
-        return (self._donor if name in self._borrowed else self._origin).identity(name)
+def completed(model: Checkpoint, donor: Checkpoint) -> Checkpoint:
+    """With the tensors that only the donor has. Being the same in both, they are copied by any merge."""
+    borrowed = {name: (donor, name) for name in only_in(donor, model)}
+    # Borrowed layers must be counted, or a loader would leave them out.
+    depths = {key: value for key, value in donor.config.items() if borrowed and key.endswith(("_layers", "_layer"))}
+    config = {key: depths.get(key, value) for key, value in model.config.items()}
+    return Assembled(model, {name: (model, name) for name in model.names} | borrowed, config)
 
 
 def only_in(holder: Checkpoint, other: Checkpoint) -> list[str]:

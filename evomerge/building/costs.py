@@ -17,12 +17,12 @@ _WORKING_COPIES = 2, 8
 
 @dataclass(frozen=True)
 class Estimate:
+    """A range for the time or the size of something, in `seconds` or `bytes`, and what it is based on."""
+
     what: str
     low: float
     high: float
     unit: str
-    """`seconds` or `bytes`."""
-
     basis: str
 
 
@@ -31,7 +31,8 @@ def merge_costs(merged: MergedCheckpoint) -> tuple[list[Estimate], str | None]:
     alike = defaultdict(list)
     for name, info in merged.tensors.items():
         alike[info, re.sub(r"\.\d+\.", ".", name)].append(name)
-    sample, seconds = Inspected(merged), 0.0
+    sample = Inspected(merged)
+    seconds = 0.0
     for names in alike.values():
         # The first counts once, since it may pay for hashing, compiling or a pass over the whole model.
         for name, count in zip(names[:2], (1, len(names) - 1), strict=False):
@@ -40,7 +41,8 @@ def merge_costs(merged: MergedCheckpoint) -> tuple[list[Estimate], str | None]:
             seconds += count * (time.perf_counter() - started)
     size = sum(info.nbytes for info in merged.tensors.values())
     slow, fast = (size / pace for pace in _DISK_BYTES_PER_SECOND)
-    largest, (few, many) = 4 * max(math.prod(info.shape) for info in merged.tensors.values()), _WORKING_COPIES
+    largest = 4 * max(math.prod(info.shape) for info in merged.tensors.values())
+    few, many = _WORKING_COPIES
     memory = [_LIBRARY_BYTES + largest * copies for copies in (few, many + 2 * len(merged.inputs))]
     estimates = [
         Estimate("time to merge", seconds / 2 + fast, seconds * 2 + slow, "seconds", "a sample of tensors, timed here"),

@@ -1,13 +1,12 @@
 """How the parents' task vectors relate: their sizes, directions and signs, summed one tensor at a time."""
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 from statistics import median
 
 import torch
-from torch import Tensor
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import Reheaded, has_head, is_headless, same_rows
@@ -21,10 +20,10 @@ _TWINS = 0.9999
 
 @dataclass(frozen=True)
 class TaskVector:
+    """How far one parent lies from the base. `relative_norm` is a share of the base's norm, unless that is zero."""
+
     norm: float
     relative_norm: float | None
-    """As a share of the base's norm. None if that is zero."""
-
     module_norms: dict[str, float]
     changed_tensors: int
     base_cosine: float | None
@@ -36,6 +35,8 @@ class TaskVector:
 
 @dataclass(frozen=True)
 class Pair:
+    """How the task vectors of two parents agree."""
+
     models: tuple[str, str]
     cosine: float | None
     sign_conflicts: float | None
@@ -44,10 +45,10 @@ class Pair:
 
 @dataclass(frozen=True)
 class Diagnostics:
+    """The parents' task vectors, over the `tensors` weights that all the models have in one shape."""
+
     base: str
     tensors: int
-    """How many were compared: the weights that all the models have in one shape."""
-
     task_vectors: dict[str, TaskVector]
     pairs: list[Pair]
 
@@ -58,16 +59,15 @@ class Diagnostics:
         return found + [f"{a} and {b} changed {self.base} in the same direction. Is one a copy?" for a, b in twins]
 
 
-class _Sums:
-    """Inner products over some tensors. Rows and columns stand for the parents."""
+class _Products:
+    """The inner products of one tensor's task vectors. Rows and columns stand for the parents."""
 
-    def __init__(self, count: int) -> None:
-        self.gram, self.signs, self.overlap = torch.zeros(3, count, count, dtype=torch.float64)
-        self.with_base = torch.zeros(count, dtype=torch.float64)
+    def __init__(self, name: str, base: Checkpoint, parents: Sequence[Checkpoint]) -> None:
+        self.gram, self.signs, self.overlap = torch.zeros(3, len(parents), len(parents), dtype=torch.float64)
+        self.with_base = torch.zeros(len(parents), dtype=torch.float64)
         self.base = 0.0
-
-    def add(self, base: Tensor, models: Sequence[Tensor]) -> None:
-        for origin, *parts in zip(*(tensor.reshape(-1).split(_CHUNK) for tensor in (base, *models)), strict=True):
+        models = [base, *parents]
+        for origin, *parts in zip(*(model.read(name).reshape(-1).split(_CHUNK) for model in models), strict=True):
             origin = origin.double()
             deltas = torch.stack([part.double() for part in parts]).sub_(origin)
             self.base += float(origin @ origin)
@@ -77,60 +77,62 @@ class _Sums:
                 self.with_base += deltas @ origin
                 self.signs += signs @ signs.T
                 self.overlap += signs.abs_() @ signs.T
+        self.squares: list[float] = self.gram.diagonal().tolist()
+        for model, square in zip(models, [self.base, *self.squares], strict=True):
+            if not math.isfinite(square):
+                raise InputError(f"{model.label}: {name} holds NaN or infinity. Use a checkpoint that is not broken.")
+        self.module = module_of(name, base.family)
+        self.is_matrix = sum(size > 1 for size in base.info(name).shape) > 1
+
+    def base_cosine(self, i: int) -> float:
+        with_base = float(self.with_base[i])
+        lengths = self.base * (self.base + 2 * with_base + self.squares[i])
+        return (self.base + with_base) / math.sqrt(max(lengths, 1e-300))
 
 
 def diagnose(
     base_name: str, base: Checkpoint, parents: Mapping[str, Checkpoint], listener: Callable[[int, int], None] | None
 ) -> Diagnostics:
     """Raises InputError for NaN or infinity. `listener` gets the tensors done, and their total."""
-    models, labels = list(parents.values()), list(parents)
+    models = list(parents.values())
     owners = list(filter(has_head, models))
     other_heads = bool(owners) and (is_headless(base) or not all(same_rows(owner, base) for owner in owners))
     if owners and is_headless(base):
         base = Reheaded(base, owners[0], owners[0])  # For the names of its tensors.
     names = [name for name in base.tensors if name not in base.ties and _is_shared_weight(name, base, models)]
     names = [name for name in names if not (other_heads and matches(base.family.ctc_head, name))]
-    total, changed = _Sums(len(models)), torch.zeros(len(models))
-    squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(models), dtype=torch.float64))
-    cosines: dict[str, list[list[float]]] = defaultdict(list)
-    for done, name in enumerate(names, 1):
-        sums = _Sums(len(models))
-        sums.add(base.read(name), [model.read(name) for model in models])
-        own = sums.gram.diagonal()
-        for model, square in zip([base, *models], [torch.tensor(sums.base, dtype=own.dtype), *own], strict=True):
-            if not square.isfinite():
-                raise InputError(f"{model.label}: {name} holds NaN or infinity. Use a checkpoint that is not broken.")
-        for key, value in vars(sums).items():
-            vars(total)[key] += value
-        module = module_of(name, base.family)
-        squares[module] += own
-        changed += own > 0
-        if sums.base and sum(size > 1 for size in base.info(name).shape) > 1:
-            lengths = (sums.base * (sums.base + 2 * sums.with_base + own)).clamp_min(1e-300).sqrt()
-            cosines[module].append(((sums.base + sums.with_base) / lengths).tolist())
+    tensors = []
+    for name in names:
+        tensors.append(_Products(name, base, models))
         if listener:
-            listener(done, len(names))
+            listener(len(tensors), len(names))
+    vectors = {label: _task_vector(tensors, i) for i, label in enumerate(parents)}
+    pairs = [_pair(tensors, i, j, (a, b)) for (i, a), (j, b) in combinations(enumerate(parents), 2)]
+    return Diagnostics(base_name, len(names), vectors, pairs)
 
-    norms = total.gram.diagonal().sqrt().tolist()
 
-    def vector(i: int) -> TaskVector:
-        kinship = {module: [row[i] for row in rows] for module, rows in sorted(cosines.items())}
-        return TaskVector(
-            norm=norms[i],
-            relative_norm=_ratio(norms[i], total.base**0.5),
-            module_norms={module: float(own[i].sqrt()) for module, own in sorted(squares.items())},
-            changed_tensors=int(changed[i]),
-            base_cosine=median(value for values in kinship.values() for value in values) if kinship else None,
-            foreign_modules=[module for module, values in kinship.items() if median(values) < KINSHIP],
-        )
+def _task_vector(tensors: Sequence[_Products], i: int) -> TaskVector:
+    modules = {name: [one for one in tensors if one.module == name] for name in sorted({one.module for one in tensors})}
+    cosines = {name: [one.base_cosine(i) for one in own if one.base and one.is_matrix] for name, own in modules.items()}
+    return TaskVector(
+        norm=_norm(tensors, i),
+        relative_norm=_ratio(_norm(tensors, i), math.sqrt(sum(one.base for one in tensors))),
+        module_norms={name: _norm(own, i) for name, own in modules.items()},
+        changed_tensors=sum(one.squares[i] > 0 for one in tensors),
+        base_cosine=median(chain(*cosines.values())) if any(cosines.values()) else None,
+        foreign_modules=[name for name, own in cosines.items() if own and median(own) < KINSHIP],
+    )
 
-    def pair(i: int, j: int) -> Pair:
-        both = float(total.overlap[i, j])
-        cosine = _ratio(float(total.gram[i, j]), norms[i] * norms[j])
-        return Pair((labels[i], labels[j]), cosine, _ratio((both - float(total.signs[i, j])) / 2, both))
 
-    vectors = {label: vector(i) for i, label in enumerate(labels)}
-    return Diagnostics(base_name, len(names), vectors, [pair(*ij) for ij in combinations(range(len(labels)), 2)])
+def _pair(tensors: Sequence[_Products], i: int, j: int, labels: tuple[str, str]) -> Pair:
+    product = sum(float(one.gram[i, j]) for one in tensors)
+    both_changed = sum(float(one.overlap[i, j]) for one in tensors)
+    opposed = (both_changed - sum(float(one.signs[i, j]) for one in tensors)) / 2
+    return Pair(labels, _ratio(product, _norm(tensors, i) * _norm(tensors, j)), _ratio(opposed, both_changed))
+
+
+def _norm(tensors: Sequence[_Products], i: int) -> float:
+    return math.sqrt(sum(one.squares[i] for one in tensors))
 
 
 def _is_shared_weight(name: str, base: Checkpoint, models: Sequence[Checkpoint]) -> bool:

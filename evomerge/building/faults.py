@@ -17,12 +17,12 @@ def faults(recipe: Recipe, merged: MergedCheckpoint, load: _Load) -> list[str]:
     """Each says what is wrong, and then the remedy."""
     recipe = with_base_listed(recipe, load)
     blocks = list(recipe.blocks().values())
-    found = [*_idle_filters(blocks, merged, load), *_empty_selections(blocks)]
-    found += [*_blended_strangers(blocks, merged, load)] or _stitched_strangers(recipe, blocks, merged, load)
+    found = [*_unused_filters(blocks, merged, load), *_empty_selections(blocks)]
+    found += [*_unrelated_in_blends(blocks, merged, load)] or _unrelated_in_sequence(recipe, blocks, merged, load)
     return list(dict.fromkeys(found))
 
 
-def _idle_filters(blocks: list[Block], merged: Checkpoint, load: _Load) -> Iterator[str]:
+def _unused_filters(blocks: list[Block], merged: Checkpoint, load: _Load) -> Iterator[str]:
     """A filter may stand above several modules, so one that matches in any of them is of use."""
     reach: dict[str, set[str]] = {}
     for block in blocks:
@@ -46,7 +46,7 @@ def _empty_selections(blocks: list[Block]) -> Iterator[str]:
             )
 
 
-def _blended_strangers(blocks: list[Block], merged: Checkpoint, load: _Load) -> Iterator[str]:
+def _unrelated_in_blends(blocks: list[Block], merged: Checkpoint, load: _Load) -> Iterator[str]:
     """Models that are blended must be related in each module in which they are."""
     listed = {block.module for block in blocks}
     places = layout_of(merged.names, merged.family).places
@@ -58,7 +58,7 @@ def _blended_strangers(blocks: list[Block], merged: Checkpoint, load: _Load) -> 
         yield from descent_faults(first.label, first, {model.label: model for model in others}, modules)
 
 
-def _stitched_strangers(recipe: Recipe, blocks: list[Block], merged: MergedCheckpoint, load: _Load) -> list[str]:
+def _unrelated_in_sequence(recipe: Recipe, blocks: list[Block], merged: MergedCheckpoint, load: _Load) -> list[str]:
     """Models whose parts follow each other must have some module in common."""
     is_reference_used = any(len(info.shape) > 1 and not merged.is_merged(name) for name, info in merged.tensors.items())
     names = [*[recipe.reference_model()] * is_reference_used, *(block.sources[0] for block in blocks)]

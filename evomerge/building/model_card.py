@@ -19,9 +19,9 @@ _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.*)?")
 
 @dataclass(frozen=True)
 class Scores:
-    paragraphs: Sequence[str]
-    """In Markdown."""
+    """What a search adds to a model card: paragraphs in Markdown, and results for the front matter."""
 
+    paragraphs: Sequence[str]
     on_test: Sequence[EvalResult] = ()
     languages: Sequence[str] = ()
 
@@ -62,12 +62,14 @@ def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = 
 def literal(text: str) -> str:
     """A code span, in which nothing is markup, a link or a formula."""
     text = printable(" ".join(text.split()))
-    fence, gap = _fence(text, 1), " " * ("`" in text or not text)
+    fence = _fence(text, 1)
+    gap = " " * ("`" in text or not text)
     return f"{fence}{gap}{text}{gap}{fence}"
 
 
 def yaml_block(content: object) -> str:
-    fence = _fence(text := format_yaml(content), 3)
+    text = format_yaml(content)
+    fence = _fence(text, 3)
     return f"{fence}yaml\n{text}{fence}"
 
 

@@ -14,6 +14,7 @@ from evomerge.checkpoints.private import last_name, public_name
 from evomerge.config.documents import Keys
 from evomerge.files import hash_file
 from evomerge.recipes.recipe import Recipe
+from evomerge.recipes.references import calibrated_entries, model_names
 from evomerge.recipes.tokenizer import KEYWORDS
 from evomerge.speech.source import DataSource
 
@@ -23,16 +24,13 @@ _LIBRARIES = ("evomerge", "torch", "numpy", "numba", "safetensors", "gguf", "tra
 
 def named_models(recipe: Recipe) -> list[str]:
     """Every model that a recipe names, the reference model first."""
-    names = {recipe.reference_model(): ""}
-    recipe.renamed(lambda name, _: names.setdefault(name, "") or name)
-    return list(names)
+    return list(dict.fromkeys([recipe.reference_model(), *model_names(recipe.content())]))
 
 
 def with_pins(recipe: Recipe, pinned: Recipe) -> Recipe:
     """The recipe with the hashes of `pinned`, but not its paths, which may be those of temporary files."""
-    pins: dict[Keys, Calibration] = {}
-    pinned.recalibrated(lambda _, calibration, keys: pins.setdefault(keys, calibration))
-    recipe = recipe.recalibrated(lambda _, given, keys: given.model_copy(update={"sha256": pins[keys].sha256}))
+    pins = {keys: entry["calibration"].get("sha256") for entry, keys in calibrated_entries(pinned.content())}
+    recipe = recipe.recalibrated(lambda _, given, keys: given.model_copy(update={"sha256": pins[keys]}))
     if recipe.refit and pinned.refit:
         return recipe.with_refit(recipe.refit.model_copy(update={"sha256": pinned.refit.sha256}))
     return recipe

@@ -25,7 +25,7 @@ _FORCED = "its recipe or its parents have faults, which `evomerge check` names."
 
 
 class _ReadTwice(View):
-    """Keeps each tensor from its first reading to its second, so that none is merged again for the audition."""
+    """Keeps each tensor from its first reading to its second, so that none is merged again for the smoke test."""
 
     def __init__(self, inner: Checkpoint) -> None:
         super().__init__(inner)
@@ -52,7 +52,7 @@ def publish(
     parents: Mapping[str, Checkpoint],
     out: Path | Destination,
     *,
-    audition: SmokeTest | None = None,
+    smoke_test: SmokeTest | None = None,
     strict: bool = False,
     forced: bool = False,
     metadata: Mapping[str, str] | None = None,
@@ -66,21 +66,22 @@ def publish(
     """
     out = out if isinstance(out, Destination) else Destination(out)
     inspected = Inspected(merged)
-    model = _ReadTwice(inspected) if audition else inspected
+    model = _ReadTwice(inspected) if smoke_test else inspected
     failures = [_FORCED] if forced else []
 
     def note(failure: str | None) -> None:
         if failure and strict:
             raise InputError(f"validation failed, so nothing was written: {failure} {_ANYWAY}")
-        failures.extend([failure] if failure else [])
+        if failure:
+            failures.append(failure)
 
     with provenance(recipe, parents, merged.device) as origin:
 
         def record() -> dict[str, Any]:
             note(inspected.failure())
             tiers = {**inspected.report(), "transcription": None}
-            if audition:
-                tiers["transcription"], failure = audition.judge(model, list(parents.values()))
+            if smoke_test:
+                tiers["transcription"], failure = smoke_test.run(model, list(parents.values()))
                 note(failure)
             notes = {"metadata": dict(metadata)} if metadata else {}
             return {**origin(), **notes, "validation": {"passed": not failures, "failures": failures, **tiers}}

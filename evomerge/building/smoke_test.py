@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from evomerge.speech.audio import read_audio
 from evomerge.speech.formats import read_data
 from evomerge.speech.source import DataSource
 
+_log = logging.getLogger("evomerge")
 _CLIPS = 6
 _RUNAWAY = 3, 20
 """A transcript has run away beyond so many times the reference's characters, and so many more."""
@@ -32,8 +33,8 @@ _FAR_WORSE = 1.5, 0.15
 
 
 @dataclass(frozen=True)
-class Hearing:
-    """It is stored beside the weights, which may be published, so it has no paths or transcripts."""
+class _Result:
+    """How one model did on the clips. It is stored beside the weights, so it has no paths or transcripts."""
 
     model: str
     cer: float
@@ -44,6 +45,8 @@ class Hearing:
 
 
 class SmokeTest:
+    """Transcribes a few clips with a merge, and compares it with its parents."""
+
     def __init__(self, model: Checkpoint, source: DataSource, language: str | None, device: str) -> None:
         """Reads the clips, so that bad data is found before the merge. `model` has the merge's config and tokenizer."""
         self._device = device
@@ -58,39 +61,13 @@ class SmokeTest:
         for utterance in self._utterances:
             read_audio(utterance, self._evaluator.sample_rate)
 
-    def judge(self, merge: Checkpoint, parents: Sequence[Checkpoint]) -> tuple[dict[str, Any], str | None]:
-        """The report, and the failure if any. Parents are heard in turn, until one is not far better than the merge."""
-        ours, clips = self._hear(merge, self._evaluator), len(self._utterances)
-        theirs: list[Hearing] = []
-        able = [one for one in parents if not is_headless(one)]
-        if 2 * ours.empty > clips:
-            failure: str | None = f"the merge's transcript is empty for {ours.empty} of {clips} clips."
-        elif 2 * ours.runaway > clips:
-            failure = f"the merge's transcript runs away for {ours.runaway} of {clips} clips."
-            theirs = [self._hear(parent, self._evaluator_for(parent, merge)) for parent in able]
-            if len(theirs) > 1 and all(2 * hearing.runaway > clips for hearing in theirs):
-                logging.getLogger("evomerge").warning(
-                    f"WARNING: {failure} So does every parent's, so these clips cannot judge the merge."
-                )
-                failure = None
-        else:
-            failure = None
-            for parent in able:
-                theirs.append(self._hear(parent, self._evaluator_for(parent, merge)))
-                if ours.cer <= _FAR_WORSE[0] * theirs[-1].cer + _FAR_WORSE[1]:
-                    break
-            else:
-                if theirs:
-                    failure = (
-                        f"the merge gets {ours.cer:.0%} of the characters of {clips} clips wrong, and its worst "
-                        f"parent {max(hearing.cer for hearing in theirs):.0%}."
-                    )
-        report = {
-            "passed": not failure,
-            "clips": clips,
-            "merge": vars(ours),
-            "parents": [vars(hearing) for hearing in theirs],
-        }
+    def run(self, merge: Checkpoint, parents: Sequence[Checkpoint]) -> tuple[dict[str, Any], str | None]:
+        """The report, and the failure if any."""
+        ours = self._score(merge, self._evaluator)
+        scored = (self._score(one, self._evaluator_for(one, merge)) for one in parents if not is_headless(one))
+        theirs, failure = _compare(ours, scored, len(self._utterances))
+        report = {"passed": not failure, "clips": len(self._utterances), "merge": vars(ours)}
+        report["parents"] = [vars(one) for one in theirs]
         return report, failure and f"{failure} Check the recipe, and that --language is that of the clips."
 
     def _evaluator_for(self, parent: Checkpoint, merge: Checkpoint) -> Evaluator:
@@ -101,7 +78,7 @@ class SmokeTest:
             return open_evaluator(parent, EvaluatorOptions(), self._device)
         return self._evaluator
 
-    def _hear(self, model: Checkpoint, evaluator: Evaluator) -> Hearing:
+    def _score(self, model: Checkpoint, evaluator: Evaluator) -> _Result:
         evaluator.load(model)
         prepared = [
             prepare(evaluator, read_audio(one, evaluator.sample_rate), one.language) for one in self._utterances
@@ -110,7 +87,7 @@ class SmokeTest:
         pairs = zip(self._utterances, texts, strict=True)
         edits = [score(one.text, text, (), plain, one.language).characters for one, text in pairs]
         lengths = [len(plain(text)) for text in texts]
-        return Hearing(
+        return _Result(
             public_name(model.label),
             cer=sum(min(one.errors, one.length) for one in edits) / sum(one.length for one in edits),
             empty=lengths.count(0),
@@ -118,17 +95,35 @@ class SmokeTest:
         )
 
 
+def _compare(ours: _Result, parents: Iterator[_Result], clips: int) -> tuple[list[_Result], str | None]:
+    """Takes as few parents as will do, since each costs a decoding. Returns those, and the failure if any."""
+    if 2 * ours.empty > clips:
+        return [], f"the merge's transcript is empty for {ours.empty} of {clips} clips."
+    if 2 * ours.runaway > clips:
+        failure = f"the merge's transcript runs away for {ours.runaway} of {clips} clips."
+        theirs = list(parents)
+        if len(theirs) < 2 or any(2 * one.runaway <= clips for one in theirs):
+            return theirs, failure
+        _log.warning(f"WARNING: {failure} So does every parent's, so these clips cannot judge the merge.")
+        return theirs, None
+    theirs = []
+    for parent in parents:
+        theirs.append(parent)
+        if ours.cer <= _FAR_WORSE[0] * parent.cer + _FAR_WORSE[1]:
+            return theirs, None
+    if not theirs:
+        return [], None
+    errors = f"{ours.cer:.0%} of the characters of {clips} clips"
+    return theirs, f"the merge gets {errors} wrong, and its worst parent {max(one.cer for one in theirs):.0%}."
+
+
 def _shapes(model: Checkpoint) -> dict[str, tuple[int, ...]]:
     return {name: model.info(name).shape for name in (*model.tensors, *model.ties)}
 
 
-def _has_new_companions(model: Checkpoint) -> bool:
-    return any(isinstance(content, bytes) for content in model.companions().values())
-
-
 def _evaluator_as_written(model: Checkpoint, device: str) -> Evaluator:
     """An evaluator reads the tokenizer from a folder, and that of aligned vocabularies lies in none yet."""
-    if not _has_new_companions(model):
+    if not any(isinstance(content, bytes) for content in model.companions().values()):
         return open_evaluator(model, EvaluatorOptions(), device)
     with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
         written = View(model)

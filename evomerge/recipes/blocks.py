@@ -17,7 +17,7 @@ BlockKey = str | None | tuple[str | None, int]
 """A module, or a module and the number of one of its slices."""
 
 # mergekit and wmerge ignore a parameter that the method lacks, and published recipes often carry these.
-_HABITUAL = ("weight", "density", "normalize", "rescale", "lambda", "int8_mask")
+_CUSTOMARY = ("weight", "density", "normalize", "rescale", "lambda", "int8_mask")
 _LENIENT_METHODS = (
     *("linear", "slerp", "nuslerp", "multislerp", "karcher", "model_stock", "task_arithmetic", "ties", "dare_linear"),
     *("dare_ties", "breadcrumbs", "breadcrumbs_ties", "della", "della_linear", "sce", "nearswap", "arcee_fusion"),
@@ -40,7 +40,7 @@ class Level:
         for name in self.parameters:
             keys = (*self.keys, "parameters", name)
             if name not in known:
-                if name in _HABITUAL and any(strategy.name in _LENIENT_METHODS for strategy in strategies):
+                if name in _CUSTOMARY and any(strategy.name in _LENIENT_METHODS for strategy in strategies):
                     continue
                 methods = " or ".join(dict.fromkeys(strategy.name for strategy in strategies))
                 raise Mistake(f"not a parameter of {methods}. {suggest(name, known)}", *keys)
@@ -50,6 +50,8 @@ class Level:
 
 @dataclass(frozen=True)
 class Block:
+    """One method applied to one list of models, in the whole model, a module or a slice."""
+
     strategy: MergeStrategy
     base: str | None
     """Set only for methods that work on task vectors."""
@@ -103,19 +105,11 @@ def make_block(
     format: int,
 ) -> Block:
     """`inner` are the levels between the models' entries and the top: a slice's, if it is one, and then a module's."""
-    keys, shared = inner[0].keys, [*inner, top]
+    keys = inner[0].keys
+    shared = [*inner, top]
     for level in inner:
         level.check_names([strategy])
-    models: dict[str, Level] = {}
-    for reference, level in entries:
-        level.check_names([strategy], of_model=True)
-        if level.calibration and not strategy.calibrated:
-            raise Mistake(
-                f"{strategy.name} uses no calibration. Remove it, or use regmean.", *level.keys, "calibration"
-            )
-        if models.setdefault(reference, level) is not level:
-            raise Mistake(f"{reference} is listed twice. Remove one entry.", *level.keys)
-
+    models = _checked_entries(strategy, entries)
     layers = {reference: level.layers for reference, level in entries if level.layers}
     listing = "sources" if layers else "models"
     has_origin = strategy.base_role == "origin" or (strategy.base_role == "optional" and base is not None)
@@ -156,8 +150,22 @@ def make_block(
     )
 
 
+def _checked_entries(strategy: MergeStrategy, entries: Sequence[tuple[str, Level]]) -> dict[str, Level]:
+    models: dict[str, Level] = {}
+    for reference, level in entries:
+        level.check_names([strategy], of_model=True)
+        if level.calibration and not strategy.calibrated:
+            raise Mistake(
+                f"{strategy.name} uses no calibration. Remove it, or use regmean.", *level.keys, "calibration"
+            )
+        if models.setdefault(reference, level) is not level:
+            raise Mistake(f"{reference} is listed twice. Remove one entry.", *level.keys)
+    return models
+
+
 def _rules(parameter: Parameter, levels: Sequence[Level]) -> list[Rule]:
-    name, rules = parameter.name, []
+    name = parameter.name
+    rules = []
     for level in levels:
         if name in level.parameters:
             rules += parse_rules(level.parameters[name], parameter, (*level.keys, "parameters", name))

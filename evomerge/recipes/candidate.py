@@ -7,7 +7,8 @@ from evomerge.recipes.recipe import Recipe
 
 @dataclass(frozen=True)
 class Candidate:
+    """A recipe to be scored, with the fingerprint of its weights. Recipes that build one model share their scores."""
+
     label: str
     recipe: Recipe
     fingerprint: str
-    """Of its weights. Recipes that are spelt differently but build the same model share their scores."""

@@ -16,24 +16,19 @@ from evomerge.recipes.schema import method_meanings, parameters_schema
 from evomerge.strategies.registry import all_strategies
 
 _Dtype = Literal["float16", "bfloat16", "float32", "float64"]
-
-
 DtypeName = Annotated[
     _Dtype,
     BeforeValidator(lambda name: str(name).lower().removeprefix("torch.")),
     Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
 ]
-
-
 MethodName = Annotated[str, Described(lambda: choice(method_meanings()))]
-
 
 WHOLE_MODEL = "default"
 """The module that holds whatever no other does. It is mergekit's name for the one module of a model."""
 
 
 def check_module_name(name: str, *keys: str | int) -> None:
-    if name not in module_names():
+    if name != WHOLE_MODEL and name not in module_names():
         raise Mistake(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
 
 
@@ -45,12 +40,12 @@ def _lower_parameters(written: object) -> object:
 
 
 Parameters = Annotated[dict[str, Any], BeforeValidator(_lower_parameters), Described(parameters_schema)]
-
-
 ModuleName = Annotated[str, Described(lambda: {"type": "string", **choice([*module_names(), WHOLE_MODEL])})]
 
 
 class ModelEntry(Section):
+    """A model in a recipe's list, with its own parameters."""
+
     model: Reference
     """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
 
@@ -62,16 +57,16 @@ class ModelEntry(Section):
 
 
 class _WrittenModel(ModelEntry, Lora):
-    pass
+    """For the schema: a model's entry that may name an adapter as `lora`."""
 
 
 _Model = Annotated[ModelEntry, BeforeValidator(as_entry, json_schema_input_type=str | _WrittenModel)]
-
-
 Models = Annotated[list[_Model], Field(min_length=1)]
 
 
 class SourceEntry(Section):
+    """A range of one model's layers in a slice."""
+
     model: Reference
     """A folder, a file of weights, a hub id, a registered name, or BASE+ADAPTER."""
 
@@ -95,13 +90,15 @@ class SourceEntry(Section):
 
 
 class _WrittenSource(SourceEntry, Lora):
-    pass
+    """For the schema: a source that may name an adapter as `lora`."""
 
 
 _Source = Annotated[SourceEntry, BeforeValidator(as_entry, json_schema_input_type=_WrittenSource)]
 
 
 class SliceEntry(Section):
+    """A run of the output's layers, merged from its sources."""
+
     sources: Annotated[list[_Source], Field(min_length=1)]
     """The layers that are merged into this slice."""
 
@@ -125,6 +122,8 @@ Slices = Annotated[list[SliceEntry], Field(min_length=1), AfterValidator(_check_
 
 
 class ModuleEntry(Section):
+    """The merge of one part of the model, such as its encoder."""
+
     merge_method: MethodName | None = None
     """In place of the recipe's."""
 

@@ -119,12 +119,17 @@ class Recipe(Section):
             raise Mistake("`tokenizer` says this already. Remove one of the two.", "tokenizer_source")
         if self.merge_method:
             find_strategy(self.merge_method, ("merge_method",))
-        blocks = self.blocks().values()
-        if self.refit or any(any(block.calibrations) for block in blocks):
+        if self.is_fitted:
             # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.
-            for key in (key for key in self.reshaping if self.refit or key != "tokenizer_source"):
-                raise Mistake(f"calibration and `refit` need models of one shape, so they cannot go with `{key}`.")
+            keys = [key for key in self.reshaping if self.refit or key != "tokenizer_source"]
+            if keys:
+                raise Mistake(f"calibration and `refit` need models of one shape, so they cannot go with `{keys[0]}`.")
         return self
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it has calibration or a refit. Making the blocks checks them too."""
+        return any(any(block.calibrations) for block in self.blocks().values()) or self.refit is not None
 
     @property
     def vocabulary(self) -> Tokenizer | None:
@@ -143,18 +148,7 @@ class Recipe(Section):
 
     def blocks(self) -> dict[BlockKey, Block]:
         """What to do in each module, or in each of its slices. The module None is the whole model."""
-        parts: dict[str | None, tuple[Keys, ModuleEntry]] = {}
-        if not self.modules:
-            parts[None] = (), ModuleEntry(models=self.models, slices=self.slices)
-        for name, module in (self.modules or {}).items():
-            if name != WHOLE_MODEL:
-                check_module_name(name, "modules", name)
-            if module.slices and name not in (WHOLE_MODEL, "encoder", "decoder"):
-                raise Mistake(
-                    "slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices"
-                )
-            parts[None if name == WHOLE_MODEL else name] = ("modules", name), module
-
+        parts = self._parts()
         strategies = {}
         for part, (keys, module) in parts.items():
             if not (method := module.merge_method or self.merge_method):
@@ -165,7 +159,8 @@ class Recipe(Section):
 
         blocks: dict[BlockKey, Block] = {}
         for part, (keys, module) in parts.items():
-            base, level = module.base_model or self.base_model, Level(keys, module.parameters)
+            base = module.base_model or self.base_model
+            level = Level(keys, module.parameters)
             if module.models:
                 entries = [
                     (entry.model, Level((*keys, "models", index), entry.parameters, entry.calibration))
@@ -179,6 +174,18 @@ class Recipe(Section):
                     strategies[part], part, piece.base_model or base, entries, [own, level], top, self.format
                 )
         return blocks
+
+    def _parts(self) -> dict[str | None, tuple[Keys, ModuleEntry]]:
+        """The keys and the entry of each module."""
+        if not self.modules:
+            return {None: ((), ModuleEntry(models=self.models, slices=self.slices))}
+        for name, module in self.modules.items():
+            check_module_name(name, "modules", name)
+            if module.slices and name not in (WHOLE_MODEL, "encoder", "decoder"):
+                raise Mistake(
+                    "slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices"
+                )
+        return {None if name == WHOLE_MODEL else name: (("modules", name), one) for name, one in self.modules.items()}
 
     def _sources(self, piece: SliceEntry, keys: Keys) -> list[tuple[str, Level]]:
         if not self.match_layers and len({len(source.layers) for source in piece.sources}) > 1:

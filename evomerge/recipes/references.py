@@ -9,6 +9,10 @@ from evomerge.recipes.tokenizer import KEYWORDS
 Content = dict[str, Any]
 
 
+def model_names(content: Content) -> list[str]:
+    return [*(holder[key] for holder, key, _ in _model_references(content)), *content.get("pins", {}).get("models", ())]
+
+
 def rename_models(content: Content, rename: Callable[[str, Keys], str]) -> None:
     for holder, key, keys in _model_references(content):
         holder[key] = rename(holder[key], keys)

@@ -14,12 +14,10 @@ _SHARES = ("density", "gamma", "select_topk")
 
 @dataclass(frozen=True)
 class Rule:
+    """A parameter's values for tensors whose names hold `filter`, spread evenly from the first layer to the last."""
+
     filter: str
-    """It applies to tensors whose name holds this text."""
-
     knots: tuple[Value, ...]
-    """Spread evenly from the first layer to the last."""
-
     is_share: bool = False
     """Of a tensor's entries. It is floored to a count, so even its last bit must be as in mergekit."""
 

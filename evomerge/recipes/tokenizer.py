@@ -13,6 +13,8 @@ KEYWORDS = ("union", "base")
 
 
 class RowSource(Section):
+    """Where the embedding of a token comes from."""
+
     kind: Literal["model_token", "zero"] | None = None
     """The row of another token of a model, or zeros."""
 
@@ -38,10 +40,13 @@ def _as_source(written: Any) -> Any:
     return {"model": written} if is_model else written
 
 
+_Source = Annotated[RowSource, BeforeValidator(_as_source, json_schema_input_type=Reference | RowSource)]
+
+
 class TokenEntry(Section):
-    source: Annotated[RowSource, BeforeValidator(_as_source, json_schema_input_type=Reference | RowSource)] | None = (
-        None
-    )
+    """What a recipe says of one token."""
+
+    source: _Source | None = None
     """Supplies the row to the models that lack the token."""
 
     force: bool = False
@@ -58,6 +63,8 @@ _Token = Annotated[TokenEntry, BeforeValidator(lambda entry: entry or {}, json_s
 
 
 class Tokenizer(Section):
+    """The vocabulary of a merge whose models have different ones."""
+
     source: Reference = "union"
     """Whose vocabulary the output has: union, base or a model."""
 

@@ -45,6 +45,8 @@ Names = Annotated[
 
 
 class Domain(Section):
+    """One kind of speech: its dev and test sets, and how its error rate counts."""
+
     never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "data", "train", "max_regression")
 
     dev: SourceEntry | None = None
@@ -98,6 +100,8 @@ class Domain(Section):
 
 
 class Group(Section):
+    """Several domains that are reported, guarded or traded off together."""
+
     never_blank: ClassVar[tuple[str, ...]] = ("max_regression",)
 
     domains: Names
@@ -109,12 +113,12 @@ class Group(Section):
 
 @dataclass(frozen=True)
 class SetReport:
+    """What `check` reports of one dev or test set. Its `hours` are those of the readable clips."""
+
     domain: str
     split: Split
     utterances: int
     hours: float
-    """Of the readable clips."""
-
     speakers: int | None
     unreadable: list[str]
     clips_in_dev: int | None
@@ -125,7 +129,7 @@ class SetReport:
 
 
 class BadData(InputError):
-    """What a thorough reading raises, with all that it found."""
+    """An error in a study's data, with the report on all its sets."""
 
     def __init__(self, message: str, sets: list[SetReport]) -> None:
         super().__init__(message)
@@ -178,7 +182,8 @@ def open_data(
     with with_survey(data, thorough):
         _check_data(domains, file, data)
     sets = {f"{name} {split}": one for split in SPLITS for name, one in data[split].items()}
-    if large := [name for name, one in sets.items() if len(one.clips.sounds) < len(one)]:
+    large = [name for name, one in sets.items() if len(one.clips.sounds) < len(one)]
+    if large:
         logging.getLogger("evomerge").warning(
             f"Only the first clips of {', '.join(large)} have been decoded. `evomerge check` finds bad ones among all."
         )

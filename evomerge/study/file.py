@@ -41,6 +41,8 @@ def load_plugins(study: object, file: Path) -> None:
 
 
 class Parent(Section):
+    """A fine-tune or adapter that a study merges."""
+
     never_blank: ClassVar[tuple[str, ...]] = ("calibration",)
 
     path: str
@@ -59,8 +61,7 @@ def _with_path(written: object) -> object:
 
 def _by_name(written: object) -> object:
     """Baselines are listed as names, or as `NAME: MODEL`."""
-    if isinstance(written, str):
-        written = [name.strip() for name in written.split(",") if name.strip()]
+    written = split_names(written)
     if not isinstance(written, list):
         return written
     models: dict[object, object] = {}
@@ -81,6 +82,8 @@ _Baselines = Annotated[_ByName, BeforeValidator(_by_name, json_schema_input_type
 
 
 class SearchOptions(Section):
+    """The `search` section: a search's budget, seed and sampler."""
+
     unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("device", "baselines", "groups"), "Move it to the top level of the study."
     ) | dict.fromkeys(("fix", "bounds"), "Move it under `space`.")
@@ -121,9 +124,8 @@ class SearchOptions(Section):
     @field_validator("objectives", mode="before")
     @classmethod
     def _refuse_groups(cls, written: object) -> object:
-        if isinstance(written, dict) or (
-            isinstance(written, list) and any(isinstance(o, list | dict) for o in written)
-        ):
+        is_nested = isinstance(written, list) and any(isinstance(one, list | dict) for one in written)
+        if is_nested or isinstance(written, dict):
             raise Mistake("list names here, as [target, retained], and their domains under the top-level `groups`.")
         return written
 
@@ -137,6 +139,8 @@ class SearchOptions(Section):
 
 
 class Study(Section):
+    """The content of a study file: the models, the speech, and what to search."""
+
     format: Literal[1] = 1
     """The version of this format."""
 

@@ -7,6 +7,8 @@ from evomerge.errors import Halted
 
 
 class FileGuard:
+    """Watches files that a search has hashed, and stops it if one is written to."""
+
     def __init__(self, files: Iterable[Path]) -> None:
         self._stamps = {file: _stamp(file) for file in files}
 

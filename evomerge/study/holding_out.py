@@ -14,11 +14,10 @@ from evomerge.study.domains import Data, Domain, in_dev
 
 @dataclass(frozen=True)
 class FittedAudio:
-    """The audio of calibration and the refit."""
+    """The audio of calibration and the refit: open clips, and the digests of those that stored statistics record."""
 
     clips: Sequence[Clips]
     digests: Collection[str]
-    """Of the clips that stored statistics record."""
 
     def among(self, data: SpeechSet) -> set[int]:
         found = shared(data.clips, self.clips)
@@ -39,7 +38,8 @@ class HeldOut:
 
 def hold_out(data: Data, fitted: FittedAudio, domains: Mapping[str, Domain], file: Path) -> HeldOut:
     """Dev loses the clips that the merge is fitted to. Test loses those, and the clips of dev."""
-    dev, test = dict(data["dev"]), dict(data["test"])
+    dev: dict[str, SpeechSet] = {}
+    test: dict[str, SpeechSet] = {}
     for name, whole in data["dev"].items():
         dev[name] = whole.without(fitted.among(whole))
         if not dev[name].utterances or dev[name].wordless != whole.wordless:

@@ -11,21 +11,19 @@ Rates = Mapping[str, float]
 
 
 class Objective:
-    """A part is a domain or a group, by its name. None stands for all the domains that steer the search."""
+    """The weighted mean that a search minimises, and its guards.
 
-    def __init__(
-        self,
-        domains: Mapping[str, Domain],
-        groups: Mapping[str, Group] | None = None,
-        aims: Sequence[str] | None = None,
-    ) -> None:
-        self.groups = {name: group.domains for name, group in (groups or {}).items()}
+    A part is a domain or a group, by its name. None stands for all the domains that steer the search.
+    """
+
+    def __init__(self, domains: Mapping[str, Domain], groups: Mapping[str, Group], aims: Sequence[str] | None) -> None:
+        self.groups = {name: group.domains for name, group in groups.items()}
         self._weights: dict[str | None, Mapping[str, float]] = {
             None: {name: domain.weight for name, domain in domains.items() if domain.dev and domain.weight},
             **{name: {name: 1.0} for name in domains},
             **{name: {d: domains[d].weight or 1.0 for d in members} for name, members in self.groups.items()},
         }
-        parts: dict[str, Domain | Group] = {**domains, **(groups or {})}
+        parts: dict[str, Domain | Group] = {**domains, **groups}
         self.guards = {name: part.max_regression for name, part in parts.items() if part.max_regression is not None}
         self.guarded = [name for name in domains if any(name in self._weights[guard] for guard in self.guards)]
         """The domains that a guard covers."""
@@ -40,9 +38,8 @@ class Objective:
     def mean(self, rates: Rates, part: str | None = None) -> float | None:
         """None if none of the rates has any weight, which only test sets can bring about."""
         weights = self._weights_of(rates, part)
-        return (
-            sum(rates[name] * weight for name, weight in weights.items()) / sum(weights.values()) if weights else None
-        )
+        total = sum(rates[name] * weight for name, weight in weights.items())
+        return total / sum(weights.values()) if weights else None
 
     def value(self, rates: Rates, part: str | None = None) -> float:
         """The mean of dev rates."""
@@ -59,8 +56,9 @@ class Objective:
         return weighted(differences, self._weights_of(differences, part))
 
     def resampled(self, sets: Mapping[str, bootstrap.Resampled], part: str | None = None) -> bootstrap.Resampled | None:
-        """Likewise."""
-        return bootstrap.weighted(sets, weights) if (weights := self._weights_of(sets, part)) else None
+        """The mean of each bootstrap sample."""
+        weights = self._weights_of(sets, part)
+        return bootstrap.weighted(sets, weights) if weights else None
 
     def broken_guards(self, rates: Rates, base: Rates, leeway: Mapping[str, float] | None = None) -> dict[str, float]:
         """By how much each is exceeded. A rate exactly at the limit holds, whatever rounding makes of the sum."""

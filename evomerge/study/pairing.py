@@ -1,4 +1,4 @@
-"""Which domains speak for each parent, and which parents are left with none."""
+"""Which domains each parent was tuned for, and which parents no dev set covers."""
 
 import os
 import re
@@ -13,12 +13,10 @@ _WORD = re.compile(r"[^\W\d_]+\d*|\d+")
 
 @dataclass(frozen=True)
 class Pairing:
+    """Each parent's domains, among those with a dev or a train set, and the parents whose share must not fall."""
+
     domains: Mapping[str, list[str]]
-    """By parent. Only domains with a dev or a train set count."""
-
     kept: list[str]
-    """The parents whose share the search may not lower."""
-
     notes: list[str]
 
 
@@ -32,29 +30,29 @@ def pair(study: Study, can_keep: bool = True) -> Pairing:
         notes.append(f"Models are paired with domains: {pairs}. A model's `domains` overrides that.")
     if study.keep is not None:
         return Pairing(domains, study.keep, notes)
-    if unspoken := _unspoken(study, domains):
-        their = "its" if len(unspoken) == 1 else "their"
+    if uncovered := _uncovered(study, domains):
+        their = "its" if len(uncovered) == 1 else "their"
         outcome = (
             f"so the search does not lower {their} share. Name each model's `domains`, or lift this with `keep: []`."
             if can_keep
             else f"and the space {study.space.kind} is free to lower {their} share."
         )
-        notes.append(f"No dev set is known to speak for {', '.join(unspoken)}, {outcome}")
+        notes.append(f"No dev set is known to speak for {', '.join(uncovered)}, {outcome}")
     elif len(study.models) > 1 and not any(domains.values()):
         notes.append(
             "No model is paired with a domain, so the search drops any that does not help on dev. "
             "To prevent that, name each model's `domains`, or list it under `keep`."
         )
-    return Pairing(domains, unspoken if can_keep else [], notes)
+    return Pairing(domains, uncovered if can_keep else [], notes)
 
 
 def pair_by_exact_name(study: Study) -> Pairing:
     """As a run did that began before dev was held out."""
-    domains = {parent: [parent] if parent in _audible(study) else [] for parent in study.models}
+    domains = {parent: [parent] if parent in _with_audio(study) else [] for parent in study.models}
     return Pairing(domains, study.keep or [], [])
 
 
-def _unspoken(study: Study, domains: Mapping[str, list[str]]) -> list[str]:
+def _uncovered(study: Study, domains: Mapping[str, list[str]]) -> list[str]:
     objective = study.objective
     parts = objective.aims if objective.is_multiple else [None]
     steering = {name for part in parts for name in objective.members(part)}
@@ -74,33 +72,33 @@ def _hints_at_a_domain(parent: str, study: Study) -> bool:
     return any((set(_words(parent)) - common).intersection(_words(name)) for name in study.domains)
 
 
-def _audible(study: Study) -> list[str]:
+def _with_audio(study: Study) -> list[str]:
     return [name for name, domain in study.domains.items() if domain.dev or domain.train]
 
 
 def _domains_of(parent: str, study: Study) -> list[str]:
-    """By the surest sign that finds any."""
+    """By the most reliable match that finds any."""
     if (named := study.models[parent].domains) is not None:
         return named
-    audible = _audible(study)
+    usable = _with_audio(study)
     # A guard stands for what the base knew, so only its own name gives it to a parent.
-    open_to_guesses = [name for name in audible if study.domains[name].weight or name not in study.objective.guarded]
-    signs: list[Callable[[], Sequence[str]]] = [
-        lambda: [name for name in audible if name == parent],
-        lambda: [name for name in audible if _words(name) == _words(parent)],
-        lambda: _by_audio(parent, audible, study),
+    open_to_guesses = [name for name in usable if study.domains[name].weight or name not in study.objective.guarded]
+    matchers: list[Callable[[], Sequence[str]]] = [
+        lambda: [name for name in usable if name == parent],
+        lambda: [name for name in usable if _words(name) == _words(parent)],
+        lambda: _by_audio(parent, usable, study),
         lambda: _named_within(parent, open_to_guesses),
-        lambda: [name for name in open_to_guesses if _holds(_words(name), _words(parent))],
+        lambda: [name for name in open_to_guesses if _contains(_words(name), _words(parent))],
         lambda: _by_language(parent, open_to_guesses, study),
     ]
-    return next((list(found) for sign in signs if (found := sign())), [])
+    return next((list(found) for match in matchers if (found := match())), [])
 
 
 def _words(name: str) -> list[str]:
     return _WORD.findall(name.casefold())
 
 
-def _holds(words: list[str], part: list[str]) -> bool:
+def _contains(words: list[str], part: list[str]) -> bool:
     return bool(part) and any(words[start : start + len(part)] == part for start in range(len(words)))
 
 
@@ -113,8 +111,8 @@ def _by_audio(parent: str, domains: Sequence[str], study: Study) -> list[str]:
 
 def _named_within(parent: str, domains: Sequence[str]) -> list[str]:
     """`whisper-fr-calls` has `fr-calls` rather than `fr`. With two names of one length it is ambiguous."""
-    found = [name for name in domains if _holds(_words(parent), _words(name))]
-    longest = [name for name in found if all(_holds(_words(name), _words(other)) for other in found)]
+    found = [name for name in domains if _contains(_words(parent), _words(name))]
+    longest = [name for name in found if all(_contains(_words(name), _words(other)) for other in found)]
     return longest if len(longest) == 1 else []
 
 

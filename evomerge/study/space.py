@@ -47,6 +47,8 @@ _Setting = Annotated[float | str, Field(union_mode="left_to_right"), BeforeValid
 
 
 class SpaceOptions(Section):
+    """The `space` section: which modules, methods and values a search may try."""
+
     kind: Annotated[str, Described(lambda: {"enum": plugin_names(SEARCH_SPACES)})] = "layer_curves"
     """`per_module` searches each module's method and parameters. `layer_curves` also varies them through the layers."""
 
@@ -80,8 +82,7 @@ class SpaceOptions(Section):
     @classmethod
     def _check_modules(cls, names: list[str]) -> list[str]:
         for index, name in enumerate(names):
-            if name != WHOLE_MODEL:
-                check_module_name(name, index)
+            check_module_name(name, index)
         return list(dict.fromkeys(names))
 
     @field_validator("methods")
@@ -110,6 +111,8 @@ class Continuous:
 
 @dataclass(frozen=True)
 class Categorical:
+    """A dimension that is a choice among names, such as a module's method."""
+
     name: str
     choices: tuple[str, ...]
     stage: str = ""
@@ -120,6 +123,8 @@ Dimension = Continuous | Categorical
 
 @dataclass(frozen=True)
 class Start:
+    """A point that is scored without the sampler proposing it."""
+
     label: str
     point: Point
     is_probe: bool = False

@@ -28,24 +28,24 @@ def contents(folder):
 
 
 @pytest.fixture(scope="module")
-def stranger(tmp_path_factory):
-    return save_whisper(tmp_path_factory.mktemp("unrelated") / "stranger", seed=9)
+def unrelated(tmp_path_factory):
+    return save_whisper(tmp_path_factory.mktemp("unrelated") / "unrelated", seed=9)
 
 
 @pytest.fixture(scope="module")
-def graft(family, stranger):
+def graft(family, unrelated):
     """The encoder of `b`, under a decoder that was begun anew."""
-    folder = shutil.copytree(family / "b", stranger.with_name("graft"))
-    decoder = {name: tensor for name, tensor in weights(stranger).items() if name.startswith("model.decoder")}
+    folder = shutil.copytree(family / "b", unrelated.with_name("graft"))
+    decoder = {name: tensor for name, tensor in weights(unrelated).items() if name.startswith("model.decoder")}
     save_file(weights(folder) | decoder, folder / "model.safetensors")
     return folder
 
 
 @pytest.fixture(scope="module")
-def broken(family, stranger, graft):
+def broken(family, unrelated, graft):
     """Recipes, each with the words of its refusal."""
     base, a, b = (str(family / name) for name in ("base", "a", "b"))
-    gentle = [save_fine_tune(family / "base", stranger.with_name(name), seed, 0.01) for seed, name in enumerate("xy")]
+    gentle = [save_fine_tune(family / "base", unrelated.with_name(name), seed, 0.01) for seed, name in enumerate("xy")]
     passed = {"merge_method": "passthrough"}
 
     def filtered(text):
@@ -53,19 +53,19 @@ def broken(family, stranger, graft):
 
     return {
         "sum": (soup(*gentle, parameters={"weight": 1, "normalize": False}), "validation failed"),
-        "soup": (soup(a, stranger), "stranger does not descend from"),
-        "wrong base": (soup(a, b, merge_method="ties", base_model=str(stranger)), "does not descend from .*stranger"),
+        "soup": (soup(a, unrelated), "unrelated does not descend from"),
+        "wrong base": (soup(a, b, merge_method="ties", base_model=str(unrelated)), "does not descend from .*unrelated"),
         "graft": (soup(a, graft), "graft does not descend from .* in decoder"),
         "part of a graft": ({"modules": {"decoder.mlp": soup(a, graft)}}, "in decoder"),
         "blended slice": (
-            {**soup(), "models": None, "modules": {"encoder": {"slices": [piece((a, 0, 2), (stranger, 0, 2))]}}},
+            {**soup(), "models": None, "modules": {"encoder": {"slices": [piece((a, 0, 2), (unrelated, 0, 2))]}}},
             "does not descend",
         ),
         "stacked slices": (
-            {**passed, "modules": {"encoder": {"slices": [piece((a, 0, 1)), piece((stranger, 1, 2))]}}},
+            {**passed, "modules": {"encoder": {"slices": [piece((a, 0, 1)), piece((unrelated, 1, 2))]}}},
             "does not descend",
         ),
-        "reference": ({"reference": str(stranger), "modules": {"encoder": soup(a, b)}}, "does not descend"),
+        "reference": ({"reference": str(unrelated), "modules": {"encoder": soup(a, b)}}, "does not descend"),
         "filter": (soup(a, b, **filtered("mlp")), "'mlp' matches no tensor. Their names look like model"),
         "one model's filter": (soup(a) | {"models": [a, {"model": b, **filtered("FC1")}]}, "'FC1' matches no"),
         "another module's filter": ({"modules": {"encoder": soup(a, b, **filtered("embed_tokens"))}}, "matches no"),
@@ -96,21 +96,21 @@ def test_merge_and_check_end_with_status_2_and_a_forced_merge_is_recorded_as_fai
     assert "/" not in json.dumps(report)
 
 
-def test_a_blend_with_a_stranger_is_refused_even_in_a_dry_run(family, stranger, tmp_path, cli):
+def test_a_blend_with_an_unrelated_model_is_refused_even_in_a_dry_run(family, unrelated, tmp_path, cli):
     for flags in ([], ["--dry-run"]):
-        status, _, err = cli("blend", family / "a", stranger, tmp_path / "out", *flags)
+        status, _, err = cli("blend", family / "a", unrelated, tmp_path / "out", *flags)
         assert (status, "does not descend" in err, list(tmp_path.iterdir())) == (2, True, [])
-    assert cli("blend", family / "a", stranger, tmp_path / "out", "--force")[0] == 0
+    assert cli("blend", family / "a", unrelated, tmp_path / "out", "--force")[0] == 0
 
 
-def test_what_is_unrelated_only_where_it_is_not_blended_is_merged(family, stranger, graft, tmp_path):
+def test_what_is_unrelated_only_where_it_is_not_blended_is_merged(family, unrelated, graft, tmp_path):
     a = family / "a"
     weight = [{"filter": "embed_tokens", "value": 2}, {"value": 1}]
     for number, recipe in enumerate(
         [
             {"reference": str(graft), "modules": {"encoder": soup(a, graft)}},
             {"modules": {"default": soup(a, graft), "decoder": soup(graft)}},
-            soup(a, family / "b", reference=str(stranger)),
+            soup(a, family / "b", reference=str(unrelated)),
             {
                 **soup(),
                 "models": None,

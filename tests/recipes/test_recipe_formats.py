@@ -72,10 +72,12 @@ def test_the_base_is_not_averaged_with_its_adapters_or_in_a_module_with_its_own_
     assert torch.equal(MergeEngine(load).build(Recipe.parse(modules)).read(name), load(tuned).read(name))
 
 
-@pytest.mark.parametrize(("pinned", "has_cuda", "is_said"), [("cpu", True, False), ("cuda", False, True)])
-def test_auto_takes_the_pinned_device_or_says_that_it_cannot(pinned, has_cuda, is_said, tmp_path, caplog, monkeypatch):
+@pytest.mark.parametrize(("pinned", "has_cuda", "is_logged"), [("cpu", True, False), ("cuda", False, True)])
+def test_auto_takes_the_pinned_device_or_says_that_it_cannot(
+    pinned, has_cuda, is_logged, tmp_path, caplog, monkeypatch
+):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_cuda)
     save_file(row(1), model := tmp_path / "a.safetensors")
     recipe = {"merge_method": "passthrough", "models": [str(model)], "pins": {"device": pinned}}
     assert record(evomerge.merge(recipe, tmp_path / "out"))["recipe"]["pins"]["device"] == "cpu"
-    assert ("was built on cuda, and this one is built on cpu" in caplog.text) == is_said
+    assert ("was built on cuda, and this one is built on cpu" in caplog.text) == is_logged

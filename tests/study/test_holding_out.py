@@ -38,7 +38,7 @@ def append(manifest, rows):
     manifest.write_text(manifest.read_text() + "".join(json.dumps(row) + "\n" for row in rows))
 
 
-def test_half_of_dev_is_heard_and_the_other_half_judges_also_for_a_guard(opened, family):
+def test_half_of_dev_calibrates_and_the_other_half_is_scored_also_for_a_guard(opened, family):
     for loaded in (opened(), opened(model=f"{{path: {family}/a, calibration: dev.jsonl}}")):
         assert list(loaded.calibrator.lessons) == ["whisper-fr", "b", "base"]
         for name, whole in loaded.listed["dev"].items():
@@ -55,7 +55,7 @@ def test_train_audio_spares_dev_and_so_does_a_space_without_regmean(opened):
     assert len(opened(more=plain, compares=True).data["dev"]["fr"]) == 4
 
 
-def test_test_clips_that_are_in_dev_or_were_heard_are_left_out(opened, tmp_path):
+def test_test_clips_that_are_in_dev_or_in_calibration_are_left_out(opened, tmp_path):
     soundfile.write(tmp_path / "copy.flac", soundfile.read(tmp_path / "guard-3.wav", dtype="int16")[0], 16000)
     append(tmp_path / "test.jsonl", [{"audio_filepath": name, "text": "a"} for name in ("copy.flac", "train-0.wav")])
     loaded = opened()
@@ -71,7 +71,7 @@ def test_calibration_on_a_copy_of_all_of_dev_or_on_test_is_refused(opened, tmp_p
         opened(", train: test.jsonl")
 
 
-def test_a_resume_would_notice_audio_that_only_the_refit_hears(opened, family, tmp_path):
+def test_a_resume_would_notice_audio_that_only_the_refit_uses(opened, family, tmp_path):
     model = f"{{path: {family}/a, calibration: {{audio: own.jsonl, clips: 1}}}}"
     save_clips(tmp_path / "own.jsonl", [""] * 4, seed=7)
     before = opened(model=model).inputs()

@@ -9,7 +9,9 @@ OBJECTIVE = Objective(
         "b": Domain(dev="x", weight=3),
         "guard": Domain(dev="x", weight=0, max_regression=0.01),
         "unseen": Domain(test="x"),
-    }
+    },
+    groups={},
+    aims=None,
 )
 
 

@@ -35,8 +35,8 @@ def test_a_name_finds_its_domain_where_that_is_unambiguous(name, expected):
     pairing = paired([name, "it"], {**domains, "en": {"weight": 0, "max_regression": 0.01}})
     assert pairing.domains[name] == expected
     assert pairing.kept == ([] if expected else [name])
-    said = f"{name} with {' and '.join(expected)}" in " ".join(pairing.notes)
-    assert said == (expected not in ([], [name]))
+    is_noted = f"{name} with {' and '.join(expected)}" in " ".join(pairing.notes)
+    assert is_noted == (expected not in ([], [name]))
 
 
 def test_a_parent_is_paired_by_its_calibration_audio_or_as_the_study_says():

@@ -3,8 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from typing import Any
 from evomerge.checkpoints.deltas.adapter_files import declared_base, is_adapter
 from evomerge.checkpoints.deltas.task_vector import read_header
 from evomerge.checkpoints.sources import locate, open_source, split_adapter
+from evomerge.config.documents import blame
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path, write_text
-from evomerge.study.drafting.naming import Entries, name_all, split_names
+from evomerge.study.drafting.naming import Entries, name_all, parse_entries
 from evomerge.study.drafting.sets import find_sets
 from evomerge.study.drafting.text import study_text
 from evomerge.study.loaded import LoadedStudy
@@ -29,7 +29,7 @@ class _Joined:
 
 
 def draft_models(models: Entries, base: str | Path | None, reference: str | Path | None) -> dict[str, Any]:
-    entries = split_names(models, "--model")
+    entries = parse_entries(models, "--model")
     if not entries:
         raise InputError("there is nothing to merge. Name each fine-tune with --model.")
     found = [_model(written, "--model") for _, written in entries]
@@ -47,9 +47,10 @@ def draft_reading(
     format: str | None, columns: Entries, audio_folder: str | Path | None, allow_commands: bool
 ) -> dict[str, Any]:
     """The keys that every set gets beside its path."""
-    named = split_names(columns, "--column")
-    for _, column in (pair for pair in named if not pair[0]):
-        raise InputError(f"--column {column}: say what it holds, as in --column text={column}.")
+    named = parse_entries(columns, "--column")
+    for role, column in named:
+        if not role:
+            raise InputError(f"--column {column}: say what it holds, as in --column text={column}.")
     folder = audio_folder and (find_path(str(audio_folder), [Path.cwd()]) or audio_folder)
     reading = {"format": format, "columns": dict(named), "audio_folder": folder, "allow_commands": allow_commands}
     return {key: value for key, value in reading.items() if value}
@@ -58,11 +59,12 @@ def draft_reading(
 def draft_domains(
     data: Entries, languages: Entries, test_share: float | None, reading: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    if not (entries := split_names(data, "--data")):
+    entries = parse_entries(data, "--data")
+    if not entries:
         raise InputError("there is nothing to score on. Name each domain's speech with --data.")
     sets = []
     for _, written in entries:
-        with _blame(f"--data {written}"):
+        with blame(None, f"--data {written}"):
             sets.append(find_sets(written, split_lone=test_share is not None))
     if test_share is not None and not any("data" in own for own in sets):
         raise InputError("--test-share has nothing to split, since every domain has two sets. Remove it.")
@@ -103,30 +105,32 @@ def check_draft(draft: Mapping[str, Any]) -> list[str]:
     try:
         return _notes_of(draft)
     except InputError as error:
-        if not [domain.pop("train") for domain in draft["domains"].values() if "train" in domain]:
+        removed = [domain.pop("train") for domain in draft["domains"].values() if "train" in domain]
+        if not removed:
             raise
         return [*_notes_of(draft), f"The train sets are left out of the study, since they cannot be used: {error}"]
 
 
 def _notes_of(draft: Mapping[str, Any]) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
-        write_text(file := Path(scratch, "study.yaml"), study_text(spelt(draft, None)))
+        file = Path(scratch, "study.yaml")
+        write_text(file, study_text(as_text(draft, None)))
         try:
             return LoadedStudy(file, {}).notes
         except InputError as error:
             raise InputError(re.sub(rf"^{re.escape(str(file))}, line \d+[,:] ", "", str(error))) from None
 
 
-def spelt(draft: Any, folder: Path | None) -> Any:
+def as_text(draft: Any, folder: Path | None) -> Any:
     """With its paths as text: relative to `folder`, or without one absolute."""
     if isinstance(draft, Mapping):
-        return {key: spelt(value, folder) for key, value in draft.items() if value is not None}
+        return {key: as_text(value, folder) for key, value in draft.items() if value is not None}
     if isinstance(draft, list):
-        first, *others = (spelt(item, folder) for item in draft)
+        first, *others = (as_text(item, folder) for item in draft)
         # The one list is a command, whose program would otherwise be looked for on PATH.
         return [f"./{first}" if isinstance(draft[0], Path) and "/" not in first else first, *others]
     if isinstance(draft, _Joined):
-        return draft.between.join(spelt(part, folder) for part in draft.parts)
+        return draft.between.join(as_text(part, folder) for part in draft.parts)
     if isinstance(draft, Path):
         return _relative(draft, folder.resolve()) if folder else str(draft)
     return draft
@@ -143,7 +147,7 @@ def _relative(path: Path, folder: Path) -> str:
 
 def _model(written: str, flag: str) -> _Joined:
     """A hub id or a registered name stays as it is."""
-    with _blame(flag):
+    with blame(None, flag):
         located = locate(written, [Path.cwd()])
     if (path := find_path(written, [Path.cwd()])) and os.path.exists(located) and path.samefile(located):
         return _Joined([path], "+")
@@ -178,7 +182,7 @@ def _own_base(model: str) -> str | None:
 
 
 def _languages(entries: Entries, domains: Sequence[str]) -> dict[str, str | None]:
-    pairs = split_names(entries, "--language")
+    pairs = parse_entries(entries, "--language")
     if [name for name, _ in pairs].count(None) > 1:
         raise InputError(f"--language: say which domain has which, as in --language {domains[0]}={pairs[0][1]}.")
     for name, _ in pairs:
@@ -186,11 +190,3 @@ def _languages(entries: Entries, domains: Sequence[str]) -> dict[str, str | None
             raise InputError(f"--language: no domain has the name '{name}'. {suggest(name, domains)}")
     given = dict(pairs)
     return {name: given.get(name) or given.get(None) for name in domains}
-
-
-@contextmanager
-def _blame(argument: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{argument}: {error}") from None

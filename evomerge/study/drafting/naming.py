@@ -10,7 +10,8 @@ from evomerge.files import find_path
 
 Entries = Mapping[str, str | Path] | Sequence[str | Path] | str | Path
 
-DEV_WORDS, TEST_WORDS = {"dev", "devel", "val", "valid", "validation"}, {"test", "eval"}
+DEV_WORDS = {"dev", "devel", "val", "valid", "validation"}
+TEST_WORDS = {"test", "eval"}
 TRAIN_WORDS = ("train", "training", "Train", "TRAIN")
 
 _USUAL_WORDS = {
@@ -21,12 +22,12 @@ _USUAL_WORDS = {
 """Toolkits give these to everyone's files, so they tell nothing apart."""
 
 
-def split_names(entries: Entries, flag: str) -> list[tuple[str | None, str]]:
+def parse_entries(entries: Entries, flag: str) -> list[tuple[str | None, str]]:
     """An equals sign in an existing path, as in `lr=1e-4/best`, gives no name."""
     if isinstance(entries, Mapping):
         pairs: list[tuple[str | None, str]] = [(str(name), str(value)) for name, value in entries.items()]
     else:
-        pairs = [_split_name(str(entry)) for entry in ([entries] if isinstance(entries, str | Path) else entries)]
+        pairs = [_parse_entry(str(entry)) for entry in ([entries] if isinstance(entries, str | Path) else entries)]
     for name, value in pairs:
         if name == "" or not value:
             raise InputError(f"{flag} '{'' if name is None else f'{name}='}{value}': a part is empty. Fill it in.")
@@ -35,7 +36,7 @@ def split_names(entries: Entries, flag: str) -> list[tuple[str | None, str]]:
     return pairs
 
 
-def _split_name(entry: str) -> tuple[str | None, str]:
+def _parse_entry(entry: str) -> tuple[str | None, str]:
     name, sign, value = entry.partition("=")
     is_path = any(find_path(start, [Path.cwd()]) for start in (entry, entry.partition(",")[0]))
     return (name, value) if sign and not is_path and "/" not in name else (None, entry)

@@ -43,17 +43,16 @@ def _train_beside(dev: Path) -> Path | None:
 def _named_like(path: Path) -> list[Path]:
     """The sets beside it whose names start with its words. Only a number may follow, since `train_it` is another's."""
     words = _stem_words(path)
-    entries = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
-    alike = [one for one in entries if (own := _stem_words(one))[: len(words)] == words and _digits(own[len(words) :])]
+    alike = []
+    for entry in sorted(path.parent.iterdir()) if path.parent.is_dir() else []:
+        own = _stem_words(entry)
+        if own[: len(words)] == words and all(word[0].isdigit() for word in own[len(words) :]):
+            alike.append(entry)
     return _sets_among(alike)
 
 
 def _stem_words(path: Path) -> list[str]:
     return [word for word in words_of(_SHARD.sub("", path.name)) if f".{word}" not in _LISTS]
-
-
-def _digits(words: list[str]) -> bool:
-    return all(word[0].isdigit() for word in words)
 
 
 def _scored_sets(written: str, split_lone: bool) -> dict[str, Path]:
@@ -67,15 +66,16 @@ def _scored_sets(written: str, split_lone: bool) -> dict[str, Path]:
     if len(sets) == 2:
         return sets
     lone = next(iter(sets.values()), path)
-    named = [split for split in _WORDS if _says(lone, split)]
+    named = [split for split in _WORDS if _is_named(lone, split)]
     return {named[0] if len(named) == 1 and not split_lone else "data": lone}
 
 
 def _pair(written: str) -> dict[str, Path]:
-    if len(parts := [part.strip() for part in written.split(",")]) != 2 or not all(parts):
+    parts = [part.strip() for part in written.split(",")]
+    if len(parts) != 2 or not all(parts):
         raise InputError("write two sets as DEV,TEST. Give each further domain a --data of its own.")
     dev, test = map(_existing, parts)
-    if _says(dev, "test") and _says(test, "dev"):
+    if _is_named(dev, "test") and _is_named(test, "dev"):
         raise InputError(f"the search would be tuned on {dev.name}. Write the dev set first: {parts[1]},{parts[0]}.")
     return {"dev": dev, "test": test}
 
@@ -86,7 +86,7 @@ def _existing(written: str) -> Path:
     return find_path(written, [Path.cwd()]) or Path(written).expanduser().absolute()
 
 
-def _says(path: Path, split: str) -> bool:
+def _is_named(path: Path, split: str) -> bool:
     return bool(_WORDS[split].intersection(words_of(path.name)))
 
 
@@ -98,7 +98,7 @@ def _sets_among(entries: list[Path]) -> list[Path]:
 
 
 def _within(folder: Path, split: str) -> Path | None:
-    found = _sets_among([entry for entry in sorted(folder.iterdir()) if _says(entry, split)])
+    found = _sets_among([entry for entry in sorted(folder.iterdir()) if _is_named(entry, split)])
     if len(found) > 1:
         names = ", ".join(one.name for one in found[:4])
         raise InputError(f"it holds several {split} sets ({names}). Name the two that you mean, as DEV,TEST.")

@@ -72,8 +72,10 @@ def _inline(value: object) -> str:
         return "{" + ", ".join(f"{_inline(key)}: {_inline(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
-    yaml, text = YAML(), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, 2**30
+    yaml = YAML()
+    yaml.default_flow_style = True
+    yaml.width = 2**30
+    text = io.StringIO()
     # Only escapes keep a line break of any kind on one line.
     yaml.dump([value if str(value).isprintable() else DoubleQuotedScalarString(str(value))], text)
     return text.getvalue().strip()[1:-1]

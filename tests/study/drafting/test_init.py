@@ -13,8 +13,8 @@ from jsonschema import validate
 import evomerge
 from evomerge import InputError
 from evomerge.config.documents import read_yaml
-from evomerge.study.drafting.draft import draft_models, spelt
-from evomerge.study.drafting.naming import name_all, split_names
+from evomerge.study.drafting.draft import as_text, draft_models
+from evomerge.study.drafting.naming import name_all, parse_entries
 from evomerge.study.drafting.sets import find_sets
 from evomerge.study.drafting.text import study_text
 from evomerge.study.file import Study
@@ -127,14 +127,14 @@ def test_what_is_wrong_is_said_before_anything_is_written(arguments, message, to
 def test_the_base_is_that_which_the_adapters_name(here):
     for name in ("radio", "birding"):
         shutil.copytree(DEMO / "experts" / name, here / name)
-    found = spelt(draft_models(["radio", "birding"], None, None), here)
+    found = as_text(draft_models(["radio", "birding"], None, None), here)
     assert found == {"base_model": "openai/whisper-tiny", "models": {"radio": "radio", "birding": "birding"}}
     make("other/config.json")
     with pytest.raises(InputError, match=r"different bases \(openai/whisper-tiny, .*other\).*--base"):
         draft_models(["radio", "other+birding"], None, None)
     with pytest.raises(InputError, match=r"no model names its base.*--base"):
         draft_models(["other"], None, None)
-    assert spelt(draft_models(["other+birding"], None, None), here / "a")["models"] == {
+    assert as_text(draft_models(["other+birding"], None, None), here / "a")["models"] == {
         "birding": "../other+../birding"
     }
 
@@ -151,7 +151,7 @@ def test_the_base_is_that_which_the_adapters_name(here):
 )
 def test_names_come_from_the_telling_part_of_a_path(paths, names, here):
     make(*paths.split())
-    assert name_all([(name, here / path) for name, path in split_names(paths.split(), "")], "") == names.split()
+    assert name_all([(name, here / path) for name, path in parse_entries(paths.split(), "")], "") == names.split()
 
 
 @pytest.mark.parametrize(
