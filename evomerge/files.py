@@ -20,7 +20,6 @@ from platformdirs import user_cache_path
 from evomerge.errors import InputError
 from evomerge.limits import TEXT_BYTES, in_units
 
-_CHUNK_BYTES = 2**20
 _DIGEST_FORMAT = 1
 _WORTH_REMEMBERING = 2**24
 _CLOCK_TICK_SECONDS = 2
@@ -32,16 +31,11 @@ _hashing: dict[Path, threading.Lock] = {}
 
 def read_text(path: Path, most_bytes: int = TEXT_BYTES) -> str:
     try:
-        with path.open("rb") as file, io.BytesIO() as content:
-            # A device states no size, and may have no end.
-            while content.tell() <= most_bytes and (chunk := file.read(_CHUNK_BYTES)):
-                content.write(chunk)
-            if content.tell() > most_bytes:
-                raise InputError(
-                    f"{path}: it is larger than {in_units(most_bytes)}, which is the limit. Check the path."
-                )
-            content.seek(0)
-            return io.TextIOWrapper(content, "utf-8-sig").read()
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)  # A device states no size, and may have no end.
+        if len(content) > most_bytes:
+            raise InputError(f"{path}: it is larger than {in_units(most_bytes)}, which is the limit. Check the path.")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except OSError as error:
@@ -83,7 +77,7 @@ def make_folder(path: Path) -> None:
         missing = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
         for folder in missing:
-            _sync_folder(folder.parent)
+            _fsync(folder.parent)
     except OSError as error:
         raise InputError(f"{path}: cannot make this folder ({error.strerror}). Choose another place.") from None
 
@@ -101,7 +95,8 @@ def staged(target: Path, durable: bool = True) -> Iterator[Path]:
         scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
     except PermissionError as error:
         raise InputError(f"{target.parent}: cannot write here ({error.strerror}). Choose another place.") from None
-    new, old = scratch / "new", scratch / "old"
+    new = scratch / "new"
+    old = scratch / "old"
     try:
         yield new
         if not new.exists():
@@ -112,7 +107,7 @@ def staged(target: Path, durable: bool = True) -> Iterator[Path]:
             target.rename(old)  # A folder that holds files cannot be replaced in one step.
         new.replace(target)
         if durable:
-            _sync_folder(target.parent)
+            _fsync(target.parent)
     finally:
         if old.exists() and not target.exists():
             old.rename(target)
@@ -133,27 +128,21 @@ def sweep(folder: Path, pattern: str) -> None:
 def sync(path: Path) -> None:
     """Put a file, or a folder with all that it holds, on the disk."""
     for entry in (*path.rglob("*"), path):
-        if entry.is_dir():
-            _sync_folder(entry)
-        elif entry.is_file():
+        if entry.is_dir() or entry.is_file():
             _fsync(entry)
 
 
-def _sync_folder(folder: Path) -> None:
+def _fsync(path: Path) -> None:
     try:
-        _fsync(folder)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         # Some network file systems cannot sync a folder, and nobody can sync one that they may not read.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP, errno.EACCES)):
             raise
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -73,6 +73,6 @@ def evaluate(
     if as_json:
         typer.echo(json.dumps({k: v for k, v in asdict(result).items() if worst or k != "worst"}, ensure_ascii=False))
         return
-    for mishearing in result.worst:
-        typer.echo("\n".join([*aligned_lines(mishearing, shutil.get_terminal_size().columns), ""]))
+    for utterance in result.worst:
+        typer.echo("\n".join([*aligned_lines(utterance, shutil.get_terminal_size().columns), ""]))
     print_table(score_table(model, result))

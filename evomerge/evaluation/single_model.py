@@ -34,7 +34,7 @@ class SetScore:
 
 
 @dataclass(frozen=True)
-class Mishearing:
+class UtteranceErrors:
     data: str
     id: str
     errors: int
@@ -47,7 +47,7 @@ class Evaluation:
     """Of the sets' rates, each in its own metric. Sets with no words count only if there are no others."""
 
     domains: dict[str, SetScore]
-    worst: list[Mishearing]
+    worst: list[UtteranceErrors]
 
 
 class Transcribed:
@@ -99,14 +99,14 @@ class Transcribed:
             metric=metric,
         )
 
-    def _worst(self, name: str, metric: Metric, count: int) -> Iterator[Mishearing]:
+    def _worst(self, name: str, metric: Metric, count: int) -> Iterator[UtteranceErrors]:
         """By the number of errors, which is what an utterance adds to the corpus rate."""
         data = self._sets[name]
         ranked = sorted(enumerate(self._results[name]), key=lambda pair: -pair[1].edits(metric).errors)
         for index, result in ranked[:count]:
             if errors := result.edits(metric).errors:
                 texts = data.compared(index, result.hypothesis)
-                yield Mishearing(name, data.utterances[index].id, errors, aligned_pairs(*texts, metric))
+                yield UtteranceErrors(name, data.utterances[index].id, errors, aligned_pairs(*texts, metric))
 
 
 def _unpadded(edits: Edits, data: SpeechSet) -> Edits:

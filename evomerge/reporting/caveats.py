@@ -9,7 +9,7 @@ _FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
 """On so many, two like models' rates of 20% still differ by chance with a standard error of about one point."""
 
 
-def doubts(summary: Summary) -> list[str]:
+def caveats(summary: Summary) -> list[str]:
     contrasts = _contrasts(summary)
     forgetting = [*_losses(summary), *_out_of_domain(summary, contrasts.get("base"))]
     return [*_noise(contrasts), *forgetting, *_drop(summary), *_small_dev(summary)]

@@ -31,7 +31,7 @@ class ModuleComposition:
         return max((abs(weight) for weights in self.weights.values() for weight in weights or ()), default=0.0)
 
 
-def makeup(recipe: Recipe, parents: Sequence[str], depths: Mapping[str, int]) -> list[ModuleComposition]:
+def composition(recipe: Recipe, parents: Sequence[str], depths: Mapping[str, int]) -> list[ModuleComposition]:
     return [_module(block, parents, depths.get(block.module or WHOLE_MODEL, 2)) for block in recipe.blocks().values()]
 
 

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from evomerge.reporting.tables import TextTable, percent
 
 if TYPE_CHECKING:
-    from evomerge.evaluation.single_model import Evaluation, Mishearing, SetScore
+    from evomerge.evaluation.single_model import Evaluation, SetScore, UtteranceErrors
 
 _LABELS = ("said:  ", "heard: ", "       ")
 _WORDLESS = "* It has no words: its rates are insertions per 100 utterances, and enter the mean only if all sets' do."
@@ -34,11 +34,11 @@ def _cells(score: "SetScore") -> list[str]:
     return [percent(score.wer), percent(score.cer), *map(str, counts)]
 
 
-def aligned_lines(mishearing: "Mishearing", width: int) -> Iterator[str]:
+def aligned_lines(utterance: "UtteranceErrors", width: int) -> Iterator[str]:
     """What was said over what was heard, and the kind of each error, folded at `width` terminal cells."""
-    yield _printable(f"{mishearing.data}, {mishearing.id}: {mishearing.errors} error{'s' * (mishearing.errors != 1)}")
+    yield _printable(f"{utterance.data}, {utterance.id}: {utterance.errors} error{'s' * (utterance.errors != 1)}")
     lines = list(_LABELS)
-    for pair in mishearing.alignment:
+    for pair in utterance.alignment:
         said, heard = _printable(pair.said), _printable(pair.heard)
         size = max(cell_len(said), cell_len(heard), 1)
         if lines != list(_LABELS) and cell_len(lines[2]) + size > width:

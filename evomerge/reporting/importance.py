@@ -38,7 +38,7 @@ class Importance:
     """Even allowing for the number of coordinates."""
 
 
-def influences(trials: Sequence[Trial]) -> list[Importance]:
+def importances(trials: Sequence[Trial]) -> list[Importance]:
     """The surest first."""
     generations = defaultdict(list)
     for trial in trials:

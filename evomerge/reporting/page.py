@@ -12,9 +12,9 @@ from evomerge.errors import InputError
 from evomerge.evaluation.alignment import aligned_pairs
 from evomerge.printing import printable
 from evomerge.reporting import plots
-from evomerge.reporting.composition import makeup
+from evomerge.reporting.composition import composition
 from evomerge.reporting.formats import write_tables
-from evomerge.reporting.importance import influences
+from evomerge.reporting.importance import importances
 from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
 from evomerge.reporting.verdict import verdict
 from evomerge.searching.samplers.probes import BY_SAMPLERS
@@ -46,9 +46,9 @@ def write_report(folder: RunFolder) -> Path:
             progress=plots.progress(summary, trials),
             changes=plots.changes(summary),
             trade_off=plots.trade_off(summary),
-            modules=makeup(recipe, summary.parents, record.depths) if recipe else [],
+            modules=composition(recipe, summary.parents, record.depths) if recipe else [],
             recipe=format_yaml(recipe.content()) if recipe else None,
-            influences=influences(trials),
+            importances=importances(trials),
             openings=_openings(trials),
             align=aligned_pairs,
             commands=_commands(folder, record, len(trials), is_exported=not is_interim),

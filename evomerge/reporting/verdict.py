@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evomerge.printing import printable
-from evomerge.reporting.caveats import doubts
+from evomerge.reporting.caveats import caveats
 from evomerge.reporting.tables import bounds, percent, trial_name
 from evomerge.store.summary import SPLITS, Split, Summary
 
@@ -23,7 +23,7 @@ def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
-    sentences += doubts(summary)
+    sentences += caveats(summary)
     if summary.best.test and summary.best.test.broken_guards:
         sentences.append(f"On test the winner BREAKS the guard of {', '.join(summary.best.test.broken_guards)}.")
     if summary.failures:

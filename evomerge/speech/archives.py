@@ -1,6 +1,5 @@
 """Audio that lies inside a Kaldi archive or a tar file. Nothing is unpickled, and nothing is unpacked by its name."""
 
-import io
 import mmap
 import os
 import re
@@ -12,7 +11,7 @@ import weakref
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
 from evomerge.speech.recordings import AudioFile, Recording, Unreadable, stem_of
 
@@ -20,8 +19,12 @@ _FLAC = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 
 
 class ArkEntry(Recording):
+    """The audio at an offset in a Kaldi archive."""
+
     def __init__(self, name: str, archive: AudioFile, offset: int) -> None:
-        self.name, self._archive, self._offset = name, archive, offset
+        self.name = name
+        self._archive = archive
+        self._offset = offset
 
     def __str__(self) -> str:
         return f"{self._archive}:{self._offset}"
@@ -31,7 +34,7 @@ class ArkEntry(Recording):
             raise Unreadable(f"{self._archive} ends before byte {self._offset}. Restore it.")
         return size
 
-    def tracks(self) -> Sequence[BinaryIO]:
+    def tracks(self) -> Sequence[bytes]:
         start = self._offset
         self.size()
         with self._archive.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -50,11 +53,11 @@ class ArkEntry(Recording):
                 raise Unreadable(f"{self} is {kind}. Dump the audio as wav, flac, wav.ark or flac.ark.")
             if end > len(content):
                 raise Unreadable(f"{self} is cut short. Restore the archive.")
-            return [io.BytesIO(content[start:end])]
+            return [content[start:end]]
 
 
 class Tar:
-    """A compressed one cannot be entered in the middle, so on first use its files are copied to a temporary one."""
+    """A tar file. A compressed one cannot be entered in the middle, so its files are copied to a temporary one."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -101,8 +104,12 @@ class Tar:
 
 
 class TarMember(Recording):
+    """An audio file in a tar file, under the first of several names that is there."""
+
     def __init__(self, archive: Tar, *names: str) -> None:
-        self.name, self._archive, self._names = stem_of(names[0]), archive, names
+        self.name = stem_of(names[0])
+        self._archive = archive
+        self._names = names
 
     def __str__(self) -> str:
         return f"{self._names[0]} in {self._archive.path}"
@@ -110,5 +117,5 @@ class TarMember(Recording):
     def size(self) -> int:
         return self._archive.path.stat().st_size
 
-    def tracks(self) -> Sequence[BinaryIO]:
-        return [io.BytesIO(self._archive.read(*self._names))]
+    def tracks(self) -> Sequence[bytes]:
+        return [self._archive.read(*self._names)]

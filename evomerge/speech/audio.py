@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import soxr
@@ -11,7 +9,7 @@ from numpy.typing import NDArray
 
 from evomerge.errors import InputError
 from evomerge.speech.decoding import REPLACE, Span, decode
-from evomerge.speech.recordings import Unreadable
+from evomerge.speech.recordings import Track, Unreadable
 from evomerge.speech.utterance import Utterance
 
 Waveform = NDArray[np.float32]
@@ -39,8 +37,9 @@ def resampled(samples: Waveform, source_rate: int, rate: int) -> Waveform:
 
 
 def read_samples(utterance: Utterance) -> tuple[Waveform, int]:
-    """At the recording's own rate."""
-    audio, channels = utterance.audio, utterance.channels
+    """The mono samples at the recording's own rate, and that rate."""
+    audio = utterance.audio
+    channels = utterance.channels
     with placed(utterance):
         tracks = [_segment(track, utterance) for track in audio.tracks()]
         if len({(len(samples), rate) for samples, rate in tracks}) > 1:
@@ -65,7 +64,7 @@ def placed(utterance: Utterance) -> Iterator[None]:
         raise InputError(f"{utterance.place}: {utterance.audio} cannot be read ({error}). Restore it.") from None
 
 
-def _segment(track: Path | BinaryIO, utterance: Utterance) -> tuple[Waveform, int]:
+def _segment(track: Track, utterance: Utterance) -> tuple[Waveform, int]:
     """Frames by channels, and the rate."""
     audio, offset, duration = utterance.audio, utterance.offset, utterance.duration
     decoded = decode(track, Span(str(audio), offset, duration))

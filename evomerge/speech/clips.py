@@ -12,8 +12,9 @@ from evomerge.speech.fingerprints import Fingerprint, fingerprint
 from evomerge.speech.utterance import Utterance
 
 FIRST_CLIPS = 1000
-_FIRST_SECONDS, _FIRST_SECONDS_OF_MANY = 3600, 300
-"""So much is decoded when a set is opened. One with more clips cannot be vouched for, and gets only a trial."""
+_FIRST_SECONDS = 3600
+_FIRST_SECONDS_OF_MANY = 300
+"""So much is decoded when a set is opened. One with more clips cannot be vouched for, and gets only a spot check."""
 
 _FIRST_FAULTS = 10
 _THREADS = 8
@@ -21,21 +22,19 @@ _THREADS = 8
 
 @dataclass(frozen=True)
 class Sound:
-    digest: str
-    """Of the samples, wherever and however they are stored."""
+    """What decoding tells of a clip. The digest is of its samples, wherever and however they are stored."""
 
+    digest: str
     seconds: float
 
 
 class Clips:
+    """A data set's clips, with the sounds of those decoded, and the fingerprints or faults of those inspected."""
+
     def __init__(self, utterances: Sequence[Utterance]) -> None:
         self.utterances = list(utterances)
         self.sounds: dict[int, Sound] = {}
-        """Of those that have been decoded."""
-
         self.fingerprints: dict[int, Fingerprint] = {}
-        """Of those that have been inspected."""
-
         self.faults: dict[int, str] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -101,19 +100,17 @@ class Clips:
     def inspect_all(self) -> None:
         remaining = [index for index in range(len(self)) if index not in self.fingerprints]
         with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
-            for _ in threads.map(self.inspect, remaining):
-                pass
+            list(threads.map(self.inspect, remaining))
 
     def refuse_faults(self) -> None:
         if self.faults:
             others = len(self.faults) - 1
-            more = f" At least {others} more of the {len(self)} clips fail: `evomerge check STUDY` lists all." * bool(
-                others
-            )
-            raise InputError(self.faults[min(self.faults)] + more)
+            more = f" At least {others} more of the {len(self)} clips fail: `evomerge check STUDY` lists all."
+            raise InputError(self.faults[min(self.faults)] + (more if others else ""))
 
     def _decode(self, index: int) -> tuple[Waveform, int]:
-        samples, rate = read_samples(utterance := self.utterances[index])
+        utterance = self.utterances[index]
+        samples, rate = read_samples(utterance)
         digest = hashlib.sha256(rate.to_bytes(4))
         digest.update(samples.data)
         sound = Sound(digest.hexdigest()[:32], len(samples) / rate)

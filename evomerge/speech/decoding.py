@@ -2,10 +2,10 @@
 
 import io
 import mmap
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -13,17 +13,9 @@ import soundfile
 from numpy.typing import NDArray
 
 from evomerge.limits import CLIP_HOURS, CLIP_SAMPLES
-from evomerge.speech import ffmpeg
-from evomerge.speech.recordings import Unreadable, kept
-from evomerge.speech.wholeness import (
-    CUT_SHORT,
-    OVERRUN,
-    Content,
-    is_joined_mp3,
-    logged_fault,
-    states_mp3_length,
-    unreported_fault,
-)
+from evomerge.speech import ffmpeg, wholeness
+from evomerge.speech.recordings import Track, Unreadable, kept
+from evomerge.speech.wholeness import CUT_SHORT, OVERRUN, Content
 
 REPLACE = "Replace it with a whole file in a usual format, or remove the line."
 
@@ -37,9 +29,9 @@ _ENTRY_BYTES = 2**9
 
 @dataclass(frozen=True)
 class Span:
-    recording: str
-    """For messages."""
+    """The part of a recording that is wanted, in seconds. `recording` names it in messages."""
 
+    recording: str
     offset: float = 0.0
     duration: float | None = None
 
@@ -62,18 +54,18 @@ class Span:
 
 @dataclass(frozen=True)
 class Decoded:
-    samples: NDArray[np.float32]
-    """Frames by channels."""
+    """The samples of a span, as frames by channels."""
 
+    samples: NDArray[np.float32]
     rate: int
     end: int
     """The frames that the recording is known to have: all, if the span reaches its end."""
 
 
-def decode(track: Path | BinaryIO, span: Span) -> Decoded:
+def decode(track: Track, span: Span) -> Decoded:
     try:
         with _mapped(track) as content:
-            fault = unreported_fault(content) if span.duration is None else None
+            fault = wholeness.unreported_fault(content) if span.duration is None else None
             if fault:
                 raise span.refusal(fault)
             return _by_libsndfile(track, content, span) or _by_ffmpeg(track, span)
@@ -83,29 +75,29 @@ def decode(track: Path | BinaryIO, span: Span) -> Decoded:
         raise Unreadable(f"{span.recording} is not readable audio ({cause}). {REPLACE}") from None
 
 
-def _by_libsndfile(track: Path | BinaryIO, content: Content, span: Span) -> Decoded | None:
+def _by_libsndfile(track: Track, content: Content, span: Span) -> Decoded | None:
     """None if it does not know the format, or the length."""
-    if span.duration is None and is_joined_mp3(content):  # Its decoder would print a warning.
+    if span.duration is None and wholeness.is_joined_mp3(content):  # Its decoder would print a warning.
         return None
     try:
-        file = soundfile.SoundFile(track)
+        file = soundfile.SoundFile(io.BytesIO(track) if isinstance(track, bytes) else track)
     except soundfile.SoundFileError:
-        if states_mp3_length(content):  # FFmpeg would give what is left of it.
+        if wholeness.states_mp3_length(content):  # FFmpeg would give what is left of it.
             raise span.refusal(CUT_SHORT) from None
         return None
     with file:
         rate = file.samplerate
         end = file.frames
-        fault = logged_fault(content, file.extra_info, end)
+        fault = wholeness.logged_fault(content, file.extra_info, end)
         if end >= _UNKNOWN_FRAMES or (not end and fault == OVERRUN):
             return None
         slack = _MP3_SLACK if file.format == "MP3" else 0
         if file.format == "MP3":
             # It believes the header, or else guesses from the first frame, and reads no further than that.
-            counted = _counted(track, content, span)
+            counted = _counted(track, span)
             if counted is None or counted > end + slack:
                 return None
-            fault = CUT_SHORT if counted + slack < end and states_mp3_length(content) else None
+            fault = CUT_SHORT if counted + slack < end and wholeness.states_mp3_length(content) else None
             end = min(end, counted)
         start, stop = span.frames(rate)
         if fault and (stop is None or stop > end):
@@ -124,16 +116,16 @@ def _by_libsndfile(track: Path | BinaryIO, content: Content, span: Span) -> Deco
     return Decoded(samples, rate, end)
 
 
-def _counted(track: Path | BinaryIO, content: Content, span: Span) -> int | None:
+def _counted(track: Track, span: Span) -> int | None:
     def count() -> int | None:
-        with _opened(track if isinstance(track, Path) else io.BytesIO(content)) as file:
+        with _opened(track) as file:
             return ffmpeg.mp3_samples(file)
 
     # A recording that is cut into clips comes again for each.
-    return count() if span.duration is None else kept(_identity(track, content), count, lambda _: _ENTRY_BYTES)
+    return count() if span.duration is None else kept(_identity(track), count, lambda _: _ENTRY_BYTES)
 
 
-def _by_ffmpeg(track: Path | BinaryIO, span: Span) -> Decoded:
+def _by_ffmpeg(track: Track, span: Span) -> Decoded:
     pieces: list[NDArray[np.float32]] = []
     with _opened(track) as file, closing(ffmpeg.blocks(file, span.offset)) as blocks:
         for block in blocks:
@@ -151,29 +143,21 @@ def _by_ffmpeg(track: Path | BinaryIO, span: Span) -> Decoded:
 
 
 @contextmanager
-def _mapped(track: Path | BinaryIO) -> Iterator[Content]:
-    if isinstance(track, Path):
+def _mapped(track: Track) -> Iterator[Content]:
+    if isinstance(track, bytes):
+        yield track
+    else:
         with track.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             yield content
-    else:
-        whole = track.read()
-        track.seek(0)
-        yield whole
 
 
-@contextmanager
-def _opened(track: Path | BinaryIO) -> Iterator[BinaryIO]:
+def _opened(track: Track) -> BinaryIO:
     """Without its name, by which FFmpeg would guess at a format that the content does not have."""
-    if isinstance(track, Path):
-        with track.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-            yield file
-    else:
-        track.seek(0)
-        yield track
+    return io.BytesIO(track) if isinstance(track, bytes) else open(os.open(track, os.O_RDONLY), "rb")
 
 
-def _identity(track: Path | BinaryIO, content: Content) -> Hashable:
-    if not isinstance(track, Path):
-        return len(content), hash(content)
+def _identity(track: Track) -> Hashable:
+    if isinstance(track, bytes):
+        return len(track), hash(track)
     stat = track.stat()
     return track, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

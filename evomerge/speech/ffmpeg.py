@@ -31,16 +31,14 @@ _DAMAGED = "it is cut short or damaged"
 
 
 class Undecodable(Exception):
-    """With the cause in a few words."""
+    """FFmpeg cannot decode a file whole. The message is the cause, in a few words."""
 
 
 class Block(NamedTuple):
+    """Decoded samples, as frames by channels, from the frame `start` on."""
+
     start: int
-    """In samples."""
-
     samples: NDArray[np.float32]
-    """Frames by channels."""
-
     rate: int
 
 

@@ -16,7 +16,7 @@ from evomerge.speech.readers.json_objects import read_records
 from evomerge.speech.readers.kaldi import read_kaldi
 from evomerge.speech.readers.lhotse import read_lhotse
 from evomerge.speech.readers.librispeech import SUFFIX, find_transcripts, read_librispeech
-from evomerge.speech.readers.manifest_text import SMALLER, read_manifest_text
+from evomerge.speech.readers.manifest_text import PAST_THE_LIMIT, read_manifest_text
 from evomerge.speech.readers.missing_values import transcribed
 from evomerge.speech.readers.nemo import read_nemo
 from evomerge.speech.readers.parquet import find_shards, read_parquet
@@ -38,7 +38,8 @@ _READERS: dict[Format, Callable[[Path, DataSource, bool], Iterable[Utterance]]] 
     "csv": read_csv,
     "audio": read_bare_audio,
 }
-_JSON, _TABLES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".manifest"), (".csv", ".tsv", ".txt")
+_JSON = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".manifest")
+_TABLES = (".csv", ".tsv", ".txt")
 _FILES_ONLY = ("nemo", "lhotse", "common_voice", "fleurs", "csv")
 _WITHOUT_COLUMNS = ("kaldi", "lhotse", "librispeech", "audio")
 _LHOTSE_KEYS = ({"supervisions"}, {"tracks", "type"}, {"sources", "sampling_rate"}, {"recording_id", "channel"})
@@ -143,9 +144,7 @@ def _check_spans(utterances: list[Utterance]) -> None:
 def _within_limits(utterances: Iterable[Utterance]) -> Iterator[Utterance]:
     for count, utterance in enumerate(utterances, 1):
         if count > MANIFEST_LINES:
-            raise InputError(
-                f"{utterance.place}: the set has more than {MANIFEST_LINES:,} clips, which is the limit. {SMALLER}"
-            )
+            raise InputError(f"{utterance.place}: the set has more than {MANIFEST_LINES:,} clips, {PAST_THE_LIMIT}")
         if len(utterance.text) > TRANSCRIPT_CHARACTERS:
             raise InputError(
                 f"{utterance.place}: its transcript has more than {TRANSCRIPT_CHARACTERS:,} characters, which is the "

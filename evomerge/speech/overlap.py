@@ -38,7 +38,7 @@ def shared(ours: Clips, others: Sequence[Clips]) -> set[int]:
 
 
 class _Segments:
-    """Those of one recording."""
+    """The segments of one recording, sorted so that one that overlaps another is found by bisection."""
 
     def __init__(self, utterances: Sequence[Utterance]) -> None:
         ordered = sorted(utterances, key=lambda one: one.offset)
@@ -74,8 +74,5 @@ def _in_same_recording(ours: Sequence[Utterance], theirs: Iterable[Utterance]) -
         if one.audio.name in names:
             by_recording.setdefault(_recording(one), []).append(one)
     segments = {recording: _Segments(own) for recording, own in by_recording.items()}
-    return {
-        index
-        for index, one in enumerate(ours)
-        if (recording := _recording(one)) in segments and segments[recording].overlap(one)
-    }
+    recordings = enumerate(map(_recording, ours))
+    return {index for index, key in recordings if key in segments and segments[key].overlap(ours[index])}

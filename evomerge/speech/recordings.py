@@ -1,14 +1,13 @@
 """Where encoded audio lies. Making a recording touches no file."""
 
-import io
 import os
 import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -21,6 +20,9 @@ AUDIO_SUFFIXES = (
     *(".w64", ".wav", ".weba", ".webm", ".wma", ".wmv"),
 )
 
+Track = Path | bytes
+"""An audio file, or the content of one."""
+
 _COMMAND_SECONDS = 600
 _KEPT_BYTES = 2**29
 _kept: LRUCache[Hashable, tuple[Any, int]] = LRUCache(_KEPT_BYTES, lambda entry: min(entry[1], _KEPT_BYTES))
@@ -28,11 +30,11 @@ _keeping = threading.Lock()
 
 
 class Unreadable(Exception):
-    """What is wrong with a recording, and the remedy."""
+    """A recording cannot be read. The message gives the cause and the remedy."""
 
 
 def kept(key: Hashable, load: Callable[[], Any], size: Callable[[Any], int]) -> Any:
-    """For what is costly to get and holds many clips. The latest stay in memory."""
+    """What `load` gives, from a memory cache of the latest. It is for what is costly and holds many clips."""
     with _keeping:
         if key not in _kept:
             _kept[key] = (value := load()), size(value)
@@ -44,8 +46,9 @@ def stem_of(written: str) -> str:
 
 
 class Recording(ABC):
+    """Encoded audio, wherever it is stored. Its `name` is one that a copy is likely to have too."""
+
     name: str
-    """One that a copy is likely to have too."""
 
     @abstractmethod
     def __str__(self) -> str:
@@ -56,13 +59,17 @@ class Recording(ABC):
         """Of the file that holds it, which is looked for but not read."""
 
     @abstractmethod
-    def tracks(self) -> Sequence[Path | BinaryIO]:
+    def tracks(self) -> Sequence[Track]:
         """The audio file, or several that are channels of one sound."""
 
 
 class AudioFile(Recording):
+    """A file that a manifest names, which is looked for in `folders` on first use."""
+
     def __init__(self, written: str, folders: Sequence[Path]) -> None:
-        self._written, self._folders, self.name = written, folders, stem_of(written)
+        self.name = stem_of(written)
+        self._written = written
+        self._folders = folders
 
     @property
     def listing(self) -> tuple[str, Path]:
@@ -94,8 +101,11 @@ class AudioFile(Recording):
 
 
 class Channels(Recording):
+    """Several recordings that are the channels of one."""
+
     def __init__(self, parts: Sequence[Recording]) -> None:
-        self._parts, self.name = parts, parts[0].name
+        self.name = parts[0].name
+        self._parts = parts
 
     def __str__(self) -> str:
         return " + ".join(map(str, self._parts))
@@ -103,7 +113,7 @@ class Channels(Recording):
     def size(self) -> int:
         return sum(part.size() for part in self._parts)
 
-    def tracks(self) -> Sequence[Path | BinaryIO]:
+    def tracks(self) -> Sequence[Track]:
         return [track for part in self._parts for track in part.tracks()]
 
 
@@ -116,7 +126,9 @@ class Command(Recording):
                 f"{place}: its audio comes from the shell command `{command:.200}`. If you trust this data, let its "
                 "commands run with `allow_commands: true`, or --allow-commands."
             )
-        self.name, self._command, self._folder = name, command, folder
+        self.name = name
+        self._command = command
+        self._folder = folder
 
     def __str__(self) -> str:
         return f"the output of `{self._command}` in {self._folder}"
@@ -124,24 +136,17 @@ class Command(Recording):
     def size(self) -> int:
         return 0
 
-    def tracks(self) -> Sequence[BinaryIO]:
-        return [io.BytesIO(kept(self, self._run, len))]
+    def tracks(self) -> Sequence[bytes]:
+        return [kept(self, self._run, len)]
 
     def _run(self) -> bytes:
+        run = partial(subprocess.run, shell=True, stdin=subprocess.DEVNULL, capture_output=True)
         try:
-            done = subprocess.run(
-                self._command,
-                shell=True,
-                cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_COMMAND_SECONDS,
-            )
+            done = run(self._command, cwd=self._folder, timeout=_COMMAND_SECONDS)
         except subprocess.TimeoutExpired:
             raise Unreadable(f"`{self._command}` did not end in {_COMMAND_SECONDS} s. Try it by hand.") from None
         if done.returncode or not done.stdout:
-            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
-            raise Unreadable(
-                f"`{self._command}` gave no audio (status {done.returncode}: {said}). Try it by hand in {self._folder}."
-            )
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
+            cause = f"status {done.returncode}: {last_line}"
+            raise Unreadable(f"`{self._command}` gave no audio ({cause}). Try it by hand in {self._folder}.")
         return done.stdout

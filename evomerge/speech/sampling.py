@@ -31,14 +31,14 @@ def split(utterances: Sequence[Utterance], test_share: float, seed: int) -> dict
             break
     else:
         raise InputError(f"{utterances[0].place}: one clip cannot be split into dev and test. Add more.")
-    order, wanted = _shuffled(list(groups.values()), f"split {seed}"), test_share * len(utterances)
+    order = _shuffled(list(groups.values()), f"split {seed}")
+    wanted = test_share * len(utterances)
     test: set[int] = set()
     for group in order:
         if len(test) + len(group) / 2 <= wanted and len(test) + len(group) < len(utterances):
             test.update(group)
     if not test:
-        smallest = min(order, key=len)
-        test = set(smallest)
+        test = set(min(order, key=len))
     return {
         "dev": [utterance for index, utterance in enumerate(utterances) if index not in test],
         "test": [utterances[index] for index in sorted(test)],

@@ -33,7 +33,7 @@ def _format_schema() -> dict[str, Any]:
 
 
 class Columns(Section):
-    """Names of columns or JSON keys. In a table without a header, their numbers from 1. `none` ignores a usual one."""
+    """The names of a table's columns or JSON keys, or without a header their numbers from 1. `none` ignores one."""
 
     audio: str | None = None
     """The audio file's path, or in Parquet the audio itself."""
@@ -61,6 +61,8 @@ class Columns(Section):
 
 
 class DataSource(Section):
+    """Where a data set lies, how to read it, and which part of it to use."""
+
     # A run is known by a dump of its sources, so a default that stored runs lack stays out of that.
     path: str
     """A file or folder, or a pattern such as `data/test-*.parquet`."""

@@ -7,9 +7,9 @@ from evomerge.speech.recordings import Recording
 
 @dataclass(frozen=True)
 class Utterance:
-    id: str
-    """Unique within its data set."""
+    """A clip of a recording, with its transcript. Its `id` is unique within its data set."""
 
+    id: str
     text: str
     audio: Recording
     place: str

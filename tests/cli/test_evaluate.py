@@ -4,7 +4,7 @@ import pytest
 
 import evomerge
 from evomerge.evaluation.alignment import aligned_pairs
-from evomerge.evaluation.single_model import Mishearing
+from evomerge.evaluation.single_model import UtteranceErrors
 from evomerge.reporting.evaluations import aligned_lines
 from evomerge.study.loaded import LoadedStudy
 from tiny import edited, save_clips
@@ -95,4 +95,4 @@ def test_each_domain_has_its_own_normaliser_and_default_metric(study, tmp_path):
     ],
 )
 def test_errors_stand_under_their_words(said, heard, metric, lines):
-    assert list(aligned_lines(Mishearing("set", "x", 3, aligned_pairs(said, heard, metric)), 80))[1:] == lines
+    assert list(aligned_lines(UtteranceErrors("set", "x", 3, aligned_pairs(said, heard, metric)), 80))[1:] == lines

@@ -43,7 +43,8 @@ def find_columns(names: Sequence[str], columns: Columns, cut: bool) -> dict[str,
 
     If the files are `cut` already, a usual name for a start or an end tells where they were cut from, and is ignored.
     """
-    plain, found = [_plain(name) for name in names], {}
+    plain = [_plain(name) for name in names]
+    found = {}
     named = columns.model_dump(exclude_none=True)
     taken = {_plain(name) for name in named.values()}
     for role, usual in (_USUAL | ({"offset": "offset", "end": ""} if cut else {})).items():
@@ -58,7 +59,8 @@ def find_columns(names: Sequence[str], columns: Columns, cut: bool) -> dict[str,
 
 
 def choose_columns(names: Sequence[str], columns: Columns, cut: bool, labelled: bool, place: str) -> dict[str, int]:
-    found, named = find_columns(names, columns, cut), columns.model_dump(exclude_none=True)
+    found = find_columns(names, columns, cut)
+    named = columns.model_dump(exclude_none=True)
     has = f"It has: {', '.join(filter(None, names)):.300}."
     for role in _USUAL:
         if role == "text" and not labelled:
@@ -85,7 +87,7 @@ def choose_columns(names: Sequence[str], columns: Columns, cut: bool, labelled: 
 
 
 def text_of(row: Row, role: str, place: str) -> str:
-    """Of a role that must have a value."""
+    """The text of a cell that must have a value."""
     value = row.get(role)
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return str(value)
@@ -163,7 +165,8 @@ def utterance_of(row: Row, audio: Recording, name: str, place: str, labelled: bo
     duration = stated = None
     if _has(row, "offset") or _has(row, "end"):
         times = {role: seconds(row[role], role, place) for role in _TIMES if _has(row, role)}
-        offset, duration = times.get("offset", 0.0), times.get("duration") or None
+        offset = times.get("offset", 0.0)
+        duration = times.get("duration") or None
         if "end" in times and (duration := times["end"] - offset) <= 0:
             raise InputError(f"{place}: it ends at second {times['end']:g}, and starts at {offset:g}. Correct that.")
     elif _has(row, "duration"):

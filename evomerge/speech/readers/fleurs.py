@@ -11,8 +11,7 @@ from evomerge.speech.recordings import AudioFile
 from evomerge.speech.source import Columns, DataSource
 from evomerge.speech.utterance import Utterance
 
-_COLUMNS = Columns(audio="2", text="4")
-"""The fourth is the normalised transcript, and the third the raw one."""
+_COLUMNS = Columns(audio="2", text="4")  # The fourth is the normalised transcript, and the third the raw one.
 
 
 def read_fleurs(path: Path, source: DataSource, labelled: bool) -> Iterator[Utterance]:
@@ -22,6 +21,7 @@ def read_fleurs(path: Path, source: DataSource, labelled: bool) -> Iterator[Utte
     archive = Tar(packed) if packed else None
     columns = _COLUMNS.model_copy(update=source.columns.model_dump(exclude_none=True))
     for place, row in read_rows(path, columns, labelled, cut=True):
-        file = AudioFile(written := text_of(row, "audio", place), folders)
+        written = text_of(row, "audio", place)
+        file = AudioFile(written, folders)
         audio = TarMember(archive, written) if archive and not file.found else file
         yield utterance_of(row, audio, written, place, labelled)

@@ -15,12 +15,15 @@ _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 
 
 def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its place."""
-    text = read_manifest_text(path, gzipped=path.suffix.lower() == ".gz")
-    line, start, end, on_line = 1, 0, 0, 0
+    """Each object, after its place in the file."""
+    text = read_manifest_text(path)
+    line = 1
+    start = end = on_line = 0
     while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
-        passed = text.count("\n", start, gap.end())
-        line, start, on_line = line + passed, gap.end(), 1 if passed else on_line + 1
+        line_ends = text.count("\n", start, gap.end())
+        start = gap.end()
+        line += line_ends
+        on_line = 1 if line_ends else on_line + 1
         place = f"{path}, line {line}" + (f", entry {on_line}" if on_line > 1 else "")
         try:
             record, end = _DECODER.raw_decode(text, start)

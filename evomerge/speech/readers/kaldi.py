@@ -8,7 +8,7 @@ from pathlib import Path
 from evomerge.errors import InputError
 from evomerge.speech.archives import ArkEntry
 from evomerge.speech.readers.columns import utterance_of
-from evomerge.speech.readers.manifest_text import read_manifest_text
+from evomerge.speech.readers.manifest_text import read_keyed_lines
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile, Channels, Command, Recording
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -27,7 +27,8 @@ _Table = dict[str, tuple[str, str]]
 def read_kaldi(path: Path, source: DataSource, labelled: bool) -> Iterator[Utterance]:
     folder = path if path.is_dir() else path.parent
     scp = path if path.suffix.lower() == ".scp" else folder / "wav.scp"
-    recordings, texts = _read_table(scp), _read_table(folder / "text") if labelled else {}
+    recordings = _read_table(scp)
+    texts = _read_table(folder / "text") if labelled else {}
     segments, speakers, languages = (
         _read_table(folder / name) if (folder / name).exists() else {} for name in ("segments", "utt2spk", "utt2lang")
     )
@@ -35,14 +36,15 @@ def read_kaldi(path: Path, source: DataSource, labelled: bool) -> Iterator[Utter
     _check_ids(texts, clips, listing)
     _check_ids(clips if labelled else {}, texts, "text")
 
-    folders, workplace = source.audio_folders(folder, *folder.parents[:_DEPTH]), command_folder(folder, source)
+    folders = source.audio_folders(folder, *folder.parents[:_DEPTH])
+    working_folder = command_folder(folder, source)
     file = cache(lambda written: AudioFile(written, folders))
 
     @cache
     def recording(key: str) -> Recording:
         written, place = recordings[key]
         if written.endswith("|"):
-            return Command(key, written[:-1].strip(), workplace, place, source.allow_commands)
+            return Command(key, written[:-1].strip(), working_folder, place, source.allow_commands)
         if not written:
             raise InputError(f"{place}: '{key}' has no path. Add one, or remove the line.")
         paths = written.split()
@@ -84,12 +86,10 @@ def _segment(fields: Sequence[str], recordings: _Table, place: str) -> tuple[str
 
 def _read_table(path: Path) -> _Table:
     table: _Table = {}
-    for number, line in enumerate(read_manifest_text(path).split("\n"), 1):
-        if fields := line.split(maxsplit=1):
-            place = f"{path}, line {number}"
-            if fields[0] in table:
-                raise InputError(f"{place}: '{fields[0]}' is there twice. Remove one.")
-            table[fields[0]] = "".join(fields[1:]).strip(), place
+    for place, key, rest in read_keyed_lines(path):
+        if key in table:
+            raise InputError(f"{place}: '{key}' is there twice. Remove one.")
+        table[key] = rest, place
     return table
 
 

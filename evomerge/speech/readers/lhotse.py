@@ -19,6 +19,8 @@ _Channels = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(lambda one: on
 
 
 class _Part(BaseModel):
+    """An object in a Lhotse manifest. Its keys may have any letter case, and a null counts as absent."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -30,6 +32,8 @@ class _Part(BaseModel):
 
 
 class _Supervision(_Part):
+    """A stretch of a cut, with its transcript."""
+
     id: str
     start: float
     duration: float
@@ -40,16 +44,22 @@ class _Supervision(_Part):
 
 
 class _Source(_Part):
+    """The file or command that gives some channels of a recording."""
+
     type: str
     channels: _Channels
     source: str
 
 
 class _Transform(_Part):
+    """A change that Lhotse makes to a recording as it loads it."""
+
     name: str
 
 
 class _Recording(_Part):
+    """A whole recording, and where its channels come from."""
+
     id: str
     sources: list[_Source]
     duration: float
@@ -57,6 +67,8 @@ class _Recording(_Part):
 
 
 class _Cut(_Part):
+    """A stretch of a recording, with its supervisions."""
+
     id: str
     start: float
     duration: float
@@ -66,7 +78,8 @@ class _Cut(_Part):
 
 
 def read_lhotse(path: Path, source: DataSource, labelled: bool) -> Iterator[Utterance]:
-    folders, workplace = source.audio_folders(path.parent, *path.parents[1:4]), command_folder(path.parent, source)
+    folders = source.audio_folders(path.parent, *path.parents[1:4])
+    working_folder = command_folder(path.parent, source)
     recordings: dict[tuple[str, str], Recording] = {}
     seen: set[tuple[str, str, float]] = set()
 
@@ -77,7 +90,7 @@ def read_lhotse(path: Path, source: DataSource, labelled: bool) -> Iterator[Utte
             recordings[key] = (
                 AudioFile(part.source, folders)
                 if part.type == "file"
-                else Command(name, part.source, workplace, place, source.allow_commands)
+                else Command(name, part.source, working_folder, place, source.allow_commands)
             )
         return recordings[key]
 
@@ -86,30 +99,32 @@ def read_lhotse(path: Path, source: DataSource, labelled: bool) -> Iterator[Utte
         whole = cut.recording
         if labelled and not cut.supervisions:
             raise InputError(f"{place}: the cut has no supervision, and so no transcript. Remove it.")
-        for said in cut.supervisions or [_Supervision(id=cut.id, start=0, duration=cut.duration)]:
+        for supervision in cut.supervisions or [_Supervision(id=cut.id, start=0, duration=cut.duration)]:
             # It may pass the cut's ends, and then stands in the neighbouring cut too. Its text covers all of it.
-            start = cut.start + said.start
-            if (key := (whole.id, said.id, round(start, 2))) in seen:
+            start = cut.start + supervision.start
+            if (key := (whole.id, supervision.id, round(start, 2))) in seen:
                 continue
             seen.add(key)
-            if start < -_ROUNDING_SECONDS or said.duration <= 0:
-                raise InputError(f"{place}: '{said.id}' starts before its recording, or has no length. Remove it.")
-            parts, channels = _tracks(whole.sources, said.channel or cut.channel, place)
+            if start < -_ROUNDING_SECONDS or supervision.duration <= 0:
+                raise InputError(
+                    f"{place}: '{supervision.id}' starts before its recording, or has no length. Remove it."
+                )
+            parts, channels = _tracks(whole.sources, supervision.channel or cut.channel, place)
             audio = [recording(whole.id, part, place) for part in parts]
-            to_end = start < _ROUNDING_SECONDS and abs(said.duration - whole.duration) < _ROUNDING_SECONDS
-            row = vars(said)
+            to_end = start < _ROUNDING_SECONDS and abs(supervision.duration - whole.duration) < _ROUNDING_SECONDS
+            row = vars(supervision)
             yield Utterance(
                 id=label_of(row, "id", place) or f"{whole.id}@{start:g}",
                 text=transcript_of(row, place) if labelled else "",
                 audio=audio[0] if len(audio) == 1 else Channels(audio),
                 place=place,
                 offset=max(start, 0.0),
-                duration=None if to_end else said.duration,
+                duration=None if to_end else supervision.duration,
                 language=language_of(label_of(row, "language", place)),
                 speaker=label_of(row, "speaker", place),
                 channels=channels,
-                stated_seconds=said.duration if to_end else None,
-                empty_string=said.text == "",
+                stated_seconds=supervision.duration if to_end else None,
+                empty_string=supervision.text == "",
             )
 
 

@@ -3,51 +3,48 @@
 import gzip
 import os
 import zlib
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from evomerge.errors import InputError
-from evomerge.files import read_text
 from evomerge.limits import MANIFEST_BYTES, MANIFEST_LINE_BYTES, MANIFEST_LINES, in_units
 
-SMALLER = "Name a part of the set."
-_CHUNK_BYTES = 2**20
+PAST_THE_LIMIT = "which is the limit. Name a part of the set."
 
 
-def read_manifest_text(path: Path, gzipped: bool = False) -> str:
+def read_manifest_text(path: Path) -> str:
     if not os.path.isfile(path):
         cause = "not a plain file" if os.path.exists(path) else "No such file or directory"
         raise InputError(f"{path}: {cause}. Check the path.")
-    if not gzipped:
-        _check_size(path.stat().st_size, path)
-        with path.open(encoding="latin-1") as file:
-            _measure(file, path)
-        return read_text(path, MANIFEST_BYTES)
+    open_text = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with gzip.open(path, "rt", encoding="latin-1") as file:
-            _measure(file, path)
-        with gzip.open(path, "rt", encoding="utf-8-sig") as file:
+        with open_text(path, "rt", encoding="latin-1") as file:  # In Latin-1 a character is a byte.
+            _check_size(file, path)
+        with open_text(path, "rt", encoding="utf-8-sig") as file:
             return file.read()
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: not gzipped UTF-8 text ({error}). Restore it.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: not gzipped text ({error}). Restore it.") from None
 
 
-def _measure(file: IO[str], path: Path) -> None:
-    """As Latin-1, in which a character is a byte."""
-    size = lines = unended = 0
-    while chunk := file.read(_CHUNK_BYTES):
-        if unended + len(chunk.partition("\n")[0]) > MANIFEST_LINE_BYTES:
-            raise InputError(
-                f"{path}, line {lines + 1}: it is longer than {in_units(MANIFEST_LINE_BYTES)}, which is the limit. "
-                "Put each clip on a line of its own."
-            )
-        size, ends = size + len(chunk), chunk.count("\n")
-        lines, unended = lines + ends, len(chunk.rpartition("\n")[2]) + (0 if ends else unended)
-        _check_size(size, path)
-        if lines + bool(unended) > MANIFEST_LINES:
-            raise InputError(f"{path}: it has more than {MANIFEST_LINES:,} lines, which is the limit. {SMALLER}")
+def read_keyed_lines(path: Path) -> Iterator[tuple[str, str, str]]:
+    """Each line's place, its first word and the rest, as in Kaldi's tables."""
+    for number, line in enumerate(read_manifest_text(path).split("\n"), 1):
+        if fields := line.split(maxsplit=1):
+            yield f"{path}, line {number}", fields[0], "".join(fields[1:]).strip()
 
 
-def _check_size(size: int, path: Path) -> None:
-    if size > MANIFEST_BYTES:
-        raise InputError(f"{path}: its text is larger than {in_units(MANIFEST_BYTES)}, which is the limit. {SMALLER}")
+def _check_size(file: IO[str], path: Path) -> None:
+    size = 0
+    for number, line in enumerate(iter(partial(file.readline, MANIFEST_LINE_BYTES + 1), ""), 1):
+        size += len(line)
+        if len(line) > MANIFEST_LINE_BYTES:
+            limit = f"{in_units(MANIFEST_LINE_BYTES)}, which is the limit"
+            raise InputError(f"{path}, line {number}: it is longer than {limit}. Put each clip on a line of its own.")
+        if number > MANIFEST_LINES:
+            raise InputError(f"{path}: it has more than {MANIFEST_LINES:,} lines, {PAST_THE_LIMIT}")
+        if size > MANIFEST_BYTES:
+            raise InputError(f"{path}: its text is larger than {in_units(MANIFEST_BYTES)}, {PAST_THE_LIMIT}")

@@ -11,9 +11,11 @@ from evomerge.speech.archives import Tar, TarMember
 from evomerge.speech.readers.columns import Row, choose_columns, label_of, text_of, utterance_of, with_offsets
 from evomerge.speech.readers.json_objects import read_records
 from evomerge.speech.readers.manifest_text import read_manifest_text
-from evomerge.speech.recordings import AudioFile, Recording
+from evomerge.speech.recordings import AudioFile
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
+
+_SEGMENT = re.compile(r"-sub\d+(?=\.\w+$|$)")  # Further segments of a tarred file are listed as NAME-sub1 and so on.
 
 
 def read_nemo(path: Path, source: DataSource, labelled: bool, cut: bool = False) -> Iterator[Utterance]:
@@ -26,10 +28,9 @@ def read_nemo(path: Path, source: DataSource, labelled: bool, cut: bool = False)
 
     for place, row in with_offsets(_rows(path, source, labelled, cut)):
         written = text_of(row, "audio", place)
-        audio: Recording = (file := AudioFile(written, folders))
-        if row["shard"] and (archive := shard(str(row["shard"]))) and not file.found:
-            # Further segments of a member are listed as NAME-sub1 and so on.
-            audio = TarMember(archive, written, re.sub(r"-sub\d+(?=\.\w+$|$)", "", written))
+        file = AudioFile(written, folders)
+        archive = shard(str(row["shard"])) if row["shard"] else None
+        audio = TarMember(archive, written, _SEGMENT.sub("", written)) if archive and not file.found else file
         utterance = utterance_of(row, audio, written, place, labelled)
         yield replace(utterance, empty_string=True) if row.get("text") == "" else utterance
 
@@ -53,9 +54,3 @@ def _text_in(written: str | None, folder: Path) -> str | None:
     if not written:
         return None
     return read_manifest_text(find_path(written, [folder, Path.cwd()]) or folder / written).strip() or None
-
-
-def read_manifest(path: Path, language: str | None = None) -> list[Utterance]:
-    """For scripts that have a NeMo manifest. `formats.read_data` takes any source."""
-    utterances = read_nemo(path.absolute(), DataSource(path=str(path)), labelled=True)
-    return [replace(one, language=language or one.language) for one in utterances]

@@ -1,6 +1,5 @@
 """Parquet files, with the audio inside them as Hugging Face's data sets have it, or with its paths."""
 
-import io
 import os
 import re
 import tempfile
@@ -8,14 +7,15 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from evomerge.errors import InputError
 from evomerge.limits import MANIFEST_LINES
 from evomerge.speech.readers.columns import Row, choose_columns, find_columns, text_of, utterance_of, with_offsets
-from evomerge.speech.readers.manifest_text import SMALLER
-from evomerge.speech.recordings import AudioFile, Recording, Unreadable, kept, stem_of
+from evomerge.speech.readers.manifest_text import PAST_THE_LIMIT
+from evomerge.speech.recordings import AudioFile, Recording, Track, Unreadable, kept, stem_of
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
 
@@ -39,12 +39,14 @@ def read_parquet(path: Path, source: DataSource, labelled: bool, cut: bool = Fal
     for file in files:
         with _opened(file, InputError) as table:
             if table.metadata.num_rows > MANIFEST_LINES:
-                raise InputError(f"{file}: it has more than {MANIFEST_LINES:,} rows, which is the limit. {SMALLER}")
+                raise InputError(f"{file}: it has more than {MANIFEST_LINES:,} rows, {PAST_THE_LIMIT}")
             yield from _read_file(file, table, source, labelled, cut)
 
 
 def _read_file(path: Path, table: Any, source: DataSource, labelled: bool, cut: bool) -> Iterator[Utterance]:
-    names, columns, folders = table.schema_arrow.names, source.columns, source.audio_folders(path.parent)
+    names = table.schema_arrow.names
+    columns = source.columns
+    folders = source.audio_folders(path.parent)
     leaves = {column.path for column in table.schema}
     # By the column that holds audio, the part of it that has the encoded file.
     embedded = {field.name: field.name for field in table.schema_arrow if "binary" in str(field.type).partition("<")[0]}
@@ -52,9 +54,8 @@ def _read_file(path: Path, table: Any, source: DataSource, labelled: bool, cut: 
     if len(embedded) == 1 and not columns.audio:
         columns = columns.model_copy(update={"audio": next(iter(embedded))})
     inside = any(names[index] in embedded for index in find_columns(names, columns, cut).get("audio", ()))
-    chosen = {
-        role: names[at] for role, at in choose_columns(names, columns, cut or inside, labelled, str(path)).items()
-    }
+    places = choose_columns(names, columns, cut or inside, labelled, str(path))
+    chosen = {role: names[index] for role, index in places.items()}
     audio = chosen["audio"]
     if f"{audio}.path" in leaves and (inside or not any(leaf.startswith(f"{audio}.array") for leaf in leaves)):
         chosen["audio"] = f"{audio}.path"
@@ -96,10 +97,12 @@ def _opened(path: Path, failure: type[Exception]) -> Iterator[Any]:
 
 
 class _Group:
-    """Parquet's unit of reading: the audio of some hundred rows."""
+    """A row group, which is Parquet's unit of reading: the audio of some hundred rows."""
 
     def __init__(self, path: Path, index: int, column: str) -> None:
-        self.path, self._index, self._column = path, index, column
+        self.path = path
+        self._index = index
+        self._column = column
 
     def cell(self, at: int) -> bytes | None:
         return kept(self, self._read, lambda column: column.nbytes)[at].as_py()
@@ -110,11 +113,12 @@ class _Group:
 
 
 class _LargeGroup(_Group):
-    """As pandas writes it, with all rows in one. It can be read only in order, so what is passed is kept in a file."""
+    """A row group too large for memory, as pandas writes. It can be read only in order, so it is copied to a file."""
 
     def __init__(self, path: Path, index: int, column: str) -> None:
         super().__init__(path, index, column)
-        self._ends, self._lock = [0], threading.Lock()
+        self._ends = [0]
+        self._lock = threading.Lock()
         self._copying = self._copy()
 
     def cell(self, at: int) -> bytes | None:
@@ -136,21 +140,27 @@ class _LargeGroup(_Group):
                 yield True
 
 
+@dataclass(eq=False)
 class _Cell(Recording):
-    def __init__(self, group: _Group, at: int, number: int, file: AudioFile | None) -> None:
-        """`file` is read if the cell has no bytes."""
-        self._group, self._at, self._number, self._file = group, at, number, file
-        self.name = file.name if file else f"{stem_of(group.path.name)}/{number}"
+    """The audio in the row `number` of a table, which is `at` in its group. `file` is read if it has no bytes."""
+
+    group: _Group
+    at: int
+    number: int
+    file: AudioFile | None
+
+    def __post_init__(self) -> None:
+        self.name = self.file.name if self.file else f"{stem_of(self.group.path.name)}/{self.number}"
 
     def __str__(self) -> str:
-        return f"the audio in row {self._number} of {self._group.path}"
+        return f"the audio in row {self.number} of {self.group.path}"
 
     def size(self) -> int:
-        return self._group.path.stat().st_size
+        return self.group.path.stat().st_size
 
-    def tracks(self) -> Sequence[Path | BinaryIO]:
-        if content := self._group.cell(self._at):
-            return [io.BytesIO(content)]
-        if not self._file:
+    def tracks(self) -> Sequence[Track]:
+        if content := self.group.cell(self.at):
+            return [content]
+        if not self.file:
             raise Unreadable("its audio has neither bytes nor a path. Remove the row.")
-        return self._file.tracks()
+        return self.file.tracks()

@@ -1,10 +1,13 @@
-"""CSV and TSV files, as programs and spreadsheets save them."""
+"""CSV and TSV files, as programs and spreadsheets save them.
+
+The header tells the separator. `csv.Sniffer` would be misled by titles, and by the commas and quotes in transcripts.
+"""
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 from statistics import mode
 
@@ -32,11 +35,12 @@ def read_csv(path: Path, source: DataSource, labelled: bool, cut: bool = False) 
 def read_rows(
     path: Path, columns: Columns, labelled: bool, cut: bool, quoting: bool = True
 ) -> Iterator[tuple[str, Row]]:
-    """Each with its place. Without `quoting`, a tab-separated file's quotes are text unless its header has some."""
+    """Each row, after its place. Without `quoting`, a TSV file's quotes are text unless its header has some."""
     lines = read_manifest_text(path).split("\n")
     if (columns.audio or "").isdecimal():
         separator, first, chosen = _numbered(path, lines, columns, labelled)
-        header, width = [], mode(len(_cells(line, separator)) for line in _from(lines, first))
+        header = []
+        width = mode(len(_cells(line, separator)) for line in _typical(lines, first))
     else:
         separator, first = _find_header(path, lines, columns, cut)
         header = _cells(lines[first], separator)
@@ -62,35 +66,36 @@ def read_rows(
 def first_rows(lines: Iterable[str]) -> Iterator[tuple[int, str, list[str]]]:
     """Each of the first lines' indices, with its fields by each separator."""
     filled = ((index, line) for index, line in enumerate(lines) if line.strip())
-    for _, (index, line) in zip(range(_HEADER_WITHIN), filled, strict=False):
+    for index, line in islice(filled, _HEADER_WITHIN):
         yield from ((index, separator, _cells(line, separator)) for separator in _SEPARATORS)
 
 
 def _cells(line: str, separator: str) -> list[str]:
     if separator == "\t":
-        return [_unquoted(cell.strip()) for cell in line.split("\t")]
+        return [cell[1:-1].replace('""', '"').strip() if _QUOTED.fullmatch(cell) else cell for cell in _split(line)]
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
     except csv.Error:
         return []
 
 
-def _from(lines: list[str], first: int) -> list[str]:
+def _typical(lines: list[str], first: int) -> list[str]:
     """The lines that tell how wide the table is: its first, and the next ones that name audio."""
     return [lines[first], *filter(_AUDIO_NAME.search, lines[first + 1 : first + _HEADER_WITHIN])]
 
 
-def _unquoted(cell: str) -> str:
-    return match[1].replace('""', '"').strip() if (match := _QUOTED.fullmatch(cell)) else cell
+def _split(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("\t")]
 
 
 def _find_header(path: Path, lines: list[str], columns: Columns, cut: bool) -> tuple[str, int]:
     """The separator and the line that give the most known columns. Titles may stand above it, but no clips."""
-    best = 0, 0, "", 0
-    for index, separator, cells in first_rows(lines):
-        if known := len(find_columns(cells, columns, cut)) if not _AUDIO_NAME.search(lines[index]) else 0:
-            best = max(best, (known, len(cells), separator, index), key=lambda entry: entry[:2])
-    known, _, separator, index = best
+    headers = [
+        (len(find_columns(cells, columns, cut)), len(cells), separator, index)
+        for index, separator, cells in first_rows(lines)
+        if not _AUDIO_NAME.search(lines[index])
+    ]
+    known, _, separator, index = max(headers, key=lambda header: header[:2], default=(0, 0, "", 0))
     if not known or any(separator in line and _AUDIO_NAME.search(line) for line in lines[:index]):
         top = next((line.strip() for line in lines if line.strip()), None)
         if top is None:
@@ -121,10 +126,12 @@ def _numbered(path: Path, lines: list[str], columns: Columns, labelled: bool) ->
 
 def _tabbed(lines: list[str], first: int, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """Corpora leave quotes unbalanced in these, so a quote joins fields or lines only where that mends a row."""
-    tabs, index = mode(line.count("\t") for line in _from(lines, first)), first
+    tabs = mode(line.count("\t") for line in _typical(lines, first))
+    index = first
     while index < len(lines):
-        line, taken = lines[index], 1
-        cells = _cells(line, "\t") if quoting else [cell.strip() for cell in line.split("\t")]
+        line = lines[index]
+        taken = 1
+        cells = _cells(line, "\t") if quoting else _split(line)
         if '"' in line:
             near = lines[index : index + _HEADER_WITHIN]
             lacks_audio = not _AUDIO_NAME.search(line) and any(map(_AUDIO_NAME.search, near))
@@ -144,9 +151,8 @@ def _swallows(cells: list[str]) -> bool:
 
 def _quoted(path: Path, lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     remedy = 'Put double quotes round the whole field, and write "" for each one inside it.'
-    reader = csv.reader(
-        (f"{line}\n" for line in lines[first:]), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    body = (f"{line}\n" for line in lines[first:])
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     number = first + 1
     try:
         for cells in reader:
