@@ -8,7 +8,7 @@ from evomerge.printing import printable
 
 
 class _Shown(Exception):
-    """Its message may quote a file, whose control characters must not reach a terminal."""
+    """An error for the user. It may quote a file, whose control characters must not reach a terminal."""
 
     def __str__(self) -> str:
         return printable(super().__str__(), but="\n\t")

@@ -99,8 +99,9 @@ class Ledger:
             path.unlink()
         elif os.path.lexists(path):
             _set_aside(path, path)
-        if self._name(path) in self._read().get(_HASHES, {}):
-            self._forget(path)
+        stored = self._read()
+        if stored.get(_HASHES, {}).pop(self._name(path), None):
+            self._write(stored)
 
     def adopt(self, files: Iterable[Path]) -> None:
         """Take over files that evomerge wrote without noting them. They may have been edited, so copies are kept."""
@@ -121,11 +122,6 @@ class Ledger:
             self.vacate(self._file)
         written = dict(sorted({**stored.get(_HASHES, {}), **hashes}.items()))
         self._write({**stored, **(content or {}), _HASHES: written})
-
-    def _forget(self, path: Path) -> None:
-        stored = self._read()
-        del stored[_HASHES][self._name(path)]
-        self._write(stored)
 
     def _write(self, content: Mapping[str, Any]) -> None:
         whole = json.loads(json.dumps(content))  # As it will be read back, with text for keys.

@@ -55,9 +55,10 @@ def test_slices_cannot_make_a_model_of_any_depth():
 @pytest.mark.parametrize("name", ["set.jsonl", "set.csv", "set.jsonl.gz"])
 @pytest.mark.parametrize(
     ("sign", "count", "message"),
-    [(b"\n", limits.MANIFEST_LINES + 1, "20,000,000 lines"), (b"x", limits.MANIFEST_LINE_BYTES + 1, "than 64 MiB")],
+    [(b"\n", 2001, "2,000 lines"), (b"x", limits.MANIFEST_LINE_BYTES + 1, "than 64 MiB")],
 )
-def test_a_manifest_with_too_many_or_too_long_lines(name, sign, count, message, tmp_path):
+def test_a_manifest_with_too_many_or_too_long_lines(name, sign, count, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("evomerge.speech.readers.manifest_text.MANIFEST_LINES", 2000)
     (file := tmp_path / name).write_bytes(gzip.compress(sign * count, 1) if name.endswith(".gz") else sign * count)
     with pytest.raises(InputError, match=message):
         read_data(file)

@@ -55,13 +55,15 @@ def status_line(first: str) -> Iterator[Callable[[str, object], None]]:
         with Live(Text(first), console=console, transient=True, redirect_stdout=False) as live:
             yield lambda text, _: live.update(Text(text))
         return
-    last_state, last_time = None, 0.0
+    last_state = None
+    last_time = 0.0
 
     def log(text: str, state: object) -> None:
         nonlocal last_state, last_time
         if state != last_state or time.monotonic() - last_time > _LOG_INTERVAL:
             console.print(text.replace("\n", " | "), soft_wrap=True)
-            last_state, last_time = state, time.monotonic()
+            last_state = state
+            last_time = time.monotonic()
 
     log(first, first)
     yield log

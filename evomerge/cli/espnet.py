@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli.options import Overwrite, Strict
+from evomerge.cli.options import Overwrite, Strict, given
 
 app = typer.Typer(name="espnet", help="Take ESPnet checkpoints apart and put them together.", no_args_is_help=True)
 
@@ -38,6 +38,7 @@ def split(
 
 @app.command()
 def rebuild(
+    context: typer.Context,
     encoder: Annotated[Path, Option(help="The folder of a merge of encoders.")],
     source: Annotated[Path, Option(help="The split that supplies everything else.")],
     out: Annotated[Path, Option(help="The .pth or .pt file to write.")],
@@ -47,14 +48,4 @@ def rebuild(
     overwrite: Overwrite = False,
 ) -> None:
     """Put merged parts into a whole state dict."""
-    typer.echo(
-        evomerge.espnet_rebuild(
-            encoder=encoder,
-            source=source,
-            out=out,
-            decoder=decoder,
-            decoder_from=decoder_from,
-            strict=strict,
-            overwrite=overwrite,
-        )
-    )
+    typer.echo(evomerge.espnet_rebuild(**given(context)))

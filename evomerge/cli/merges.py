@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table
-from evomerge.cli.options import Device, Overwrite, Plugins, Strict
+from evomerge.cli.options import Device, Overwrite, Plugins, Strict, given
 from evomerge.reporting.tables import TextTable
 
 app = typer.Typer()
@@ -19,6 +19,7 @@ _ShardSize = Annotated[float, Option(help="The largest file in a folder, in GiB.
 
 @app.command()
 def merge(
+    context: typer.Context,
     recipe: Annotated[Path, Argument(help="The recipe file.")],
     out: _Out,
     format: Annotated[
@@ -35,22 +36,12 @@ def merge(
     plugins: Plugins = None,
 ) -> None:
     """Build one recipe."""
-    written = evomerge.merge(
-        recipe,
-        out,
-        format=format,
-        max_shard_gib=max_shard_gib,
-        data=data,
-        language=language,
-        strict=strict,
-        overwrite=overwrite,
-        device=device,
-    )
-    typer.echo(written)
+    typer.echo(evomerge.merge(**given(context)))
 
 
 @app.command()
 def blend(
+    context: typer.Context,
     a: Annotated[str, Argument(help="The first model. It supplies whatever is not blended.")],
     b: Annotated[str, Argument(help="The second model.")],
     out: _Out,
@@ -68,23 +59,7 @@ def blend(
     device: Device = "auto",
 ) -> None:
     """Interpolate two models, without a recipe."""
-    report = evomerge.blend(
-        a,
-        b,
-        out,
-        method=method,
-        t=t,
-        attention_t=attention_t,
-        mlp_t=mlp_t,
-        other_t=other_t,
-        missing=missing,
-        preset=preset,
-        dry_run=dry_run,
-        max_shard_gib=max_shard_gib,
-        strict=strict,
-        overwrite=overwrite,
-        device=device,
-    )
+    report = evomerge.blend(**given(context))
     rows = [[name, str(count), f"{report.shares[name]:g}"] for name, count in report.categories.items()]
     print_table(TextTable(f"By {method.lower()}", ["category", "tensors", "share of B"], rows))
     counts = f"{report.blended} blended, {report.copied_from_a} copied from A, {report.copied_from_b} copied from B"

@@ -62,9 +62,8 @@ def list_(as_json: _Json = False) -> None:
     else:
         table = Table("name", "kind", "sha256", "files", "model", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for model in models:
-            table.add_row(
-                model.name, model.kind, model.sha256[:12], "CHANGED" if model.problem else "ok", model.reference
-            )
+            state = "CHANGED" if model.problem else "ok"
+            table.add_row(model.name, model.kind, model.sha256[:12], state, model.reference)
         # So wide that no name or path is cut short.
         Console(markup=False, highlight=False, emoji=False, width=10**4).print(table)
         for model in models:

@@ -1,11 +1,17 @@
 """Options that several commands have."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 import evomerge
+
+
+def given(context: Context, *but: str) -> dict[str, Any]:
+    """A command's arguments by name, for the API function that has the same ones. `--plugin` has acted already."""
+    left_out = ("plugins", *but)
+    return {name: value for name, value in context.params.items() if value is not None and name not in left_out}
 
 
 def _load(files: list[Path] | None) -> list[Path] | None:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Device, Plugins
+from evomerge.cli.options import Device, Plugins, given
 from evomerge.errors import InputError
 from evomerge.reporting.evaluations import aligned_lines, score_table
 
@@ -20,6 +20,7 @@ app = typer.Typer()
 
 @app.command()
 def evaluate(
+    context: typer.Context,
     model: Annotated[str, Argument(help="A hub id, model folder, checkpoint, LoRA adapter or registered name.")],
     data: Annotated[list[str], Argument(help="Data sets: manifests, tables or corpus folders.")],
     data_format: Annotated[str | None, Option("--format", help="Of the data. [default: from its path]")] = None,
@@ -52,23 +53,10 @@ def evaluate(
         raise InputError(f"--column {wrong[0]}: write the role too, such as text={wrong[0]} or audio={wrong[0]}.")
     columns = dict(written.split("=", 1) for written in column or ())
     keys = {"format": data_format, "columns": columns, "limit": limit, "seed": seed, "allow_commands": allow_commands}
+    others = given(context, "data_format", "column", "as_json", *keys)
     with status_line("checking the model and the data") as show:
         result = evomerge.evaluate(
-            model,
-            data,
-            data_options=keys,
-            language=language,
-            normalizer=normalizer,
-            metric=metric,
-            max_new_tokens=max_new_tokens,
-            beam_size=beam_size,
-            evaluator=evaluator,
-            reference=reference,
-            hypotheses=hypotheses,
-            overwrite=overwrite,
-            worst=worst,
-            device=device,
-            on_progress=lambda done, total: show(f"{done} of {total} utterances", None),
+            **others, data_options=keys, on_progress=lambda done, total: show(f"{done} of {total} utterances", None)
         )
     if as_json:
         typer.echo(json.dumps({k: v for k, v in asdict(result).items() if worst or k != "worst"}, ensure_ascii=False))

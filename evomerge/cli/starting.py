@@ -10,14 +10,17 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import status_line
-from evomerge.cli.options import Plugins
+from evomerge.cli.options import Plugins, given
 
 app = typer.Typer()
 
 
 @app.command()
 def init(
-    model: Annotated[list[str], Option(metavar="[NAME=]MODEL", help="A fine-tune or adapter. Repeat it for each.")],
+    context: typer.Context,
+    models: Annotated[
+        list[str], Option("--model", metavar="[NAME=]MODEL", help="A fine-tune or adapter. Repeat it for each.")
+    ],
     data: Annotated[
         list[str],
         Option(
@@ -42,8 +45,9 @@ def init(
         float | None, Option(help="Split every lone set, even one named dev or test, with this share for test.")
     ] = None,
     format: Annotated[str | None, Option(help="Of all sets. [default: recognised from each path]")] = None,
-    column: Annotated[
-        list[str] | None, Option(metavar="KEY=NAME", help="An unusual column in all sets, as in text=utterance.")
+    columns: Annotated[
+        list[str] | None,
+        Option("--column", metavar="KEY=NAME", help="An unusual column in all sets, as in text=utterance."),
     ] = None,
     audio_folder: Annotated[Path | None, Option(help="Where audio paths start, if not beside the lists.")] = None,
     allow_commands: Annotated[
@@ -54,21 +58,7 @@ def init(
 ) -> None:
     """Write a commented study for your models and data."""
     with status_line("checking the models and the data"):
-        study = evomerge.init(
-            model,
-            data,
-            out,
-            base=base,
-            reference=reference,
-            language=language or (),
-            test_share=test_share,
-            format=format,
-            columns=column or (),
-            audio_folder=audio_folder,
-            allow_commands=allow_commands,
-            command=command or (),
-            overwrite=overwrite,
-        )
+        study = evomerge.init(**given(context))
     name = shlex.quote(f"./{study}" if str(study).startswith("-") else str(study))
     typer.echo(f"Wrote {study}. `evomerge check {name}` estimates the time and memory. Next:\n  evomerge search {name}")
 

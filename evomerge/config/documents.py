@@ -106,9 +106,11 @@ class Section(BaseModel):
             return cls.model_validate(content)
         except ValidationError as failure:
             error = failure.errors()[0]
-            keys, cause = error["loc"], error.get("ctx", {}).get("error")
+            keys = error["loc"]
+            cause = error.get("ctx", {}).get("error")
             if isinstance(cause, Mistake):
-                keys, message = (*keys, *cause.keys), str(cause)
+                keys += cause.keys
+                message = str(cause)
             else:
                 message = _WORDING.get(error["type"]) or _misfit(error["type"], error["msg"], error["input"])
             if content is None:
@@ -170,8 +172,10 @@ def _text_of(path: Path) -> str:
 
 
 def format_yaml(content: object) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width, yaml.Representer = 4096, Representer
+    yaml = YAML()
+    yaml.width = 4096
+    yaml.Representer = Representer
+    text = io.StringIO()
     yaml.dump(content, text)
     return text.getvalue()
 
@@ -195,7 +199,8 @@ def blame(file: Path | None, *keys: str | int) -> Iterator[None]:
 
 def _find(file: Path, keys: Sequence[str | int]) -> tuple[int, Node | None]:
     """The line, from 0, and the value of the deepest of the keys that the file has."""
-    node, line = YAML(typ="safe", pure=True).compose(_text_of(file)), 0
+    node = YAML(typ="safe", pure=True).compose(_text_of(file))
+    line = 0
     for key in map(str, keys):
         children = {}
         if isinstance(node, MappingNode):

@@ -67,7 +67,7 @@ def switch() -> JsonSchemaValue:
 
 
 class _AsWritten(GenerateJsonSchema):
-    """With the liberties that a `Section` allows."""
+    """A schema generator that allows what a `Section` does: blanks, any letter case and numbers in quotes."""
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
         written = super().model_schema(schema)

@@ -10,6 +10,8 @@ from evomerge.limits import YAML_DEPTH, YAML_VALUE_CHARACTERS, in_units
 
 @dataclass
 class _Extent:
+    """The size of a YAML node, with all that it holds."""
+
     values: int = 0
     characters: int = 0
     depth: int = 0
@@ -18,10 +20,12 @@ class _Extent:
 def check_extent(events: Iterable[Any], name: object, most_values: int, most_bytes: int) -> None:
     """Of ruamel.yaml's events or PyYAML's, which are named alike. What a `<<` key merges in is an alias like any."""
     anchored: dict[str | None, _Extent] = {}
-    unclosed, values, characters = [_Extent()], 0, 0
+    unclosed = [_Extent()]
+    values = characters = 0
 
     for event in events:
-        kind, place = type(event).__name__, f"{name}, line {event.start_mark.line + 1}"
+        kind = type(event).__name__
+        place = f"{name}, line {event.start_mark.line + 1}"
         if kind in ("MappingEndEvent", "SequenceEndEvent"):
             done = unclosed.pop()
         elif kind == "AliasEvent":

@@ -20,14 +20,16 @@ class _Spelt:
 
 
 class _SpeltInt(_Spelt, int):
-    pass
+    """A whole number that keeps its spelling."""
 
 
 class _SpeltFloat(_Spelt, float):
-    pass
+    """A float that keeps its spelling."""
 
 
 class Constructor(SafeConstructor):
+    """A YAML reader that keeps the spelling of numbers and dates, and refuses decimal commas."""
+
     def construct_number(self, node: ScalarNode) -> object:
         is_whole = str(node.tag).endswith("int")
         number = self.construct_yaml_int(node) if is_whole else self.construct_yaml_float(node)
@@ -47,6 +49,8 @@ class Constructor(SafeConstructor):
 
 
 class Representer(RoundTripRepresenter):
+    """A YAML writer that spells numbers as they were read."""
+
     def represent_spelt(self, number: _Spelt) -> Node:
         return self.represent_scalar(f"{_TAG}{'int' if isinstance(number, int) else 'float'}", number.spelling)
 

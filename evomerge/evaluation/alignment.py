@@ -1,14 +1,14 @@
 """Which words or characters a hypothesis got wrong."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 
 from evomerge.evaluation.counts import Metric, align
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A deletion has no `heard`, and an insertion no `said`."""
+    """A reference's word over a hypothesis's, under the keys of `evaluate --json`. A gap is empty."""
 
     said: str
     heard: str
@@ -19,13 +19,11 @@ class Pair:
 
 
 def aligned_pairs(reference: str, hypothesis: str, metric: Metric) -> list[Pair]:
-    """Of normalised texts. It is the alignment that the errors are counted on."""
+    """The alignment of two normalised texts on which their errors are counted."""
     output = align(reference, hypothesis, metric)
-    [said], [heard], [chunks] = output.references, output.hypotheses, output.alignments
-    return [
-        Pair(*pair)
-        for chunk in chunks
-        for pair in zip_longest(
-            said[chunk.ref_start_idx : chunk.ref_end_idx], heard[chunk.hyp_start_idx : chunk.hyp_end_idx], fillvalue=""
-        )
-    ]
+    [references], [hypotheses], [chunks] = output.references, output.hypotheses, output.alignments
+    pairs: list[Pair] = []
+    for chunk in chunks:
+        sides = references[chunk.ref_start_idx : chunk.ref_end_idx], hypotheses[chunk.hyp_start_idx : chunk.hyp_end_idx]
+        pairs += starmap(Pair, zip_longest(*sides, fillvalue=""))
+    return pairs

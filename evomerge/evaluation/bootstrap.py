@@ -13,7 +13,8 @@ from evomerge.evaluation.counts import Edits
 from evomerge.store.summary import Unit
 
 LEAST_SPEAKERS = 20
-_DRAWS, _TAIL = 2000, 0.025
+_DRAWS = 2000
+_TAIL = 0.025
 _LEAST_ALIKE = 6
 """Fewer units that all differ alike would give an interval of no width, though a sign test finds nothing in them."""
 
@@ -22,9 +23,9 @@ _PICKS_AT_ONCE = 2**21
 
 @dataclass(frozen=True)
 class Resampled:
-    mean: float
-    """Negative if the first model makes fewer errors."""
+    """A difference between two error rates, negative if the first is lower, with its bootstrap draws."""
 
+    mean: float
     deviations: NDArray[np.float64] | None
     """From `mean`, in each draw. None for so few utterances that their spread cannot be known."""
 
@@ -47,10 +48,12 @@ def resample(first: Sequence[Edits], second: Sequence[Edits], unit_of: NDArray[n
     """The draws follow from the set's `name`, so a figure is the same each time, and two sets are independent."""
     gaps = np.bincount(unit_of, [a.errors - b.errors for a, b in zip(first, second, strict=True)])
     lengths = np.bincount(unit_of, [edits.length for edits in first])
-    mean, count = float(gaps.sum() / lengths.sum()), len(gaps)
+    mean = float(gaps.sum() / lengths.sum())
+    count = len(gaps)
     if count < 2:
         return Resampled(mean, None)
-    generator, step = np.random.default_rng(zlib.crc32(ascii(name).encode())), max(1, _PICKS_AT_ONCE // count)
+    generator = np.random.default_rng(zlib.crc32(ascii(name).encode()))
+    step = max(1, _PICKS_AT_ONCE // count)
     picks = (generator.integers(count, size=(min(step, _DRAWS - done), count)) for done in range(0, _DRAWS, step))
     draws = np.concatenate([gaps[some].sum(axis=1) / np.maximum(lengths[some].sum(axis=1), 1) for some in picks])
     if mean and count < _LEAST_ALIKE and np.allclose(draws, mean):

@@ -5,23 +5,24 @@ from dataclasses import astuple, dataclass, replace
 from typing import Annotated, Literal
 
 import jiwer
-from pydantic import BeforeValidator
 
+from evomerge.config.documents import ANY_CASE
 from evomerge.evaluation.normalizers import Normalizer, normalize_pair
 from evomerge.evaluation.scripts import is_unspaced, without_idle_spaces
 from evomerge.speech.utterance import Utterance
 
 Metric = Literal["wer", "cer"]
-MetricName = Annotated[Metric, BeforeValidator(lambda name: str(name).lower())]
+MetricName = Annotated[Metric, ANY_CASE]
 
 
 @dataclass(frozen=True)
 class Edits:
+    """The edits that turn a reference of some `length` into a hypothesis."""
+
     substitutions: int = 0
     deletions: int = 0
     insertions: int = 0
     length: int = 0
-    """Of the reference."""
 
     @property
     def errors(self) -> int:
@@ -54,7 +55,7 @@ def usual_metric(utterances: Sequence[Utterance]) -> Metric:
 
 
 def align(reference: str, hypothesis: str, metric: Metric) -> jiwer.WordOutput | jiwer.CharacterOutput:
-    """Of normalised texts."""
+    """The alignment of two normalised texts."""
     if metric == "wer":
         return jiwer.process_words(reference, hypothesis)
     return jiwer.process_characters(without_idle_spaces(reference), without_idle_spaces(hypothesis))

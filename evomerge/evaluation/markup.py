@@ -17,7 +17,7 @@ _SOUNDS = (
 )
 _MARKER = regex.compile(
     rf"""
-    \[laughter-(?P<said>[^\[\]]+)\]           # Switchboard's word that was said with a laugh.
+    \[laughter-(?P<word>[^\[\]]+)\]           # Switchboard's word that was said with a laugh.
     | \[[^\[\]]{{1,60}}\]
     | \{{[^{{}}]{{1,60}}\}}
     | (?<!<)<(?![\s<])[^<>]{{1,60}}(?<!\s)>   # Neither <<a quotation>> nor a < b > c.
@@ -41,4 +41,4 @@ def unescaped(text: str) -> str:
 
 
 def without_markers(text: str) -> str:
-    return _MARKER.sub(r" \g<said> ", text)
+    return _MARKER.sub(r" \g<word> ", text)

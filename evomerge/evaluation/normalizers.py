@@ -26,7 +26,7 @@ _APOSTROPHES = "\u02bb\u02bc"
 
 
 def plain(text: str, language: str | None = None) -> str:
-    """The words that were said, in lower case. Marks that are not optional stay: in Hindi they are vowels."""
+    """The spoken words, in lower case. Marks that are not optional stay: in Hindi they are vowels."""
     return none(folded(" ".join(_words(text)), language))
 
 
@@ -44,8 +44,8 @@ def normalize_pair(reference: str, hypothesis: str, normalize: Normalizer, langu
     """As they are compared. The reference comes out the same whatever the hypothesis is."""
     if normalize is not plain:
         return normalize(reference), normalize(hypothesis)
-    heard = respelt(_words(hypothesis), _words(reference), language)
-    return plain(reference, language), none(folded(" ".join(heard), language))
+    words = respelt(_words(hypothesis), _words(reference), language)
+    return plain(reference, language), none(folded(" ".join(words), language))
 
 
 def none(text: str) -> str:
@@ -85,10 +85,11 @@ NormalizerName = Annotated[
 
 @dataclass(frozen=True)
 class OwnNormalizer:
+    """A user's function as a normalizer. `version` is a hash of its file, and of what that imports."""
+
     name: str
     function: Callable[[str], object]
     version: str
-    """A hash of the file that defines it, and of what that imports."""
 
     def __call__(self, text: str) -> str:
         try:

@@ -43,21 +43,21 @@ def folded(text: str, language: str | None) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def respelt(heard: list[str], said: list[str], language: str | None) -> list[str]:
-    """The words heard, spelt as those said wherever only capitals hide the difference.
+def respelt(hypothesis: list[str], reference: list[str], language: str | None) -> list[str]:
+    """The hypothesis's words, spelt as the reference's wherever only capitals hide the difference.
 
     Capitals lose German's ß and Greek's accents. To take those from every word would forgive real errors.
     """
     # Greek's rules touch no other script, so they serve where the language is unknown.
     locale = _locale(_code(language) or "el")
-    by_capitals = {icu.CaseMap.toUpper(locale, word): word for word in said}
-    known = {folded(word, language) for word in said}
+    by_capitals = {icu.CaseMap.toUpper(locale, word): word for word in reference}
+    known = {folded(word, language) for word in reference}
 
     def spelling(word: str) -> str:
         twin = by_capitals.get(icu.CaseMap.toUpper(locale, word), word)
         return twin if (word.isupper() or twin.isupper()) and folded(word, language) not in known else word
 
-    return list(map(spelling, heard))
+    return list(map(spelling, hypothesis))
 
 
 def _code(language: str | None) -> str:

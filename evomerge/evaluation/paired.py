@@ -9,9 +9,9 @@ from evomerge.evaluation.counts import Edits
 
 @dataclass(frozen=True)
 class Difference:
-    mean: float
-    """Negative if the first model makes fewer errors."""
+    """A difference between two error rates, negative if the first is lower."""
 
+    mean: float
     standard_error: float
     """The spread of `mean` if each utterance were as likely to favour either model.
 

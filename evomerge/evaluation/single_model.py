@@ -15,7 +15,7 @@ from evomerge.evaluation.speech_set import SpeechSet
 
 @dataclass(frozen=True)
 class SetScore:
-    """The counts are of words. A set with no words has insertions per utterance as its rates."""
+    """A model's errors on a set, counted in words. A set with none has insertions per utterance as its rates."""
 
     wer: float
     cer: float
@@ -35,6 +35,8 @@ class SetScore:
 
 @dataclass(frozen=True)
 class UtteranceErrors:
+    """An utterance of the set `data`, with its reference and hypothesis aligned."""
+
     data: str
     id: str
     errors: int
@@ -43,6 +45,8 @@ class UtteranceErrors:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's scores on some sets, and the utterances with the most errors."""
+
     mean: float
     """Of the sets' rates, each in its own metric. Sets with no words count only if there are no others."""
 
@@ -73,19 +77,20 @@ class Transcribed:
         """`worst` is for each set."""
         domains = {name: self._score(name, metric or usual_metric(s.utterances)) for name, s in self._sets.items()}
         counted = [score for score in domains.values() if score.words] or domains.values()
-        misheard = [one for name, score in domains.items() for one in self._worst(name, score.metric, worst)]
-        return Evaluation(fmean(score.rate for score in counted), domains, misheard)
+        most_errors = [one for name, score in domains.items() for one in self._worst(name, score.metric, worst)]
+        return Evaluation(fmean(score.rate for score in counted), domains, most_errors)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for name, data in self._sets.items():
             for utterance, result in zip(data.utterances, self._results[name], strict=True):
                 about = {"data": name, "id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
-                counts = {"words": result.words, "characters": result.characters}
-                counts = {unit: _unpadded(edits, data) for unit, edits in counts.items()}
-                yield {**about, "hypothesis": result.hypothesis, **{unit: asdict(c) for unit, c in counts.items()}}
+                words, characters = (asdict(_unpadded(edits, data)) for edits in (result.words, result.characters))
+                yield {**about, "hypothesis": result.hypothesis, "words": words, "characters": characters}
 
     def _score(self, name: str, metric: Metric) -> SetScore:
-        data, words, characters = self._sets[name], pool(self._results[name], "wer"), pool(self._results[name], "cer")
+        data = self._sets[name]
+        words = pool(self._results[name], "wer")
+        characters = pool(self._results[name], "cer")
         return SetScore(
             wer=words.rate,
             cer=characters.rate,

@@ -24,6 +24,8 @@ _EXAMINED_CLIPS = 9
 
 
 class SpeechSet:
+    """A data set's references and audio, checked against an evaluator, with the normalizer that scores it."""
+
     def __init__(
         self,
         source: DataSource | Path,

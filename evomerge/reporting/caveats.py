@@ -10,16 +10,9 @@ _FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
 
 
 def caveats(summary: Summary) -> list[str]:
-    contrasts = _contrasts(summary)
+    contrasts = {name: contrast for name, contrast in summary.contrasts.items() if not summary.is_winner(name)}
     forgetting = [*_losses(summary), *_out_of_domain(summary, contrasts.get("base"))]
     return [*_noise(contrasts), *forgetting, *_drop(summary), *_small_dev(summary)]
-
-
-def _contrasts(summary: Summary) -> dict[str, Contrast]:
-    """But for a baseline that is the winner."""
-    own = summary.best.test.utterances if summary.best.test else None
-    tested = {name: model.test for name, model in summary.baselines.items() if model.test}
-    return {name: test.contrast for name, test in tested.items() if test.contrast and test.utterances != own}
 
 
 def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
@@ -40,7 +33,7 @@ def _losses(summary: Summary) -> Iterator[str]:
     base, judged = summary.baselines.get("base"), set(summary.out_of_domain)
     for split in reversed(SPLITS):
         if (result := getattr(base, split, None)) and result.contrast:
-            changes = {n: c for n, c in (result.contrast.domains | result.contrast.groups).items() if n not in judged}
+            changes = {name: change for name, change in result.contrast.parts.items() if name not in judged}
             if lost := ", ".join(f"{name} ({bounds(change)})" for name, change in changes.items() if change.sign > 0):
                 yield f"It has FORGOTTEN some: on {split} it is worse than the base, beyond noise, in {lost}."
             judged |= changes.keys()

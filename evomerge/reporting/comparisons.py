@@ -6,9 +6,11 @@ from evomerge.store.comparison import Comparison, Entrant, Estimate
 
 def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
     """By the name of their files."""
-    entrants, unit = comparison.entrants, f"{metric_names(comparison.metrics.values())}, %"
+    entrants = comparison.entrants
+    unit = f"{metric_names(comparison.metrics.values())}, %"
     untested = [domain for domain, split in comparison.splits.items() if split == "dev"]
-    trials, methods = comparison.trials, {entrant.name for entrant in entrants if entrant.kind != "baseline"}
+    trials = comparison.trials
+    methods = {entrant.name for entrant in entrants if entrant.kind != "baseline"}
 
     def name(entrant: Entrant) -> str:
         is_namesake = entrant.kind == "baseline" and entrant.name in methods

@@ -12,6 +12,8 @@ from evomerge.recipes.rules import general
 
 @dataclass(frozen=True)
 class ModuleComposition:
+    """What one module of a merge is made of, layer by layer."""
+
     name: str
     method: str
     weights: dict[str, list[float] | None]

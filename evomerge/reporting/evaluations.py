@@ -35,16 +35,16 @@ def _cells(score: "SetScore") -> list[str]:
 
 
 def aligned_lines(utterance: "UtteranceErrors", width: int) -> Iterator[str]:
-    """What was said over what was heard, and the kind of each error, folded at `width` terminal cells."""
+    """The reference over the hypothesis, and the kind of each error, folded at `width` terminal cells."""
     yield _printable(f"{utterance.data}, {utterance.id}: {utterance.errors} error{'s' * (utterance.errors != 1)}")
     lines = list(_LABELS)
     for pair in utterance.alignment:
-        said, heard = _printable(pair.said), _printable(pair.heard)
-        size = max(cell_len(said), cell_len(heard), 1)
+        reference, hypothesis = map(_printable, (pair.said, pair.heard))
+        size = max(cell_len(reference), cell_len(hypothesis), 1)
         if lines != list(_LABELS) and cell_len(lines[2]) + size > width:
             yield from map(str.rstrip, lines)
             lines = list(_LABELS)
-        cells = said or "*" * size, heard or "*" * size, pair.mark
+        cells = reference or "*" * size, hypothesis or "*" * size, pair.mark
         lines = [line + cell + " " * (size + 1 - cell_len(cell)) for line, cell in zip(lines, cells, strict=True)]
     yield from map(str.rstrip, lines)
 

@@ -41,7 +41,8 @@ def as_csv(table: TextTable) -> str:
             for part, text in cell.parts.items() if isinstance(cell, Figure) else [("", _inert(cell))]:
                 columns.setdefault((index, part), {})[number] = text.removeprefix("+") if text != "-" else ""
     order = sorted(columns, key=lambda key: key[0])
-    writer = csv.writer(text_file := io.StringIO(), lineterminator="\n")
+    text_file = io.StringIO()
+    writer = csv.writer(text_file, lineterminator="\n")
     writer.writerow(_inert(f"{table.header[index]} {part}".strip()) for index, part in order)
     writer.writerows([columns[key].get(number, "") for key in order] for number in range(len(table.rows)))
     return "\ufeff" + text_file.getvalue()

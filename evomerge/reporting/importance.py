@@ -1,4 +1,4 @@
-"""Which coordinates of the space had a say in the trials' results.
+"""Which coordinates of the space affected the trials' results.
 
 A sampler drifts, and so does the incumbent, so over a whole run every coordinate correlates with the error rate. Within
 one generation the differences are random draws, judged on the same utterances. So only those are compared.
@@ -15,22 +15,20 @@ from scipy.special import stdtr
 from evomerge.searching.samplers.probes import BRED, DRAWN
 from evomerge.searching.trials import Trial
 
-_CHANCE = 0.05
+_SIGNIFICANCE = 0.05
 _LEAST_FREEDOM = 4
 
 
 @dataclass(frozen=True)
 class Importance:
-    name: str
-    """A coordinate, or a choice as `NAME = CHOICE`."""
+    """How one coordinate, or one choice written as `NAME = CHOICE`, went with the trials' results."""
 
+    name: str
     correlation: float
     """With the trials' ranks. Positive if more of it goes with more errors."""
 
     trials: int
-    chance: float
-    """Of so strong a correlation if it had no effect."""
-
+    p_value: float
     is_testable: bool
     """Not among bred trials, in which a coordinate may only have come along with one that matters."""
 
@@ -39,7 +37,7 @@ class Importance:
 
 
 def importances(trials: Sequence[Trial]) -> list[Importance]:
-    """The surest first."""
+    """The most significant first."""
     generations = defaultdict(list)
     for trial in trials:
         if trial.candidate.label in DRAWN + BRED and trial.outcome and trial.round is not None:
@@ -56,12 +54,13 @@ def importances(trials: Sequence[Trial]) -> list[Importance]:
         x, y = (np.concatenate(side) for side in zip(*parts, strict=True))
         if (freedom := len(x) - len(parts) - 1) >= _LEAST_FREEDOM:
             r = float(x @ y / math.sqrt((x @ x) * (y @ y))) if y.any() else 0.0
-            found.append(
-                (name, r, len(x), 2 * float(stdtr(freedom, -abs(r) * math.sqrt(freedom / max(1 - r * r, 1e-12)))))
-            )
+            t = abs(r) * math.sqrt(freedom / max(1 - r * r, 1e-12))
+            found.append((name, r, len(x), 2 * float(stdtr(freedom, -t))))
     is_testable = not any(trial.candidate.label in BRED for trial in trials)
     found.sort(key=lambda one: one[3])
-    return [Importance(*one, is_testable, is_clear=is_testable and one[3] * len(found) < _CHANCE) for one in found]
+    return [
+        Importance(*one, is_testable, is_clear=is_testable and one[3] * len(found) < _SIGNIFICANCE) for one in found
+    ]
 
 
 def _columns(generation: Sequence[Trial]) -> Iterator[tuple[str, np.ndarray]]:

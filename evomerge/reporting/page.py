@@ -34,26 +34,23 @@ def write_report(folder: RunFolder) -> Path:
         summary = summary.model_copy(update={"trials": sum(bool(trial.outcome) for trial in trials)})
     recipe = None if summary.best.trial is None else trials[summary.best.trial].candidate.recipe
     tables = result_tables(summary)
-    page = (
-        _environment()
-        .get_template("report.html")
-        .render(
-            name=Path(record.study or folder.path.resolve().name).name,
-            summary=summary,
-            is_interim=is_interim,
-            verdict=verdict(summary, is_interim),
-            tables=tables,
-            progress=plots.progress(summary, trials),
-            changes=plots.changes(summary),
-            trade_off=plots.trade_off(summary),
-            modules=composition(recipe, summary.parents, record.depths) if recipe else [],
-            recipe=format_yaml(recipe.content()) if recipe else None,
-            importances=importances(trials),
-            openings=_openings(trials),
-            align=aligned_pairs,
-            commands=_commands(folder, record, len(trials), is_exported=not is_interim),
-            record=record,
-        )
+    template = _environment().get_template("report.html")
+    page = template.render(
+        name=Path(record.study or folder.path.resolve().name).name,
+        summary=summary,
+        is_interim=is_interim,
+        verdict=verdict(summary, is_interim),
+        tables=tables,
+        progress=plots.progress(summary, trials),
+        changes=plots.changes(summary),
+        trade_off=plots.trade_off(summary),
+        modules=composition(recipe, summary.parents, record.depths) if recipe else [],
+        recipe=format_yaml(recipe.content()) if recipe else None,
+        importances=importances(trials),
+        starting_points=_starting_points(trials),
+        align=aligned_pairs,
+        commands=_commands(folder, record, len(trials), is_exported=not is_interim),
+        record=record,
     )
     folder.begin_ledger()
     write_tables(tables, folder)
@@ -71,20 +68,16 @@ def _environment() -> Environment:
     )
 
 
-def _openings(trials: Sequence[Trial]) -> TextTable:
+def _starting_points(trials: Sequence[Trial]) -> TextTable:
+    rows = []
+    for trial in trials:
+        if trial.candidate.label not in BY_SAMPLERS:
+            utterances = Figure(str(trial.outcome.utterances if trial.outcome else 0))
+            rows.append([Figure(str(trial.number)), trial.candidate.label, percent(trial.value), utterances])
     return TextTable(
         title="Starting points and probes, on dev",
         header=["trial", "what", "estimated mean, %", "utterances"],
-        rows=[
-            [
-                Figure(str(t.number)),
-                t.candidate.label,
-                percent(t.value),
-                Figure(str(t.outcome.utterances if t.outcome else 0)),
-            ]
-            for t in trials
-            if t.candidate.label not in BY_SAMPLERS
-        ],
+        rows=rows,
         note="A probe changes the best starting point. An estimate includes what a guard seems broken by.",
     )
 

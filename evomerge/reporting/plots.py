@@ -8,7 +8,7 @@ from functools import wraps
 from itertools import combinations
 from typing import Any, ParamSpec
 
-import matplotlib
+from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
@@ -20,7 +20,7 @@ from evomerge.store.summary import SplitRates, Summary
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
 _WIDTH = 8.6
-_MOST_AIMS = 4
+_MOST_OBJECTIVES = 4
 _LONGEST_LABEL = 24
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -30,7 +30,9 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+_WINNER: dict[str, Any] = {"s": 170, "facecolor": "none", "edgecolor": "black", "linewidth": 1.3, "zorder": 5}
 
+_Point = tuple[float, float]
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -39,15 +41,13 @@ def as_svg(draw: Callable[_Arguments, Figure | None]) -> Callable[_Arguments, st
 
     @wraps(draw)
     def drawn(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> str | None:
-        with matplotlib.rc_context(), warnings.catch_warnings():
-            matplotlib.rcdefaults()
-            matplotlib.rcParams.update(_STYLE | {"svg.hashsalt": draw.__name__})
+        with style.context(["default", _STYLE, {"svg.hashsalt": draw.__name__}]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # The browser sets the text, and has more fonts.
-            if not (figure := draw(*arguments, **named)):
+            figure = draw(*arguments, **named)
+            if not figure:
                 return None
-            figure.savefig(
-                text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-            )
+            text = io.StringIO()
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         # Groups are numbered alike in every figure, and a page's ids must differ.
         return re.sub(r'<g id="[^"]*"', "<g", text.getvalue()[text.getvalue().index("<svg") :])
 
@@ -60,16 +60,12 @@ def _label(name: str) -> str:
 
 @as_svg
 def progress(summary: Summary, trials: Sequence[Trial]) -> Figure | None:
-    finalists = sorted(
-        (f.seconds / 60, 100 * f.dev.mean)
-        for f in summary.finalists
-        if f.seconds and f.dev and f.dev.mean is not None and not f.dev.broken_guards
-    )
-    breakers = [
-        (f.seconds / 60, 100 * f.dev.mean)
-        for f in summary.finalists
-        if f.seconds and f.dev and f.dev.mean is not None and f.dev.broken_guards
-    ]
+    finalists: list[_Point] = []
+    breakers: list[_Point] = []
+    for one in summary.finalists:
+        if one.seconds and one.dev and one.dev.mean is not None:
+            (breakers if one.dev.broken_guards else finalists).append((one.seconds / 60, 100 * one.dev.mean))
+    finalists.sort()
     raced = [(t.seconds / 60, 100 * t.value) for t in trials if t.seconds and t.value is not None]
     if not (finalists or breakers or raced):
         return None
@@ -87,7 +83,7 @@ def progress(summary: Summary, trials: Sequence[Trial]) -> Figure | None:
         lowest = [min(rate for _, rate in finalists[: count + 1]) for count in range(len(times))]
         axes.step(times, lowest, where="post", color=BLUE)
     if summary.best.seconds and summary.best.dev and summary.best.dev.mean is not None:
-        _mark_winner(axes, summary.best.seconds / 60, 100 * summary.best.dev.mean)
+        axes.scatter(summary.best.seconds / 60, 100 * summary.best.dev.mean, label="winner", **_WINNER)
     if base and base.mean is not None:
         axes.axhline(100 * base.mean, color="black", linestyle="--", linewidth=1, label="base")
     axes.set(xlabel="minutes", ylabel="mean error rate on dev, %", xlim=(0, None))
@@ -98,32 +94,24 @@ def progress(summary: Summary, trials: Sequence[Trial]) -> Figure | None:
 @as_svg
 def changes(summary: Summary) -> Figure | None:
     """Against the base, and against the best other baseline on dev."""
-    contrasts = {name: m.test.contrast for name, m in summary.baselines.items() if m.test and m.test.contrast}
+    contrasts = summary.contrasts
     if "base" not in contrasts or not summary.best.test:
         return None
-    others = {
-        name: m.dev.mean or 0
-        for name, m in summary.baselines.items()
-        if name != "base"
-        and name in contrasts
-        and m.dev
-        and m.test
-        and m.test.utterances != summary.best.test.utterances
-    }
-    shown = ["base", *sorted(others, key=others.__getitem__)[:1]]
-    parts = [*contrasts["base"].domains, *contrasts["base"].groups]
+    on_dev = {name: model.dev.mean or 0 for name, model in summary.baselines.items() if model.dev}
+    others = [name for name in contrasts if name != "base" and name in on_dev and not summary.is_winner(name)]
+    shown = ["base", *sorted(others, key=on_dev.__getitem__)[:1]]
+    parts = list(contrasts["base"].parts)
     names = [_label(part) + " (out of domain)" * (part in summary.out_of_domain) for part in parts] + ["mean"]
     figure = Figure((_WIDTH, 1.1 + 0.3 * len(names)), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(shown), sharey=True, squeeze=False)[0], shown, strict=True):
         contrast = contrasts[name]
-        for row, change in enumerate([*((contrast.domains | contrast.groups)[part] for part in parts), contrast.mean]):
+        for row, change in enumerate([*(contrast.parts[part] for part in parts), contrast.mean]):
             if change:
                 marker, colour = {-1: ("<", BLUE), 0: ("o", GREY), 1: (">", ORANGE)}[change.sign]
                 ends = [100 * end for end in change.interval or ()]
                 axes.plot(ends, [row] * len(ends), color=colour)
-                axes.plot(
-                    100 * change.mean, row, marker, color=colour, markerfacecolor=colour if change.sign else "white"
-                )
+                fill = colour if change.sign else "white"
+                axes.plot(100 * change.mean, row, marker, color=colour, markerfacecolor=fill)
         axes.axvline(0, color="black", linewidth=1)
         axes.set(title=f"Against {_label(name)}", xlabel="change on test, points", ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), names)
@@ -133,10 +121,10 @@ def changes(summary: Summary) -> Figure | None:
 @as_svg
 def trade_off(summary: Summary) -> Figure | None:
     """A panel for each pair of objectives. Of more than four, each goes against the mean."""
-    aims = summary.objectives
-    pairs: list[tuple[str | None, str]] = (
-        list(combinations(aims, 2)) if len(aims) <= _MOST_AIMS else [(None, aim) for aim in aims]
-    )
+    objectives = summary.objectives
+    pairs: list[tuple[str | None, str]] = list(combinations(objectives, 2))
+    if len(objectives) > _MOST_OBJECTIVES:
+        pairs = [(None, objective) for objective in objectives]
     if not pairs:
         return None
     columns = min(3, len(pairs)) if len(pairs) < 13 else 4
@@ -145,31 +133,17 @@ def trade_off(summary: Summary) -> Figure | None:
     front = [one.dev for one in summary.front if one.dev]
     rest = [one.dev for one in summary.finalists if one.dev and one.dev not in front]
     baselines = {name: model.dev for name, model in summary.baselines.items() if model.dev}
+    series: dict[str, tuple[Sequence[SplitRates], dict[str, Any]]] = {
+        "baseline": (list(baselines.values()), {"marker": "s", "facecolor": "white", "edgecolor": "black", "s": 22}),
+        "breaks a guard": ([one for one in rest if one.broken_guards], {"marker": "x", "color": ORANGE}),
+        "dominated": ([one for one in rest if not one.broken_guards], {"marker": "o", "color": GREY, "s": 16}),
+        "Pareto front": (front, {"marker": "D", "color": BLUE, "s": 22}),
+        "winner": ([summary.best.dev] if summary.best.dev else [], _WINNER),
+    }
     for index, pair in enumerate(pairs, 1):
         axes = figure.add_subplot(rows, columns, index)
-        _scatter(
-            axes,
-            [_place(one, pair) for one in baselines.values()],
-            "baseline",
-            marker="s",
-            facecolor="white",
-            edgecolor="black",
-            s=22,
-        )
-        _scatter(
-            axes, [_place(one, pair) for one in rest if one.broken_guards], "breaks a guard", marker="x", color=ORANGE
-        )
-        _scatter(
-            axes,
-            [_place(one, pair) for one in rest if not one.broken_guards],
-            "dominated",
-            marker="o",
-            color=GREY,
-            s=16,
-        )
-        _scatter(axes, [_place(one, pair) for one in front], "Pareto front", marker="D", color=BLUE, s=22)
-        if summary.best.dev:
-            _mark_winner(axes, *_place(summary.best.dev, pair))
+        for label, (results, look) in series.items():
+            _scatter(axes, [_place(one, pair) for one in results], label, **look)
         named = {f"trial {trial_name(one)}": one.dev for one in summary.front if one.dev and len(pairs) == 1}
         axes.set(xlabel=f"{_label(pair[0] or 'mean')}, %", ylabel=f"{_label(pair[1])}, %")
         axes.margins(0.2, 0.12)
@@ -178,12 +152,12 @@ def trade_off(summary: Summary) -> Figure | None:
     return figure
 
 
-def _place(rates: SplitRates, pair: tuple[str | None, str]) -> tuple[float, float]:
+def _place(rates: SplitRates, pair: tuple[str | None, str]) -> _Point:
     x, y = (100 * (rates.parts[part] if part else rates.mean or 0) for part in pair)
     return x, y
 
 
-def _annotate(axes: Axes, places: Mapping[str, tuple[float, float]]) -> None:
+def _annotate(axes: Axes, places: Mapping[str, _Point]) -> None:
     """Each name takes the first corner of its point that no earlier name has."""
     axes.autoscale_view()
     taken: list[Bbox] = []
@@ -199,10 +173,6 @@ def _annotate(axes: Axes, places: Mapping[str, tuple[float, float]]) -> None:
             text.remove()
 
 
-def _scatter(axes: Axes, points: Sequence[tuple[float, float]], label: str, **style: Any) -> None:
+def _scatter(axes: Axes, points: Sequence[_Point], label: str, **look: Any) -> None:
     if points:
-        axes.scatter([x for x, _ in points], [y for _, y in points], label=label, **style)
-
-
-def _mark_winner(axes: Axes, x: float, y: float) -> None:
-    axes.scatter(x, y, s=170, facecolor="none", edgecolor="black", linewidth=1.3, label="winner", zorder=5)
+        axes.scatter([x for x, _ in points], [y for _, y in points], label=label, **look)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from evomerge.store.summary import SPLITS, Change, ModelResult, SetSize, Split, SplitRates, SplitResult, Summary
@@ -24,6 +24,8 @@ class Figure(str):
 
 @dataclass(frozen=True)
 class TextTable:
+    """A table whose cells are text, ready for a terminal, a page or a file."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -39,12 +41,13 @@ class TextTable:
             return [self]
         cut = len(columns) - self.totals
         order = [*columns[cut:], *columns[:cut]]
-        count, pieces = math.ceil(len(order) / _MOST_COLUMNS), []
+        count = math.ceil(len(order) / _MOST_COLUMNS)
+        pieces = []
         for number in range(1, count + 1):
             kept = [0, *order[len(order) * (number - 1) // count : len(order) * number // count]]
             header, *rows = ([row[column] for column in kept] for row in (self.header, *self.rows))
-            title, note = f"{self.title} ({number} of {count})", self.note if number == count else None
-            pieces.append(replace(self, title=title, header=header, rows=rows, note=note))
+            note = self.note if number == count else None
+            pieces.append(TextTable(f"{self.title} ({number} of {count})", header, rows, note, self.totals))
         return pieces
 
     @property
@@ -53,10 +56,9 @@ class TextTable:
 
     @property
     def numeric(self) -> list[bool]:
-        """For each column."""
-        return [
-            any(isinstance(c, Figure) for row in self.rows for c in row[n : n + 1]) for n in range(len(self.header))
-        ]
+        """Whether each column holds figures."""
+        with_figures = {column for row in self.rows for column, cell in enumerate(row) if isinstance(cell, Figure)}
+        return [column in with_figures for column in range(len(self.header))]
 
 
 def percent(rate: float | None) -> Figure:
@@ -98,16 +100,15 @@ def result_tables(summary: Summary) -> dict[str, TextTable]:
 
 
 def _contrasts(summary: Summary) -> TextTable | None:
-    contrasts = {name: m.test.contrast for name, m in summary.baselines.items() if m.test and m.test.contrast}
+    contrasts = summary.contrasts
     if not contrasts:
         return None
-    parts = [*(sizes := summary.sizes["test"]), *next(iter(contrasts.values())).groups]
+    sizes = summary.sizes["test"]
+    parts = [*sizes, *next(iter(contrasts.values())).groups]
     return TextTable(
         title="The winner less each baseline on test, in points, with 95% intervals",
         header=["baseline", *(_heading(summary, part, False) for part in parts), "mean"],
-        rows=[
-            [name, *(bounds((c.domains | c.groups)[p]) for p in parts), bounds(c.mean)] for name, c in contrasts.items()
-        ],
+        rows=[[name, *(bounds(one.parts[p]) for p in parts), bounds(one.mean)] for name, one in contrasts.items()],
         note=f"Below zero the winner is better. {resampling(sizes)}",
         totals=1,
     )
@@ -120,7 +121,7 @@ def _front(summary: Summary) -> TextTable | None:
         title="The Pareto front on dev, %",
         header=["trial", *summary.objectives, "mean"],
         rows=[
-            [trial_name(one), *(percent(one.dev.parts[aim]) for aim in summary.objectives), percent(one.dev.mean)]
+            [trial_name(one), *(percent(one.dev.parts[name]) for name in summary.objectives), percent(one.dev.mean)]
             for one in summary.front
             if one.dev
         ],

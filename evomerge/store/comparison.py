@@ -8,15 +8,17 @@ Column = Literal["in-domain", "out-of-domain", "retained"]
 
 
 class Estimate(Frozen):
+    """A model's mean error rate over a column's domains, with its 95% interval."""
+
     mean: float
     interval: list[float] | None
-    """At 95%."""
-
     behind: Change
     """This rate less the column's lowest, paired by utterance."""
 
 
 class Entrant(Frozen):
+    """A row of a comparison: a baseline, or a method at its defaults or tuned."""
+
     name: str
     kind: Literal["baseline", "default", "tuned"]
     settings: dict[str, list[float]]
@@ -38,10 +40,10 @@ class Entrant(Frozen):
 
 
 class Comparison(Frozen):
+    """The results of a comparison, in which each method was tuned with so many `trials`."""
+
     format: Literal[1] = 1
     trials: int
-    """That each method was tuned with."""
-
     metrics: dict[str, str]
     splits: dict[str, Split]
     """On which each domain's rate is measured: dev only if it has no test set."""

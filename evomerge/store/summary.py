@@ -10,10 +10,14 @@ Unit = Literal["speakers", "utterances"]
 
 
 class Frozen(BaseModel):
+    """A stored record, which cannot be changed."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class SplitRates(Frozen):
+    """A model's error rates on dev or on test, by domain and by group."""
+
     mean: float | None
     """Weighted as in the study. None if none of these domains has any weight."""
 
@@ -46,19 +50,24 @@ class Change(Frozen):
 
 
 class Contrast(Frozen):
+    """How the winner differs from a baseline on test, in the mean and in each domain and group."""
+
     mean: Change | None
     domains: dict[str, Change]
     groups: dict[str, Change] = {}
 
+    @property
+    def parts(self) -> dict[str, Change]:
+        return self.domains | self.groups
+
 
 class SetSize(Frozen):
+    """The size of a set: its references' `length` in its metric's unit, and how many `units` are `resampled`."""
+
     utterances: int
     length: int
-    """Of the references, in the unit of the domain's metric."""
-
     resampled: Unit
     units: int
-    """How many of those there are."""
 
 
 class Kinds(Frozen):
@@ -70,18 +79,20 @@ class Kinds(Frozen):
 
 
 class SplitResult(SplitRates):
+    """A model's rates on dev or on test, with how they compare. Only a baseline on test has a `contrast`."""
+
     kinds: dict[str, Kinds] = {}
     mean_kinds: Kinds | None = None
     winner_gap: Gap | None = None
     contrast: Contrast | None = None
-    """A baseline's, on test."""
-
     broken_guards: list[str]
     utterances: str
     """The file, within the run folder, that has each utterance's hypothesis and error counts."""
 
 
 class ModelResult(Frozen):
+    """The results of a finalist or a baseline."""
+
     trial: int | None = None
     refitted: bool = False
     seconds: float | None = None
@@ -94,6 +105,8 @@ class ModelResult(Frozen):
 
 
 class FailedTrial(Frozen):
+    """A trial that could not be scored."""
+
     trial: int
     reason: str
 
@@ -112,6 +125,8 @@ class Example(Frozen):
 
 
 class Summary(Frozen):
+    """The results of a search."""
+
     format: Literal[1] = 1
     complete: bool
     """False if the search was interrupted, and some models therefore lack scores."""
@@ -153,6 +168,16 @@ class Summary(Frozen):
     """The utterances that are most improved, and the most harmed."""
 
     notes: list[str] = []
+
+    @property
+    def contrasts(self) -> dict[str, Contrast]:
+        """By baseline."""
+        return {name: one.test.contrast for name, one in self.baselines.items() if one.test and one.test.contrast}
+
+    def is_winner(self, baseline: str) -> bool:
+        """Whether a baseline that was scored on test is the same model as the winner."""
+        test = self.baselines[baseline].test
+        return bool(test and self.best.test and test.utterances == self.best.test.utterances)
 
     @property
     def front(self) -> list[ModelResult]:

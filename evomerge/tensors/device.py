@@ -3,11 +3,11 @@
 from typing import Annotated, Literal
 
 import torch
-from pydantic import BeforeValidator
 
+from evomerge.config.documents import ANY_CASE
 from evomerge.errors import InputError
 
-DeviceName = Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(lambda name: str(name).lower())]
+DeviceName = Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE]
 
 
 def choose_device(name: str) -> str:

@@ -42,12 +42,12 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = 
     if causal or not _is_for_onednn(queries[0], keys.shape[1]):
         batch = queries[None], keys[None], values[None]
         return functional.scaled_dot_product_attention(*batch, attn_mask=bias, is_causal=causal)[0]
-    heard, shift = [], None if bias is None else bias[0]
+    attended, shift = [], None if bias is None else bias[0]
     for own, key, value in zip(
         queries * queries.shape[2] ** -0.5, keys.contiguous(), values.mT.contiguous(), strict=True
     ):
-        heard += [linear(linear(some, key, shift).softmax(dim=1), value) for some in own.split(_QUERIES_AT_ONCE)]
-    return torch.cat(heard).view(queries.shape)
+        attended += [linear(linear(some, key, shift).softmax(dim=1), value) for some in own.split(_QUERIES_AT_ONCE)]
+    return torch.cat(attended).view(queries.shape)
 
 
 def _is_for_onednn(x: Tensor, outputs: int) -> bool:

@@ -37,12 +37,12 @@ def test_hypotheses_never_take_the_place_of_a_users_file(family, tmp_path, cli):
         before = file.read_bytes()
         assert (cli(*command, file)[0], file.read_bytes()) == (2, before)
 
-    heard = tmp_path / "heard.jsonl"
-    assert cli(*command, heard)[0] == 0
-    annotated = heard.read_text().replace("}\n", ', "note": "mumbled"}\n')
-    heard.write_text(annotated)
-    assert cli(*command, heard)[0] == 0
-    assert (tmp_path / "heard.earlier-1.jsonl").read_text() == annotated != heard.read_text()
+    hypotheses = tmp_path / "heard.jsonl"
+    assert cli(*command, hypotheses)[0] == 0
+    annotated = hypotheses.read_text().replace("}\n", ', "note": "mumbled"}\n')
+    hypotheses.write_text(annotated)
+    assert cli(*command, hypotheses)[0] == 0
+    assert (tmp_path / "heard.earlier-1.jsonl").read_text() == annotated != hypotheses.read_text()
 
 
 def test_flags_describe_the_data(family, study, tmp_path, cli):
@@ -83,7 +83,7 @@ def test_each_domain_has_its_own_normaliser_and_default_metric(study, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("said", "heard", "metric", "lines"),
+    ("reference", "hypothesis", "metric", "lines"),
     [
         (
             "a b c sat d",
@@ -94,5 +94,8 @@ def test_each_domain_has_its_own_normaliser_and_default_metric(study, tmp_path):
         ("天气好", "天\x1b好", "cer", ["said:  天 气 好", "heard: 天 \ufffd  好", "          S"]),
     ],
 )
-def test_errors_stand_under_their_words(said, heard, metric, lines):
-    assert list(aligned_lines(UtteranceErrors("set", "x", 3, aligned_pairs(said, heard, metric)), 80))[1:] == lines
+def test_errors_stand_under_their_words(reference, hypothesis, metric, lines):
+    assert (
+        list(aligned_lines(UtteranceErrors("set", "x", 3, aligned_pairs(reference, hypothesis, metric)), 80))[1:]
+        == lines
+    )

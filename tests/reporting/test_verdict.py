@@ -95,5 +95,5 @@ def test_a_loss_in_a_domain_that_steers_the_search_is_named_too():
 def test_an_unknown_interval_is_not_called_noise():
     content = with_statistics((0.1, 0.3), (0, 0)).model_dump()
     content["baselines"]["soup"]["test"]["contrast"]["mean"]["interval"] = None
-    said = " ".join(verdict(Summary(**content)))
-    assert ("NOT KNOWN" in said, "WITHIN NOISE" in said) == (True, False)
+    text = " ".join(verdict(Summary(**content)))
+    assert ("NOT KNOWN" in text, "WITHIN NOISE" in text) == (True, False)

@@ -17,7 +17,7 @@ from evomerge.speech.source import DataSource
 from tiny import stock_transcripts
 
 
-def heard(source, **options):
+def decoded(source, **options):
     return [np.round(read_audio(one, 16000) * 2**15).tolist() for one in read_data(DataSource.of(source), **options)]
 
 
@@ -29,7 +29,7 @@ def test_every_format_gives_the_same_utterances(name, tmp_path):
     assert [one.text for one in utterances] == [clip.text for clip in clips]
     assert [one.speaker for one in utterances] == [None if "fleurs" in name else clip.speaker for clip in clips]
     assert len({one.id for one in utterances}) == len(clips)
-    assert heard(source) == heard(source, labelled=False) == [clip.samples.tolist() for clip in clips]
+    assert decoded(source) == decoded(source, labelled=False) == [clip.samples.tolist() for clip in clips]
     assert {one.text for one in read_data(source, labelled=False)} == {""}
 
 
@@ -69,13 +69,13 @@ def test_commands_run_only_when_allowed_and_once_for_all_segments(tmp_path):
     for runs, path in enumerate([folder, save_json(tmp_path / "cuts.jsonl", cuts)]):
         (tmp_path / "log").write_text("")
         with pytest.raises(InputError, match=r"line 1: its audio comes from the shell command .*allow_commands"):
-            heard(path)
+            decoded(path)
         assert (tmp_path / "log").read_text() == "", runs
-        assert len(heard({"path": path, "allow_commands": True, "audio_folder": tmp_path})) == 4
+        assert len(decoded({"path": path, "allow_commands": True, "audio_folder": tmp_path})) == 4
         assert (tmp_path / "log").read_text() == "ran\n"
     write(folder / "wav.scp", ["talk echo no such codec >&2; exit 3 |"])
     with pytest.raises(InputError, match=r"segments, line 1: .*status 3: no such codec"):
-        heard({"path": folder, "allow_commands": True})
+        decoded({"path": folder, "allow_commands": True})
 
 
 class Marker:
@@ -94,7 +94,7 @@ def test_an_archive_entry_that_is_no_audio_is_refused_unopened(entry, cause, tmp
     [clip] = make_clips(["a"])
     write(tmp_path / "a.ark", b"a " + (b"PKL" + pickle.dumps(Marker(tmp_path / "ran")) if entry is None else entry))
     with pytest.raises(InputError, match=rf"wav\.scp, line 1: .*{cause}"):
-        heard(save_kaldi([clip], tmp_path, {clip.id: "a.ark:2"}))
+        decoded(save_kaldi([clip], tmp_path, {clip.id: "a.ark:2"}))
     assert not (tmp_path / "ran").exists()
 
 
@@ -106,7 +106,7 @@ def test_kaldi_channels_are_averaged_and_its_placeholders_understood(tmp_path):
     clip.speaker = clip.id
     save_kaldi([clip], tmp_path, {clip.id: "l.wav r.wav"})
     silent = DataSource(path=str(tmp_path / "wav.scp"), blank_text="silence")
-    assert heard(silent) == [(even // 2).tolist()]
+    assert decoded(silent) == [(even // 2).tolist()]
     assert [(one.text, one.speaker) for one in read_data(silent)] == [("", None)]
 
 
@@ -131,13 +131,13 @@ def test_a_kaldi_folder_whose_files_disagree_is_refused(name, old, new, cause, t
 def test_lhotse_takes_a_supervision_once_and_from_its_own_channel(tmp_path):
     clips = make_clips()[:2]
     [cut] = corpora.lhotse_cuts(clips, tmp_path)
-    mono = np.array(heard({"path": tmp_path / "talk.flac"}, labelled=False)[0], np.int16)
+    mono = np.array(decoded({"path": tmp_path / "talk.flac"}, labelled=False)[0], np.int16)
     write(tmp_path / "talk.flac", encoded(np.stack([-mono, mono], axis=1), "FLAC"))
     cut["recording"]["sources"][0]["channels"] = [0, 1]
     cut["supervisions"][1] |= {"channel": 1, "language": "fr-CA"}
     padded = {"type": "MixedCut", "tracks": [{"type": "MonoCut", "cut": cut}, {"type": "PaddingCut", "cut": {}}]}
     path = save_json(tmp_path / "cuts.jsonl", [padded, cut])
-    assert heard(path) == [(-clips[0].samples).tolist(), clips[1].samples.tolist()]
+    assert decoded(path) == [(-clips[0].samples).tolist(), clips[1].samples.tolist()]
     assert [one.language for one in read_data(path)] == [None, "fr"]
 
 
@@ -148,7 +148,7 @@ def test_lhotse_takes_a_supervision_once_and_from_its_own_channel(tmp_path):
         (lambda cut: cut["recording"]["sources"][0].update(type="url"), "of the type 'url'"),
         (lambda cut: cut.update(tracks=[{"cut": {}}, {"cut": {}}]), "a mix of several"),
         (lambda cut: cut.update(supervisions=[]), "no supervision"),
-        (lambda cut: [said.pop("text") for said in cut["supervisions"]], "`text` has no value"),
+        (lambda cut: [supervision.pop("text") for supervision in cut["supervisions"]], "`text` has no value"),
         (lambda cut: cut["supervisions"][0].update(channel=2), r"no source for the channels \[2\]"),
         (lambda cut: cut.pop("recording"), "`recording` is missing"),
     ],
@@ -191,7 +191,7 @@ def test_a_download_that_was_cut_short_is_named(name, file, cause, tmp_path):
     source = WRITERS[name](make_clips(), tmp_path)
     write(tmp_path / file, (content := (tmp_path / file).read_bytes())[: len(content) // 3])
     with pytest.raises(InputError, match=f"{file}.*{cause}"):
-        heard(source)
+        decoded(source)
 
 
 def test_a_parquet_row_group_too_large_for_memory_is_read_in_any_order(tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_a_parquet_row_group_too_large_for_memory_is_read_in_any_order(tmp_path,
     utterances = read_data(tmp_path / "one.parquet")
     for index in (20, 3, 39):
         assert np.array_equal(read_audio(utterances[index], 16000) * 2**15, clips[index].samples)
-    assert heard(corpora.parquet(clips[:4], tmp_path / "hub")) == [clip.samples.tolist() for clip in clips[:4]]
+    assert decoded(corpora.parquet(clips[:4], tmp_path / "hub")) == [clip.samples.tolist() for clip in clips[:4]]
 
 
 def test_nemo_finds_its_text_in_any_of_three_places(tmp_path):

@@ -33,9 +33,9 @@ def test_one_set_is_split_by_speaker_and_a_saved_recipe_calibrates_on_its_dev_pa
 
     calibration = loaded.calibrator._given["fr"].model_dump(exclude_none=True)
     evomerge.Recipe.parse(regmean(family, calibration)).save(tmp_path / "split.yaml")
-    heard = {one.audio.name for one in dev} - {one.audio.name for one in loaded.data["dev"]["fr"].utterances}
-    assert len(heard) == 4
-    corpora.save_audio([clip for clip in make_clips(["a b"] * 12) if clip.id in heard], tmp_path / "bare")
+    held_out = {one.audio.name for one in dev} - {one.audio.name for one in loaded.data["dev"]["fr"].utterances}
+    assert len(held_out) == 4
+    corpora.save_audio([clip for clip in make_clips(["a b"] * 12) if clip.id in held_out], tmp_path / "bare")
     monkeypatch.chdir(family)
     from_split = evomerge.merge(tmp_path / "split.yaml", tmp_path / "x")
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")

@@ -95,7 +95,7 @@ def whole(name):
     return content[:22] + bytes(4) + content[26:] if name == "no-length.flac" else content
 
 
-def heard(folder, name, content, **row):
+def decoded(folder, name, content, **row):
     (folder / name).write_bytes(content)
     manifest = save_json(folder / "set.jsonl", [{"audio_filepath": name, "text": "a", **row}])
     return read_audio(read_data(manifest)[0], RATE)
@@ -108,11 +108,11 @@ def with_sizes(riff, data):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_file_is_read_whole_and_a_segment_from_its_place(name, tmp_path):
-    samples = heard(tmp_path, name, whole(name), duration=SECONDS)
+    samples = decoded(tmp_path, name, whole(name), duration=SECONDS)
     assert len(samples) / RATE == pytest.approx(SECONDS, abs=0.11)
     assert np.std(samples) == pytest.approx(np.std(sweep()), rel=0.1)
     assert second_of(samples[-RATE:]) == pytest.approx(SECONDS - 0.5, abs=0.06)
-    segment = heard(tmp_path, name, whole(name), offset=3, duration=0.5)
+    segment = decoded(tmp_path, name, whole(name), offset=3, duration=0.5)
     assert len(segment) == RATE // 2
     assert second_of(segment) == pytest.approx(second_of(samples[3 * RATE :][: RATE // 2]), abs=0.011)
 
@@ -120,28 +120,28 @@ def test_a_file_is_read_whole_and_a_segment_from_its_place(name, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_segment_past_the_end_is_refused(name, tmp_path):
     with pytest.raises(InputError, match=r"ends at second [34].*, and the clip at 6"):
-        heard(tmp_path, name, whole(name), offset=3, duration=3)
+        decoded(tmp_path, name, whole(name), offset=3, duration=3)
     with pytest.raises(InputError, match="line 1"):
-        heard(tmp_path, name, whole(name), offset=30, duration=1)
+        decoded(tmp_path, name, whole(name), offset=30, duration=1)
 
 
 @pytest.mark.parametrize("name", BY_LIBSNDFILE)
 def test_what_libsndfile_reads_whole_has_its_very_samples(name, tmp_path):
-    samples = heard(tmp_path, name, whole(name))
+    samples = decoded(tmp_path, name, whole(name))
     with soundfile.SoundFile(tmp_path / name) as file:
         assert np.array_equal(samples, file.read(file.frames, dtype="float32"))
 
 
 def test_amr_is_read_whole_or_refused(tmp_path):
     frame = b"\x3c" + bytes(range(31))  # 20 ms at 12.2 kbit/s.
-    assert len(heard(tmp_path, "call.amr", b"#!AMR\n" + 100 * frame)) == 2 * RATE
+    assert len(decoded(tmp_path, "call.amr", b"#!AMR\n" + 100 * frame)) == 2 * RATE
     with pytest.raises(InputError, match="not readable audio"):
-        heard(tmp_path, "call.amr", b"#!AMR\n" + 100 * frame + frame[:9])
+        decoded(tmp_path, "call.amr", b"#!AMR\n" + 100 * frame + frame[:9])
 
 
 @pytest.mark.parametrize("name", ["memo.mp3", "memo.wav", "memo"])
 def test_a_file_is_known_by_its_content(name, tmp_path):
-    assert np.array_equal(heard(tmp_path, name, whole("aac.m4a")), heard(tmp_path, "a.m4a", whole("aac.m4a")))
+    assert np.array_equal(decoded(tmp_path, name, whole("aac.m4a")), decoded(tmp_path, "a.m4a", whole("aac.m4a")))
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -151,7 +151,7 @@ def test_a_file_that_is_cut_anywhere_is_refused_unless_its_sound_is_all_there(na
     stated = {"duration": SECONDS + 0.001} if name in WITHOUT_LENGTH else {}
     with TemporaryDirectory() as folder:
         try:
-            samples = heard(Path(folder), name, content[: len(content) * percent // 100], **stated)
+            samples = decoded(Path(folder), name, content[: len(content) * percent // 100], **stated)
         except InputError:
             return
     assert len(samples) / RATE > SECONDS - 0.3
@@ -163,27 +163,27 @@ def test_a_file_that_is_damaged_in_the_middle_is_refused(name, tmp_path):
     eighth = len(content) // 8
     content[5 * eighth : 6 * eighth] = bytes(eighth)
     with pytest.raises(InputError, match="line 1"):
-        heard(tmp_path, name, content)
+        decoded(tmp_path, name, content)
 
 
 def test_the_sound_part_of_a_cut_recording_still_gives_its_clips(tmp_path):
     cut = whole("a.wav")[: 44 + 4 * RATE]
-    assert len(heard(tmp_path, "a.wav", cut, offset=0.5, duration=1)) == RATE
+    assert len(decoded(tmp_path, "a.wav", cut, offset=0.5, duration=1)) == RATE
     with pytest.raises(InputError, match="is cut short"):
-        heard(tmp_path, "a.wav", cut, offset=1, duration=1.2)
+        decoded(tmp_path, "a.wav", cut, offset=1, duration=1.2)
 
 
 def test_a_cut_is_found_behind_many_tags(tmp_path):
     content = whole("a.wav")
     tagged = content[:36] + 300 * b"note\4\0\0\0text" + content[36:]
-    assert len(heard(tmp_path, "a.wav", tagged)) == SECONDS * RATE
+    assert len(decoded(tmp_path, "a.wav", tagged)) == SECONDS * RATE
     with pytest.raises(InputError, match="is cut short"):
-        heard(tmp_path, "a.wav", tagged[: len(tagged) // 2])
+        decoded(tmp_path, "a.wav", tagged[: len(tagged) // 2])
 
 
 @pytest.mark.parametrize("name", ["a.mp3", "tagged.mp3", "no-length.mp3", "bare.aac"])
 def test_bare_frames_that_were_joined_are_read_whole(name, tmp_path, capfd):
-    samples = heard(tmp_path, name, 2 * whole(name))
+    samples = decoded(tmp_path, name, 2 * whole(name))
     assert capfd.readouterr().err == ""
     assert len(samples) / RATE == pytest.approx(2 * SECONDS, abs=0.25)
     assert second_of(samples[-RATE:]) == pytest.approx(SECONDS - 0.5, abs=0.06)
@@ -192,7 +192,7 @@ def test_bare_frames_that_were_joined_are_read_whole(name, tmp_path, capfd):
 @pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.flac", "a.opus", "aac.m4a", "saved.webm", "dictaphone.wma"])
 def test_other_files_that_were_joined_are_refused(name, tmp_path):
     with pytest.raises(InputError, match=r"several files joined|breaks off at second 4"):
-        heard(tmp_path, name, 2 * whole(name))
+        decoded(tmp_path, name, 2 * whole(name))
 
 
 def test_an_mp3_whose_first_frame_misleads_about_its_length_is_read_whole(tmp_path):
@@ -200,20 +200,22 @@ def test_an_mp3_whose_first_frame_misleads_about_its_length_is_read_whole(tmp_pa
     options = {"write_xing": "0", "id3v2_version": "0"}
     content = encoded("mp3", "libmp3lame", options, noise, b="128k") + encoded("mp3", "libmp3lame", options, sweep())
     assert soundfile.info(io.BytesIO(content)).duration < 2
-    assert len(heard(tmp_path, "a.mp3", content)) / RATE == pytest.approx(SECONDS + 0.5, abs=0.25)
+    assert len(decoded(tmp_path, "a.mp3", content)) / RATE == pytest.approx(SECONDS + 0.5, abs=0.25)
 
 
 @pytest.mark.parametrize(
     ("riff", "data"), [(0, 0), (36, 0), (2**32 - 1, 2**32 - 1), (0x7FFFF024, 0x7FFFF000), (10**6, 8 * RATE)]
 )
 def test_a_wav_file_whose_sizes_were_never_filled_in_is_read_whole(riff, data, tmp_path):
-    assert np.array_equal(heard(tmp_path, "a.wav", with_sizes(riff, data)), heard(tmp_path, "b.wav", whole("a.wav")))
+    assert np.array_equal(
+        decoded(tmp_path, "a.wav", with_sizes(riff, data)), decoded(tmp_path, "b.wav", whole("a.wav"))
+    )
 
 
 @pytest.mark.parametrize("riff", [36 + 4 * RATE, 36 + 8 * RATE])
 def test_a_wav_file_that_goes_on_after_its_stated_end_is_refused(riff, tmp_path):
     with pytest.raises(InputError, match="holds more than its header states"):
-        heard(tmp_path, "a.wav", with_sizes(riff, 4 * RATE))
+        decoded(tmp_path, "a.wav", with_sizes(riff, 4 * RATE))
 
 
 @pytest.mark.parametrize(
@@ -228,19 +230,19 @@ def test_a_wav_file_that_goes_on_after_its_stated_end_is_refused(riff, tmp_path)
     ids=["chunk", "id3", "padding", "mp3", "opus"],
 )
 def test_tags_and_padding_after_the_sound_do_no_harm(name, trailer, tmp_path):
-    assert np.array_equal(heard(tmp_path, name, whole(name) + trailer), heard(tmp_path, name, whole(name)))
+    assert np.array_equal(decoded(tmp_path, name, whole(name) + trailer), decoded(tmp_path, name, whole(name)))
 
 
 def test_a_file_that_is_shorter_than_its_list_says_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"lasts 4 seconds and its `duration` is 6\.5"):
-        heard(tmp_path, "a.wav", whole("a.wav"), duration=6.5)
+        decoded(tmp_path, "a.wav", whole("a.wav"), duration=6.5)
     for rounded_or_in_another_unit in (3, 4.1, 5, 4000, 64000, "0:04"):
-        assert len(heard(tmp_path, "a.wav", whole("a.wav"), duration=rounded_or_in_another_unit)) == SECONDS * RATE
+        assert len(decoded(tmp_path, "a.wav", whole("a.wav"), duration=rounded_or_in_another_unit)) == SECONDS * RATE
 
 
 def test_of_two_sound_tracks_neither_is_dropped(tmp_path):
     with pytest.raises(InputError, match="it has 2 sound tracks"):
-        heard(tmp_path, "call.mkv", encoded("matroska", "flac", {}, sweep(), tracks=2))
+        decoded(tmp_path, "call.mkv", encoded("matroska", "flac", {}, sweep(), tracks=2))
 
 
 @pytest.mark.parametrize("name", ["list.m4a", "list.m3u8", "list.ffconcat"])
@@ -252,7 +254,7 @@ def test_a_playlist_leads_to_no_other_file_or_address(name, tmp_path, monkeypatc
             hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:4\n#EXTINF:4,\n{target}\n#EXT-X-ENDLIST\n"
             for playlist in (hls, f"ffconcat version 1.0\nfile {target}\n"):
                 with pytest.raises(InputError, match="not readable audio"):
-                    heard(tmp_path, name, playlist.encode())
+                    decoded(tmp_path, name, playlist.encode())
         assert not select.select([server], [], [], 0)[0]
 
 

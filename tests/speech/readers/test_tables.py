@@ -165,5 +165,5 @@ def test_the_tags_of_an_owsm_dump_are_no_words(tmp_path):
     (tmp_path / "wav.scp").write_text("a a.wav\nb b.wav\nc c.wav\n")
     texts = ["a <eng><asr><0.00> one<1.20><1.24> two<2.00>", "b <nolang><asr><notimestamps> <unk> 3", "c <unk> <s> x"]
     (tmp_path / "text").write_text("\n".join(texts))
-    heard = [(one.text, one.language) for one in read_data(tmp_path)]
-    assert heard == [("one two", "eng"), ("<unk> 3", None), ("<unk> <s> x", None)]
+    read = [(one.text, one.language) for one in read_data(tmp_path)]
+    assert read == [("one two", "eng"), ("<unk> 3", None), ("<unk> <s> x", None)]
