@@ -5,7 +5,7 @@ import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -140,9 +140,15 @@ class Command(Recording):
         return [kept(self, self._run, len)]
 
     def _run(self) -> bytes:
-        run = partial(subprocess.run, shell=True, stdin=subprocess.DEVNULL, capture_output=True)
         try:
-            done = run(self._command, cwd=self._folder, timeout=_COMMAND_SECONDS)
+            done = subprocess.run(
+                self._command,
+                shell=True,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_COMMAND_SECONDS,
+            )
         except subprocess.TimeoutExpired:
             raise Unreadable(f"`{self._command}` did not end in {_COMMAND_SECONDS} s. Try it by hand.") from None
         if done.returncode or not done.stdout:

@@ -38,7 +38,8 @@ def split(utterances: Sequence[Utterance], test_share: float, seed: int) -> dict
         if len(test) + len(group) / 2 <= wanted and len(test) + len(group) < len(utterances):
             test.update(group)
     if not test:
-        test = set(min(order, key=len))
+        smallest = min(order, key=len)
+        test = set(smallest)
     return {
         "dev": [utterance for index, utterance in enumerate(utterances) if index not in test],
         "test": [utterances[index] for index in sorted(test)],
