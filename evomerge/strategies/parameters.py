@@ -8,6 +8,8 @@ Value = float | bool
 
 @dataclass(frozen=True)
 class SearchRange:
+    """The values of a parameter that a search tries, starting from `centre`."""
+
     low: float
     centre: float
     high: float
@@ -39,6 +41,8 @@ class SearchRange:
 
 @dataclass(frozen=True)
 class Parameter:
+    """A setting of a merge method, with its default and its limits."""
+
     name: str
     meaning: str
     default: Value | None = None

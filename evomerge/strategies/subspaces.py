@@ -74,6 +74,8 @@ class _Form:
 
 
 class SubspaceMethod(MergeStrategy):
+    """A method that merges matrices by the singular values and vectors of their task vectors."""
+
     base_role = "origin"
     exact: ClassVar[bool] = True
     """Whether it orthogonalises by the polar factor, or by Newton-Schulz."""

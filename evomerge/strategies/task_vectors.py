@@ -53,6 +53,8 @@ def restoring_l1_norm(sparsify: Sparsifier, parents: Parents, model: int) -> Spa
 
 
 class TaskVectorMethod(MergeStrategy):
+    """A method that sparsifies each task vector, may elect signs, and adds their weighted sum to the base."""
+
     base_role = "origin"
     elects: ClassVar[bool] = False
 

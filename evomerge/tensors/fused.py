@@ -30,6 +30,8 @@ def _reader(tensor: Tensor) -> Callable[[slice], np.ndarray]:
 
 
 class Fused:
+    """One tensor of a base and its fine-tunes, with the operations that have compiled loops."""
+
     def __init__(self, base: Tensor, models: Sequence[Tensor], engine: TensorEngine) -> None:
         self._base, self._models = _reader(base), [_reader(model) for model in models]
         self._shape, self._width, self._engine = base.shape, base.shape[1:].numel(), engine
