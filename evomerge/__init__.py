@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript
     from evomerge.evaluation.single_model import Evaluation
     from evomerge.recipes.recipe import Recipe
-    from evomerge.scoring.interrupts import SearchInterrupted
+    from evomerge.scoring.monitor import SearchInterrupted
     from evomerge.searching.progress import Progress
+    from evomerge.searching.samplers.sampler import Opening, Sampler
+    from evomerge.searching.trials import Trial
     from evomerge.store.comparison import Comparison
     from evomerge.store.model_registry import RegisteredModel
     from evomerge.store.summary import Summary
@@ -48,12 +50,14 @@ __all__ = [
     "LayerResidual",
     "MergeStrategy",
     "Method",
+    "Opening",
     "Parameter",
     "Progress",
     "Proxy",
     "Recipe",
     "RegisteredModel",
     "RunError",
+    "Sampler",
     "SearchInterrupted",
     "SearchRange",
     "SearchSpace",
@@ -63,6 +67,7 @@ __all__ = [
     "SupportsRefit",
     "SupportsStatistics",
     "Transcript",
+    "Trial",
     "add_model",
     "blend",
     "check",
@@ -104,7 +109,8 @@ _HOMES = {
     "calibration.tracing": ("trace_linear_layers",),
     "errors": ("InputError", "RunError"),
     "evaluation.evaluator": ("Evaluator", "Proxy", "SupportsProxies", "Transcript"),
-    "scoring.interrupts": ("SearchInterrupted",),
+    "scoring.monitor": ("SearchInterrupted",),
+    "searching.samplers.sampler": ("Opening", "Sampler", "Trial"),
     "study.space": ("Categorical", "Continuous", "SearchSpace", "Start"),
     "strategies.parameters": ("Parameter", "SearchRange"),
     "strategies.strategy": ("MergeStrategy",),

@@ -1,6 +1,5 @@
 """The errors that users are meant to see."""
 
-import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -22,8 +21,16 @@ class RunError(_Shown):
     """The input was accepted, but the work failed. Exit status 1."""
 
 
+class Discarded(InputError):
+    """The fault lies in a candidate's weights, and not in the machine that was to decode with them."""
+
+
 class Halted(RunError):
     """The machines are at fault, and no candidate. The same command goes on once that is mended."""
+
+
+Failure = InputError | RunError
+"""Why a task or a candidate has failed."""
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -36,11 +43,3 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(wrong.lower(), names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of: {', '.join(names)}."
-
-
-_NO_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocator for the CPU raises a plain RuntimeError, and a study's command can only print it."""
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))

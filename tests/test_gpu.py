@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from evomerge.building.from_files import FileMerge
-from evomerge.calibration.audio import calibrate
-from evomerge.calibration.fitted import Origin
-from evomerge.calibration.statistics import Statistics
+from evomerge.calibration.audio import PreparedAudio
+from evomerge.calibration.statistics import Statistics, calibrate
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.recipe import Recipe
@@ -18,7 +17,6 @@ from evomerge_search_spaces.per_module import PerModuleSpace
 from tiny import Listener, save_clips
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-ORIGIN = Origin(model="a", clips=[])
 
 
 @pytest.fixture
@@ -43,7 +41,9 @@ def test_merges_agree(method, family):
 def test_calibration_agrees(listeners, family, tmp_path):
     files = {device: tmp_path / f"{device}.safetensors" for device in listeners}
     for device, listener in listeners.items():
-        calibrate(ModelLoader()(str(family / "a")), listener.evaluator, listener.prepared, ORIGIN, files[device])
+        calibrate(
+            ModelLoader()(str(family / "a")), PreparedAudio(listener.prepared, []), listener.evaluator, files[device]
+        )
     cpu, cuda = (Statistics(files[device]).read("model.decoder.layers.1.fc2.weight") for device in listeners)
     assert torch.allclose(cuda, cpu, atol=1e-3)
     calibrated = {"model": str(family / "a"), "calibration": {"statistics": str(files["cuda"])}}

@@ -14,7 +14,7 @@ from evomerge.scoring.workspace import full_disk_explained
 from evomerge.store.comparison import Comparison
 from evomerge.store.run_folder import RunFolder
 from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.cluster.ray_start import cluster_address
+from evomerge.workers.choice import PoolChoice
 
 _MOST_TRIALS = 1000
 
@@ -28,6 +28,7 @@ def compare(
     workers: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    pool: str | None = None,
     ray_address: str | None = None,
     on_progress: Callable[[str], None] | None = None,
 ) -> Comparison:
@@ -38,12 +39,13 @@ def compare(
     """
     if not 0 <= trials <= _MOST_TRIALS:
         raise InputError(f"--trials must lie between 0 and {_MOST_TRIALS}, not {trials}.")
-    address, folder = cluster_address(ray_address), Path(out or default_comparison_folder(study))
+    choice = PoolChoice.of(pool, ray_address)
+    folder = Path(out or default_comparison_folder(study))
     revise = partial(for_comparison, methods=methods)
     loaded = LoadedStudy(
         Path(study), {"workers": workers, "seed": seed}, device, revise=revise, out=folder, compares=True
     )
-    comparison = run_comparison(loaded, folder, trials, on_progress, address)
+    comparison = run_comparison(loaded, folder, choice, trials, on_progress or (lambda _: None))
     with full_disk_explained(folder):
         write_tables(comparison_tables(comparison), RunFolder(folder))
     return comparison

@@ -9,7 +9,7 @@ from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError
 from evomerge.files import read_text, staged, write_text
 from evomerge.reporting.page import write_report
-from evomerge.scoring.interrupts import SearchInterrupted
+from evomerge.scoring.monitor import SearchInterrupted
 from evomerge.scoring.workspace import full_disk_explained
 from evomerge.searching.outputs.export import export_trials
 from evomerge.searching.progress import Progress
@@ -17,7 +17,7 @@ from evomerge.searching.run import run_search
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
 from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.cluster.ray_start import cluster_address
+from evomerge.workers.choice import PoolChoice
 
 _DEMO_DATA = Path(__file__).parents[1] / "demo_data"
 
@@ -31,6 +31,7 @@ def search(
     workers: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    pool: str | None = None,
     ray_address: str | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
@@ -38,13 +39,15 @@ def search(
 
     The limits override the study's, and are totals: calling again resumes or extends the run. Ctrl-C or SIGTERM exports
     the best so far, then raises SearchInterrupted. `ray_address`, or else RAY_ADDRESS, names a cluster to run on.
+    With `pool="local"` the work is done in this process, without Ray.
     """
-    started, address = time.monotonic(), cluster_address(ray_address)
+    started = time.monotonic()
+    choice = PoolChoice.of(pool, ray_address)
     folder = Path(out or default_run_folder(study))
     limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
     loaded = LoadedStudy(Path(study), limits, device, out=folder)
     try:
-        summary = run_search(loaded, folder, started, on_progress, address)
+        summary = run_search(loaded, folder, choice, started, on_progress)
     except SearchInterrupted as interruption:
         if interruption.summary:
             report(folder)

@@ -4,17 +4,18 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
-from evomerge.calibration.audio import CalibrationSet, calibrate, check_statistics, other_origin, recorded
+from evomerge.calibration.audio import CalibrationSet
 from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.fitted import provide
 from evomerge.calibration.protocols import SupportsRefit
-from evomerge.calibration.refit import TeacherData, cache_key, refit
+from evomerge.calibration.refit import corrections_key, refit
 from evomerge.calibration.settings import Calibration, Refit
-from evomerge.calibration.statistics import Statistics
+from evomerge.calibration.statistics import Statistics, calibrate, statistics_key
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
@@ -22,7 +23,6 @@ from evomerge.merging.engine import MergeEngine
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.recipes.lint import doubts
 from evomerge.recipes.recipe import Recipe
-from evomerge.store.cache import Cache
 
 _log = logging.getLogger("evomerge")
 
@@ -44,13 +44,17 @@ def _check_models(recipe: Recipe, load: ModelLoader) -> None:
 
 
 class FileMerge:
+    """A recipe that is ready to be built. Statistics and corrections that it lacks are computed in this process."""
+
     def __init__(self, recipe: Recipe, load: ModelLoader, device: str, trusts_files: bool = False) -> None:
         """Checks a located recipe, short of calibrating.
 
         With `trusts_files`, stored statistics and corrections are not compared with the audio that it names.
         """
         self._trusts_files = trusts_files
-        self._recipe, self._load, self._device = recipe, load, device
+        self._recipe = recipe
+        self._load = load
+        self._device = device
         self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
         _check_models(recipe, load)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
@@ -61,7 +65,9 @@ class FileMerge:
         if recipe.refit and not recipe.refit.corrections:
             if not isinstance(self._evaluator, SupportsRefit):
                 raise InputError("this kind of model cannot be refitted. Remove `refit`.")
-            self._lessons = [CalibrationSet(teacher.calibration, self._evaluator) for teacher in recipe.refit.teachers]
+            self._refit_audio = [
+                CalibrationSet(teacher.calibration, self._evaluator) for teacher in recipe.refit.teachers
+            ]
         elif recipe.refit:
             self._check_corrections(recipe.refit)
 
@@ -93,9 +99,7 @@ class FileMerge:
             return calibration
         if audio := self._sets.get(key) or self._audio_at_hand(calibration):
             self._sets[key] = audio
-        stored = self._engine.statistics(calibration.statistics)
-        stored.check({name: info.shape for name, info in self._load(model).tensors.items()})
-        check_statistics(stored, calibration.sha256, model, self._load(model), audio)
+        self._engine.statistics(calibration.statistics).check(model, self._load(model), calibration.sha256, audio)
         return calibration
 
     def _audio_at_hand(self, calibration: Calibration) -> CalibrationSet | None:
@@ -112,8 +116,8 @@ class FileMerge:
         if not stored.origin:
             return
         sets = [self._audio_at_hand(teacher.calibration) for teacher in given.teachers]
-        heard = [clip for audio in sets if audio for clip in audio.heard]
-        if heard != list(stored.origin.clips) if all(sets) else not set(heard) <= set(stored.origin.clips):
+        records = [clip for audio in sets if audio for clip in audio.records]
+        if records != list(stored.origin.clips) if all(sets) else not set(records) <= set(stored.origin.clips):
             raise InputError(
                 f"{stored.path} was computed from other audio than the refit's teachers name. "
                 "To refit on theirs, remove `corrections` and `sha256` from `refit`."
@@ -124,34 +128,31 @@ class FileMerge:
         if calibration.statistics:
             statistics = self._engine.statistics(calibration.statistics)
             if audio and not statistics.origin and not statistics.resembles(self._computed(model, audio, scratch)):
-                raise other_origin(statistics, f"another model or other audio than those of {model}")
+                raise statistics.other_origin(f"another model or other audio than those of {model}")
         else:
             assert audio
             statistics = self._computed(model, audio, scratch)
-            check_statistics(statistics, calibration.sha256, model, self._load(model), audio)
+            statistics.check(model, self._load(model), calibration.sha256, audio)
         return calibration.model_copy(update={"statistics": str(statistics.path), "sha256": statistics.digest})
 
     def _computed(self, name: str, audio: CalibrationSet, scratch: Path) -> Statistics:
-        model, cache = self._load(name), Cache()
-        key = recorded(audio.key(model, self._device))
+        model = self._load(name)
+        key = statistics_key(model, audio, self._device)
         path = scratch / f"{key}.safetensors"
-        if not (path.exists() or cache.fetch(key, path)):
-            calibrate(model, self._evaluator, audio.prepare(), audio.origin(model), path)
-            cache.keep(key, path)
+        provide({path: key}, lambda due: [calibrate(model, audio.prepare(), self._evaluator, path) for _ in due])
         return self._engine.statistics(str(path))
 
     def _corrected(self, recipe: Recipe, given: Refit, scratch: Path) -> Refit:
         path = Path(given.corrections or scratch / "corrections.safetensors")
         if not given.corrections:
-            merge, cache = self._engine.build(recipe), Cache()
-            key = cache_key(merge, self._lessons, self._device)
-            if not cache.fetch(recorded(key), path):
-                pairs = zip(given.teachers, self._lessons, strict=True)
-                lessons = [
-                    TeacherData(self._load(teacher.model), clips.prepare(), clips.heard) for teacher, clips in pairs
-                ]
-                refit(given, merge, lessons, self._evaluator, torch.get_num_threads(), path)
-                cache.keep(recorded(key), path)
+            merge = self._engine.build(recipe)
+
+            def compute(path: Path) -> Path:
+                teachers = [self._load(teacher.model) for teacher in given.teachers]
+                audio = [clips.prepare() for clips in self._refit_audio]
+                return refit(merge, given, teachers, audio, self._evaluator, torch.get_num_threads(), path)
+
+            provide({path: corrections_key(merge, self._refit_audio, self._device)}, partial(map, compute))
         corrections = Corrections(path)
         if not corrections.fits_pin(given.sha256):
             raise InputError(

@@ -1,18 +1,15 @@
-"""The audio on which a data-aware merge method watches a model. No transcript is read: the model supplies its own."""
+"""The audio on which statistics and refits are computed. No transcript is read: the model supplies its own."""
 
 import hashlib
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from evomerge.calibration.fitted import Origin
+from evomerge.calibration.fitted import ClipRecord
 from evomerge.calibration.protocols import SupportsStatistics
 from evomerge.calibration.settings import Calibration
-from evomerge.calibration.statistics import Statistics, write_statistics
-from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.config.plugins import code_version
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator
@@ -23,13 +20,21 @@ from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
 from evomerge.speech.languages import find_language
 from evomerge.speech.pauses import split_at_pauses
-from evomerge.tensors.threads import fixed_order
 
 _CANDIDATES_PER_CLIP = 4
 _LONGEST_SECONDS = 30
 
 
+class PreparedAudio(NamedTuple):
+    """Calibration audio as an evaluator takes it, and as a fitted file records it."""
+
+    clips: Sequence[Any]
+    records: Sequence[ClipRecord]
+
+
 class CalibrationSet:
+    """The clips that a `calibration` entry stands for, read and checked."""
+
     def __init__(self, calibration: Calibration, evaluator: Evaluator) -> None:
         """Of lines spread through each data set it keeps the longest clips, which cost no more than short ones."""
         if not isinstance(evaluator, SupportsStatistics):
@@ -57,59 +62,17 @@ class CalibrationSet:
                 self._chosen.append((piece, spread.utterances[index].language))
                 self.clips.take(spread, index)
         self.seconds = sum(len(audio) for audio, _ in self._chosen) / rate
-        heard = [hashlib.sha256(audio.tobytes()).hexdigest() for audio, _ in self._chosen]
+        digests = [hashlib.sha256(audio.tobytes()).hexdigest() for audio, _ in self._chosen]
         own_code = filter(None, [code_version(type(evaluator))])
-        self.digest = hash_values(heard, [language for _, language in self._chosen], evaluator.fingerprint, *own_code)
-
-    def key(self, model: Checkpoint, device: str) -> str:
-        """For the statistics of a model on these clips."""
-        return hash_values("statistics", model.fingerprint, self.digest, device)
-
-    def origin(self, model: Checkpoint) -> Origin:
-        return Origin(model=model.fingerprint, clips=self.heard)
+        self.digest = hash_values(digests, [language for _, language in self._chosen], evaluator.fingerprint, *own_code)
 
     @property
-    def heard(self) -> list[tuple[str, str | None]]:
-        """The hash and the language of each clip. The spellings of one language count as the same."""
+    def records(self) -> list[ClipRecord]:
+        """The spellings of one language count as the same."""
         languages = [one.language and str(find_language(one.language) or one.language) for one in self.clips.utterances]
         return [(self.clips.digest(index), language) for index, language in enumerate(languages)]
 
-    def prepare(self) -> list[Any]:
-        return [self._evaluator.prepare(audio, language) for audio, language in self._chosen]
-
-
-def recorded(key: str) -> str:
-    """The cache's key for a file that records its origin. Under the plain key may lie one that does not."""
-    return hash_values(key, "with its origin")
-
-
-def check_statistics(
-    statistics: Statistics, sha256: str | None, name: str, model: Checkpoint, audio: CalibrationSet | None
-) -> None:
-    """That they are the pinned ones, and, as far as they record it, those of this model on this audio."""
-    if not statistics.fits_pin(sha256):
-        raise InputError(
-            f"the calibration statistics of {name} are not those that its `sha256` pins. The model, the audio, the "
-            "hardware or a library has changed. Name the original file as `statistics`, or remove `sha256`."
+    def prepare(self) -> PreparedAudio:
+        return PreparedAudio(
+            [self._evaluator.prepare(audio, language) for audio, language in self._chosen], self.records
         )
-    if statistics.origin and statistics.origin.model != model.fingerprint:
-        raise other_origin(statistics, f"another model than {name} as it is now")
-    if statistics.origin and audio and list(statistics.origin.clips) != audio.heard:
-        raise other_origin(statistics, f"other audio than the calibration of {name} names")
-
-
-def other_origin(statistics: Statistics, origin: str) -> InputError:
-    return InputError(
-        f"{statistics.path} was computed from {origin}. "
-        "To compute the statistics anew, keep `audio`, and remove `statistics` and `sha256`."
-    )
-
-
-def calibrate(model: Checkpoint, evaluator: Evaluator, prepared: Sequence[Any], origin: Origin, path: Path) -> None:
-    assert isinstance(evaluator, SupportsStatistics)
-    evaluator.load(model)
-    with fixed_order():
-        grams = evaluator.layer_inputs(prepared)
-        if not all(gram.isfinite().all() for gram in grams.values()):
-            raise InputError(f"{model.label} computes NaN or infinity. Use a checkpoint that is not broken.")
-        write_statistics(grams, path, origin)

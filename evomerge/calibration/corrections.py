@@ -1,5 +1,6 @@
 """The file in which a refit keeps what it adds to a merge's weights."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -7,13 +8,26 @@ from pathlib import Path
 import torch
 
 from evomerge.calibration.fitted import FittedFile, Origin, write_fitted
+from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
 
 _FORMAT = 1
 _NO_WEIGHTS = ("format", "recipe")
 
 
+class Correctable(Checkpoint):
+    """A merge, as far as a refit needs to know it."""
+
+    refit_key: str
+    """A hash of all that its corrections must have been made for."""
+
+    @abstractmethod
+    def is_merged(self, name: str) -> bool: ...
+
+
 class Corrections(FittedFile):
+    """What a refit adds to each weight."""
+
     @cached_property
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {name: tensor for name, tensor in self._file.tensors.items() if name not in _NO_WEIGHTS}

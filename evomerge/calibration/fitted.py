@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,22 +11,28 @@ from pydantic import BaseModel, ValidationError
 
 from evomerge.checkpoints.formats.weight_files import WeightFile, write_tensors
 from evomerge.errors import InputError
-from evomerge.files import hash_file
+from evomerge.files import hash_file, hash_values
+from evomerge.store.cache import Cache
 
 _ORIGIN = "origin"
 _LENGTH_BYTES = 8
 
 
-class Origin(BaseModel):
-    model: str
-    """The fingerprint of the model that heard the audio."""
+ClipRecord = tuple[str, str | None]
+"""The hash of a clip's samples, and its language."""
 
-    clips: Sequence[tuple[str, str | None]]
-    """The hash of each clip's samples, and its language."""
+
+class Origin(BaseModel):
+    """What a fitted file was computed from."""
+
+    model: str
+    """The fingerprint of the model that the audio was run through."""
+
+    clips: Sequence[ClipRecord]
 
 
 class FittedFile:
-    """The file need not exist until it is first read."""
+    """Statistics or corrections. The file need not exist until it is first read."""
 
     def __init__(self, path: Path) -> None:
         self._file = WeightFile(path)
@@ -62,3 +68,14 @@ class FittedFile:
 
 def write_fitted(tensors: dict[str, torch.Tensor], origin: Origin | None, path: Path) -> None:
     write_tensors(tensors, path, {_ORIGIN: origin.model_dump_json()} if origin else None)
+
+
+def provide(keys: Mapping[Path, str], compute: Callable[[list[Path]], Iterable[Path]]) -> None:
+    """See that these files exist: as they are, from the machine's cache, or else from `compute`, which yields each of
+    the missing ones when it has written it."""
+    cache = Cache()
+    # Under the plain key may lie a file that does not record its origin.
+    entries = {path: hash_values(key, "with its origin") for path, key in keys.items()}
+    missing = [path for path, entry in entries.items() if not (path.exists() or cache.fetch(entry, path))]
+    for path in compute(missing):
+        cache.keep(entries[path], path)

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from evomerge.calibration.audio import CalibrationSet
-from evomerge.calibration.corrections import write_corrections
+from evomerge.calibration.audio import CalibrationSet, PreparedAudio
+from evomerge.calibration.corrections import Correctable, write_corrections
 from evomerge.calibration.fitted import Origin
 from evomerge.calibration.protocols import LayerResidual, SupportsRefit
 from evomerge.calibration.settings import Refit
@@ -26,37 +26,32 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.files import hash_values
-from evomerge.merging.merged import MergedCheckpoint
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.products import cross_product
 from evomerge.tensors.threads import fixed_order
 
 
-class TeacherData(NamedTuple):
-    teacher: Checkpoint
-    prepared: Sequence[Any]
-    heard: Sequence[tuple[str, str | None]]
-    """What the corrections record of the clips."""
-
-
 class _Sums(NamedTuple):
+    """One teacher's terms of the equation above, for the layers that share an input."""
+
     gram: Tensor
     targets: dict[str, Tensor]
 
 
-def cache_key(merge: MergedCheckpoint, audio: Sequence[CalibrationSet], device: str) -> str:
+def corrections_key(merge: Correctable, audio: Sequence[CalibrationSet], device: str) -> str:
     return hash_values("corrections", merge.refit_key, [clips.digest for clips in audio], device)
 
 
 def refit(
+    merge: Correctable,
     settings: Refit,
-    merge: MergedCheckpoint,
-    lessons: Sequence[TeacherData],
+    teachers: Sequence[Checkpoint],
+    audio: Sequence[PreparedAudio],
     evaluator: Evaluator,
     threads: int,
     path: Path,
-) -> None:
-    """Write the corrections of `merge`, which has none yet. There is a lesson for each teacher.
+) -> Path:
+    """Write the corrections of `merge`, which has none yet. There is audio for each teacher.
 
     Each teacher's sums are made on one thread, so the bits do not depend on the number of threads.
     """
@@ -66,7 +61,10 @@ def refit(
     corrections: dict[str, Tensor] = {}
     evaluator.load(merge)
     with fixed_order(), ThreadPoolExecutor(threads, initializer=partial(torch.set_num_threads, 1)) as pool:
-        traces = [evaluator.trace(one.teacher, one.prepared, corrections, settings.catch_up) for one in lessons]
+        traces = [
+            evaluator.trace(teacher, own.clips, corrections, settings.catch_up)
+            for teacher, own in zip(teachers, audio, strict=True)
+        ]
         while stop := list(filter(None, pool.map(_next_sums, traces))):
             if not (names := [name for name in stop[0].targets if merge.is_merged(name)]):
                 continue
@@ -78,8 +76,9 @@ def refit(
             solved = engine.solve(torch.cat(targets), system).split([len(target) for target in targets])
             # Rounded now, so that later layers make up for it. A correction is small beside its weight.
             corrections |= {n: delta.bfloat16().contiguous() for n, delta in zip(names, solved, strict=True)}
-    heard = [clip for lesson in lessons for clip in lesson.heard]
-    write_corrections(corrections, Origin(model=merge.refit_key, clips=heard), path)
+    records = [record for own in audio for record in own.records]
+    write_corrections(corrections, Origin(model=merge.refit_key, clips=records), path)
+    return path
 
 
 @torch.inference_mode()

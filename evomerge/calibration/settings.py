@@ -36,6 +36,8 @@ Manifests = Annotated[
 
 
 class Calibration(Section):
+    """A model's audio for data-aware methods, or the statistics that were computed from it."""
+
     audio: Manifests | None = None
     """A data set, or a list of them. It needs no transcripts."""
 
@@ -84,11 +86,13 @@ CalibrationEntry = Annotated[Calibration, BeforeValidator(_spelt_out, json_schem
 
 
 class Teacher(Section):
+    """A model that a refit follows, and its audio."""
+
     model: Reference
     """The model whose activations the merge is to follow."""
 
     audio: Manifests
-    """On which it teaches. It needs no transcripts."""
+    """On which it is followed. It needs no transcripts."""
 
     language: str | None = None
     """Of the audio."""
@@ -105,7 +109,7 @@ class Teacher(Section):
 
 
 class Refit(Section):
-    """`refitting.py` has the method."""
+    """The correction of a merge's linear layers, so that it follows each teacher on that teacher's audio."""
 
     teachers: Annotated[list[Teacher], Field(min_length=1)]
     """Each has a model and its audio."""
@@ -124,8 +128,8 @@ class Refit(Section):
 
     def key(self, merge: str, teachers: Sequence[str]) -> str:
         """Given the fingerprints of the models, a hash of all that stored corrections must have been made for."""
-        lessons = [(t.clips, t.emphasis, [one.language or t.language for one in t.audio]) for t in self.teachers]
-        return hash_values(merge, teachers, lessons, self.catch_up, self.ridge)
+        audio = [(t.clips, t.emphasis, [one.language or t.language for one in t.audio]) for t in self.teachers]
+        return hash_values(merge, teachers, audio, self.catch_up, self.ridge)
 
     def located(self, folders: Sequence[Path], file: Path | None) -> Self:
         """With absolute paths. The audio is needed only if the corrections are not found."""

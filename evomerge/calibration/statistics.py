@@ -1,6 +1,6 @@
-"""The file that holds a model's calibration statistics.
+"""A model's calibration statistics: computing them, and the file that holds them.
 
-It is a safetensors file of Gram matrices, beside a `format` number. Each is named for the weights whose input it
+The file is a safetensors file of Gram matrices, beside a `format` number. Each is named for the weights whose input it
 describes, joined by `+`, since the query, key and value projections of a layer have one input.
 """
 
@@ -10,9 +10,14 @@ from pathlib import Path
 
 import torch
 
+from evomerge.calibration.audio import CalibrationSet, PreparedAudio
 from evomerge.calibration.fitted import FittedFile, Origin, write_fitted
-from evomerge.calibration.protocols import Grams
+from evomerge.calibration.protocols import Grams, SupportsStatistics
+from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
+from evomerge.evaluation.evaluator import Evaluator
+from evomerge.files import hash_values
+from evomerge.tensors.threads import fixed_order
 
 _FORMAT = 1
 _ROUNDING = 1e-3
@@ -20,17 +25,37 @@ _ROUNDING = 1e-3
 
 
 class Statistics(FittedFile):
+    """The Gram matrix of each linear layer's inputs, by the name of its weight."""
+
     def __contains__(self, weight: str) -> bool:
         return weight in self._keys
 
     def read(self, weight: str) -> torch.Tensor:
         return self._file.tensors[self._keys[weight]]
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """That they are of a model with these tensors."""
+    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for weight in self._keys:
             if self.read(weight).shape != shapes.get(weight, ())[1:] * 2:
                 raise InputError(f"{self.path}: these statistics are of another model, as {weight} shows. Name audio.")
+
+    def check(self, name: str, model: Checkpoint, sha256: str | None, audio: CalibrationSet | None) -> None:
+        """That they are the pinned ones, and, as far as they record it, those of this model on this audio."""
+        self.check_shapes({weight: info.shape for weight, info in model.tensors.items()})
+        if not self.fits_pin(sha256):
+            raise InputError(
+                f"the calibration statistics of {name} are not those that its `sha256` pins. The model, the audio, the "
+                "hardware or a library has changed. Name the original file as `statistics`, or remove `sha256`."
+            )
+        if self.origin and self.origin.model != model.fingerprint:
+            raise self.other_origin(f"another model than {name} as it is now")
+        if self.origin and audio and list(self.origin.clips) != audio.records:
+            raise self.other_origin(f"other audio than the calibration of {name} names")
+
+    def other_origin(self, origin: str) -> InputError:
+        return InputError(
+            f"{self.path} was computed from {origin}. "
+            "To compute the statistics anew, keep `audio`, and remove `statistics` and `sha256`."
+        )
 
     def resembles(self, other: "Statistics") -> bool:
         if self._keys != other._keys:
@@ -47,6 +72,22 @@ class Statistics(FittedFile):
                 "Name a file from a run's statistics folder, or a manifest as `audio`."
             )
         return {weight: key for key in tensors if key != "format" for weight in key.split("+")}
+
+
+def statistics_key(model: Checkpoint, audio: CalibrationSet, device: str) -> str:
+    return hash_values("statistics", model.fingerprint, audio.digest, device)
+
+
+def calibrate(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, path: Path) -> Path:
+    """Write the statistics of a model on this audio."""
+    assert isinstance(evaluator, SupportsStatistics)
+    evaluator.load(model)
+    with fixed_order():
+        grams = evaluator.layer_inputs(audio.clips)
+        if not all(gram.isfinite().all() for gram in grams.values()):
+            raise InputError(f"{model.label} computes NaN or infinity. Use a checkpoint that is not broken.")
+        write_statistics(grams, path, Origin(model=model.fingerprint, clips=audio.records))
+    return path
 
 
 @torch.inference_mode()

@@ -14,12 +14,12 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli import checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import describe, print_table, status_line
-from evomerge.cli.options import Device, Overwrite, Plugins, RayAddress, StudyDevice, Workers
+from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError, RunError, suggest
 from evomerge.reporting.tables import TextTable, result_tables
 from evomerge.reporting.verdict import verdict
-from evomerge.scoring.interrupts import SearchInterrupted
+from evomerge.scoring.monitor import SearchInterrupted
 from evomerge.searching.progress import Progress
 from evomerge.store.summary import Summary
 
@@ -51,13 +51,14 @@ def search(
     workers: Workers = None,
     seed: Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")] = None,
     device: StudyDevice = None,
+    pool: PoolName = None,
     ray_address: RayAddress = None,
     plugins: Plugins = None,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
     folder = out or default_run_folder(study)
     call = partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed)
-    _search(partial(call, device=device, ray_address=ray_address), folder)
+    _search(partial(call, device=device, pool=pool, ray_address=ray_address), folder)
 
 
 @app.command()

@@ -8,11 +8,11 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Plugins, RayAddress, StudyDevice, Workers
+from evomerge.cli.options import Plugins, PoolName, RayAddress, StudyDevice, Workers
 from evomerge.config.places import default_comparison_folder
 from evomerge.printing import printable
 from evomerge.reporting.comparisons import comparison_tables, remarks
-from evomerge.scoring.interrupts import SearchInterrupted
+from evomerge.scoring.monitor import SearchInterrupted
 
 app = typer.Typer()
 
@@ -26,6 +26,7 @@ def compare(
     workers: Workers = None,
     seed: Annotated[int | None, Option(min=0, help="For the trials, the samples of dev and random masks.")] = None,
     device: StudyDevice = None,
+    pool: PoolName = None,
     ray_address: RayAddress = None,
     plugins: Plugins = None,
 ) -> None:
@@ -41,6 +42,7 @@ def compare(
                 workers=workers,
                 seed=seed,
                 device=device,
+                pool=pool,
                 ray_address=ray_address,
                 on_progress=lambda activity: show(activity, activity),
             )

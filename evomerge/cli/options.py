@@ -27,6 +27,7 @@ Overwrite = Annotated[
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 StudyDevice = Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")]
 Workers = Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")]
+PoolName = Annotated[str | None, Option(help="ray, or local to work in this process. [default: EVOMERGE_POOL, or ray]")]
 RayAddress = Annotated[str | None, Option(help="A Ray cluster: auto or HOST:PORT. [default: RAY_ADDRESS]")]
 Plugins = Annotated[
     list[Path] | None,

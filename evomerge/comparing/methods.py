@@ -19,6 +19,8 @@ _SHARES = ("weight", "emphasis")
 
 @dataclass(frozen=True)
 class Method:
+    """A merge method at its defaults, and the settings with which it is tuned."""
+
     name: str
     default: Start
     trials: list[Start]
@@ -33,24 +35,24 @@ def for_comparison(study: Study, methods: str | Sequence[str] | None) -> Study:
     return study.model_copy(update={"space": space, "search": search, "keep": study.keep or []})
 
 
-def methods_of(problem: LoadedStudy, trials: int) -> list[Method]:
-    """The problem's study must be `for_comparison`."""
-    names = next(d.choices for d in problem.space.dimensions if isinstance(d, Categorical))
-    return [_method(problem, name, trials) for name in names]
+def methods_of(study: LoadedStudy, trials: int) -> list[Method]:
+    """The study must be made `for_comparison`."""
+    names = next(d.choices for d in study.space.dimensions if isinstance(d, Categorical))
+    return [_method(study, name, trials) for name in names]
 
 
-def _method(problem: LoadedStudy, name: str, trials: int) -> Method:
+def _method(study: LoadedStudy, name: str, trials: int) -> Method:
     """As in papers, a parameter has one value for all modules and models. Weights are tuned only if nothing else is."""
-    space = problem.open_space(SpaceOptions(kind="per_module", modules=problem.modules, methods=[name]))
+    space = study.open_space(SpaceOptions(kind="per_module", modules=study.modules, methods=[name]))
     centre, continuous = space.starts[0].point, [d for d in space.dimensions if isinstance(d, Continuous)]
     knobs = {d.name: d.parameter for d in continuous if d.parameter not in _SHARES}
     knobs = knobs or {d.name: d.model for d in continuous}
     axes = list(dict.fromkeys(knobs.values()))
     # A longer Halton sequence begins with the shorter, so a higher budget wastes nothing.
-    draws = qmc.Halton(len(axes), seed=problem.options.seed).random(trials) if axes else []
+    draws = qmc.Halton(len(axes), seed=study.options.seed).random(trials) if axes else []
     rows = [(0.5 + _SPREAD * ndtri(draw)).clip(_EDGE, 1 - _EDGE) for draw in draws]
     points = [{**centre, **{key: float(row[axes.index(axis)]) for key, axis in knobs.items()}} for row in rows]
-    seed = {"seed": problem.options.seed}
+    seed = {"seed": study.options.seed}
     default, *others = (
         Start(name, point, recipe=space.recipe(point).model_copy(update=seed)) for point in (centre, *points)
     )

@@ -14,11 +14,12 @@ from evomerge.searching.outputs.export import standalone
 from evomerge.store.comparison import Column, Comparison, Entrant, Estimate
 from evomerge.study.file import Study
 from evomerge.study.pairing import pair
-from evomerge.study.space import BASE
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A row of the table."""
+
     kind: Literal["baseline", "default", "tuned"]
     candidate: Candidate
 
@@ -42,18 +43,22 @@ def columns_of(study: Study) -> dict[Column, list[str]]:
 
 
 class Tabulator:
+    """Gives each entry its rates and intervals, on test where a domain has one."""
+
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._problem, self._results = workspace, workspace.problem, workspace.results
+        self._workspace = workspace
+        self._study = workspace.study
+        self._results = workspace.results
         dev, test = self._results.dev, self._results.test
         self._subsets = [test, dev.only([name for name in dev.indices if name not in test.indices])]
-        self._intervals, self._columns = Intervals(self._problem, self._results), columns_of(self._problem.settings)
+        self._intervals, self._columns = Intervals(self._study, self._results), columns_of(self._study.settings)
 
     def comparison(
         self, entries: Sequence[Entry], trials: int, failures: dict[str, str], notes: list[str]
     ) -> Comparison:
         """Also writes the methods' recipes."""
         self._write_recipes(entries)
-        candidates, base = [entry.candidate for entry in entries], self._problem.baselines[BASE]
+        candidates, base = [entry.candidate for entry in entries], self._results.base
         own = [self._resampled(candidate, None) for candidate in candidates]
         lowest = {
             column: min(zip(own, candidates, strict=True), key=lambda both: self._mean(both[0], column).mean)[1]
@@ -63,8 +68,8 @@ class Tabulator:
         sizes = {name: size for one in self._subsets for name, size in self._intervals.sizes(base, one).items()}
         return Comparison(
             trials=trials,
-            metrics=dict(self._problem.metrics),
-            splits={name: splits[name] for name in self._problem.settings.domains},
+            metrics=dict(self._study.metrics),
+            splits={name: splits[name] for name in self._study.settings.domains},
             sizes=sizes,
             columns=self._columns,
             entrants=[self._entrant(entry, rates, lowest) for entry, rates in zip(entries, own, strict=True)],
@@ -76,28 +81,28 @@ class Tabulator:
         folder, texts = self._workspace.folder, {}
         for entry in entries:
             if entry.file_name:
-                recipe = standalone(entry.candidate.recipe, self._workspace.record, None).located([folder.path])
+                recipe = standalone(entry.candidate.recipe, self._workspace.writer.record, None).located([folder.path])
                 texts[entry.file_name] = format_yaml(recipe.content())
         folder.ledger.write_folder(folder.recipes, texts)
 
     def _entrant(self, entry: Entry, own: Mapping[str, Resampled], lowest: Mapping[Column, Candidate]) -> Entrant:
-        problem, results, folder, candidate = self._problem, self._results, self._workspace.folder, entry.candidate
+        study, results, folder, candidate = self._study, self._results, self._workspace.folder, entry.candidate
         file = entry.file_name and f"recipes/{entry.file_name}"
         columns = {}
         for column, leader in lowest.items():
             rate, behind = self._mean(own, column), self._mean(self._resampled(candidate, leader), column)
             interval = [max(0.0, end) for end in rate.interval] if rate.interval else None
             columns[column] = Estimate(mean=rate.mean, interval=interval, behind=as_change(behind))
-        dev, base = results.rates(candidate, results.dev), results.rates(problem.baselines[BASE], results.guarded)
+        dev = results.rates(candidate, results.dev)
         scored = [subset.split for subset in (results.dev, results.test) if subset.keys]
         return Entrant(
             name=candidate.label,
             kind=entry.kind,
             settings=settings_of(candidate.recipe) if file else {},
             recipe=file,
-            dev=problem.objective.value(dev),
-            broken_guards=list(problem.objective.broken_guards(dev, base)),
-            domains={name: own[name].mean for name in problem.settings.domains},
+            dev=study.objective.value(dev),
+            broken_guards=list(study.objective.broken_guards(dev, results.base_rates)),
+            domains={name: own[name].mean for name in study.settings.domains},
             columns=columns,
             utterances={split: folder.results_name(candidate.fingerprint, split) for split in scored},
         )
@@ -107,5 +112,5 @@ class Tabulator:
         return {name: one for part in parts for name, one in part.items()}
 
     def _mean(self, sets: Mapping[str, Resampled], column: Column) -> Resampled:
-        domains = self._problem.settings.domains
+        domains = self._study.settings.domains
         return weighted(sets, {name: domains[name].weight or 1.0 for name in self._columns[column]})

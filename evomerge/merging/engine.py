@@ -94,7 +94,7 @@ class MergeEngine:
         shapes = {name: reference.info(name).shape for name in names}
         for calibration in (calibration for block in blocks.values() for calibration in block.calibrations):
             if calibration:
-                self.statistics(str(calibration.statistics)).check(shapes)
+                self.statistics(str(calibration.statistics)).check_shapes(shapes)
         plans = {name: self._plan(name, recipe, splice) for name in names}
         for v, g in factor_pairs(reference).items():
             if plans[v].step and plans[g].step:

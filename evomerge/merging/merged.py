@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.corrections import Correctable, Corrections
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.family import Companions
@@ -79,7 +79,7 @@ class TensorPlan:
         return hash_values(self.name, self.inputs, str(self.info.dtype), method, vars(step.settings), step.digests)
 
 
-class MergedCheckpoint(View):
+class MergedCheckpoint(View, Correctable):
     """A merge, with its reference's config and files. Each tensor is computed when it is read."""
 
     def __init__(

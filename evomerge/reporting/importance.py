@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr
 
-from evomerge.searching.samplers.probes import BRED, DRAWN
+from evomerge.searching.samplers.labels import BRED, DRAWN
 from evomerge.searching.trials import Trial
 
 _SIGNIFICANCE = 0.05

@@ -17,9 +17,10 @@ from evomerge.reporting.formats import write_tables
 from evomerge.reporting.importance import importances
 from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
 from evomerge.reporting.verdict import verdict
-from evomerge.searching.samplers.probes import BY_SAMPLERS
+from evomerge.searching.samplers.labels import BY_SAMPLERS
 from evomerge.searching.trials import Trial, TrialLog
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunRecord
 
 
 def write_report(folder: RunFolder) -> Path:

@@ -13,15 +13,15 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.errors import InputError, RunError, is_out_of_memory
+from evomerge.errors import InputError, RunError
 from evomerge.evaluation.evaluator import Evaluator, RunsProgram
 from evomerge.evaluation.pieces import transcribe
 from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import hash_file, read_json, write_json
-from evomerge.workers.retries import Attempts, Fault
+from evomerge.workers.retries import Attempts, diagnose
 
 _CLIPS = 16
-_SECOND_HEARINGS = 2
+_REPEATS = 2
 """A decoder may dither. A clip counts as changed only if so many more calls give it the same new text."""
 
 _REMEDY = "Restore the decoder to resume the run, or use another --out."
@@ -55,16 +55,16 @@ def check_decoder(
     decoder = copy(evaluator)  # Its scratch files go when it does.
     # Each parent, since one may be deaf to all but its own domain.
     for model in [parent for parent in parents if _shapes(parent) == _shapes(reference)] or [reference]:
-        heard = _decode(decoder, model, clips)
-        known = record.transcripts.setdefault(model.fingerprint, heard)
-        differing = [clip for clip, text in heard.items() if known.get(clip, text) != text]
-        for _ in range(_SECOND_HEARINGS):
+        hypotheses = _decode(decoder, model, clips)
+        known = record.transcripts.setdefault(model.fingerprint, hypotheses)
+        differing = [clip for clip, text in hypotheses.items() if known.get(clip, text) != text]
+        for _ in range(_REPEATS):
             again = _decode(decoder, model, clips) if differing else {}
-            differing = [clip for clip in differing if again[clip] == heard[clip]]
+            differing = [clip for clip in differing if again[clip] == hypotheses[clip]]
         if differing:
             raise InputError(
                 f"{run} was scored by a decoder that has changed since: with {model.label}, a clip that gave "
-                f"{known[differing[0]]!r:.60} gives {heard[differing[0]]!r:.60}. {_REMEDY}"
+                f"{known[differing[0]]!r:.60} gives {hypotheses[differing[0]]!r:.60}. {_REMEDY}"
             )
     write_json(file, record.model_dump())
 
@@ -96,5 +96,5 @@ def _decode(decoder: Evaluator, model: Checkpoint, clips: Mapping[str, Any]) -> 
             transcripts = transcribe(decoder, list(clips.values()), at_once=attempts.at_once)
             return {clip: transcript.text for clip, transcript in zip(clips, transcripts, strict=True)}
         except RunError as error:
-            if not attempts.allow_another(Fault.OUT_OF_MEMORY if is_out_of_memory(error) else Fault.RAISED):
+            if not attempts.allow_another(diagnose(error)[0]):
                 raise RunError(f"{model.label} could not be decoded: {error}") from None

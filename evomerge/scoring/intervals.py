@@ -18,8 +18,12 @@ def as_change(resampled: Resampled) -> Change:
 
 
 class Intervals:
-    def __init__(self, problem: LoadedStudy, results: Results, proxy: Proxy | None = None) -> None:
-        self._problem, self._results, self._proxy = problem, results, proxy
+    """Resamples candidates' results, by speaker where a set has enough of them."""
+
+    def __init__(self, study: LoadedStudy, results: Results, proxy: Proxy | None = None) -> None:
+        self._study = study
+        self._results = results
+        self._proxy = proxy
 
     def sizes(self, scored: Candidate, subset: Subset) -> dict[str, SetSize]:
         sizes = {}
@@ -37,4 +41,4 @@ class Intervals:
         return {name: resample(ours[name], theirs[name], self._units(subset.split, name)[1], name) for name in ours}
 
     def _units(self, split: Split, domain: str) -> tuple[Unit, NDArray[np.intp]]:
-        return units([utterance.speaker for utterance in self._problem.data[split][domain].utterances])
+        return units([utterance.speaker for utterance in self._study.data[split][domain].utterances])

@@ -1,41 +1,19 @@
-"""The choice of a proxy for races."""
+"""The choice of a proxy for races: a faster way to decode, which must rank models as full decoding does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evomerge.evaluation.counts import Edits
-from evomerge.evaluation.evaluator import Proxy
+from evomerge.evaluation.evaluator import Proxy, SupportsProxies
+from evomerge.evaluation.pieces import pieces_of
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
-from evomerge.scoring.scorer import Scorer, Tick
+from evomerge.scoring.scorer import Whole
 from evomerge.scoring.subsets import Subset
-
-
-class Screening:
-    def __init__(self, results: Results, scorer: Scorer, sample: Subset) -> None:
-        self._results, self._scorer, self._sample = results, scorer, sample
-        self._proxies = list(scorer.proxies(sample))
-
-    @property
-    def proxy(self) -> Proxy | None:
-        """The fastest that has passed every check so far."""
-        return next(iter(self._proxies), None)
-
-    def check(self, merge: Candidate, base: Candidate, tick: Tick, announce: Callable[[str], None]) -> None:
-        """Drop those that do not tell the two apart as full decoding does."""
-        results, sample = self._results, self._sample
-        yardstick = next((way for way in self._proxies if way.is_trusted), None)
-        while (proxy := self.proxy) and proxy is not yardstick:
-            for way in filter(None, (yardstick, proxy)):
-                if unheard := [one for one in (merge, base) if results.missing(one, sample, way)]:
-                    announce(f"checking the proxy {proxy.name}")
-                    self._scorer.complete(unheard, sample, way, None, tick)
-            if is_faithful(results, merge, base, sample, proxy, yardstick):
-                return
-            del self._proxies[0]
-
+from evomerge.scoring.workspace import Workspace
 
 _MOST_NOISE = 0.5
 """What a proxy may add to two models' differences, as a share of their sum of squares."""
@@ -45,21 +23,55 @@ _LEAST_KEPT = 0.5
 """The share of those differences that must survive it, as the slope of the screened ones on the exact ones."""
 
 
+class ProxySelector:
+    """Holds the evaluator's proxies, the fastest first, and drops those that fail a check."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    @property
+    def proxy(self) -> Proxy | None:
+        """The fastest that has passed every check so far."""
+        return next(iter(self._proxies), None)
+
+    def check(self, merge: Candidate) -> Proxy | None:
+        """The fastest that also tells this merge from the base as full decoding does."""
+        workspace, results, sample = self._workspace, self._workspace.results, self._workspace.samples.check
+        trusted = next((way for way in self._proxies if way.is_trusted), None)
+        while (proxy := self.proxy) and proxy is not trusted:
+            for way in filter(None, (trusted, proxy)):
+                if due := [one for one in (merge, results.base) if results.missing(one, sample, way)]:
+                    workspace.monitor.activity = f"checking the proxy {proxy.name}"
+                    workspace.scorer.complete(due, Whole(results, sample, way))
+            if is_faithful(results, merge, results.base, sample, proxy, trusted):
+                break
+            del self._proxies[0]
+        return self.proxy
+
+    @cached_property
+    def _proxies(self) -> list[Proxy]:
+        study, sample = self._workspace.study, self._workspace.samples.check
+        if study.options.screening == "exact" or not isinstance(study.evaluator, SupportsProxies):
+            return []
+        prepared = [self._workspace.scorer.prepared(sample.split, *key) for key in sample.keys]
+        return list(study.evaluator.proxies([piece for clip in prepared for piece in pieces_of(clip)]))
+
+
 def is_faithful(
     results: Results,
     first: Candidate,
     second: Candidate,
     sample: Subset,
     proxy: Proxy,
-    yardstick: Proxy | None = None,
+    trusted: Proxy | None = None,
 ) -> bool:
-    """Whether a proxy tells two models apart, utterance by utterance, as the yardstick or else full decoding does.
+    """Whether a proxy tells two models apart, utterance by utterance, as a trusted one or else full decoding does.
 
     One that erases their differences fails, and so does one whose own noise would drown them. Races are run between
     models like the first, so noise that is the second's alone is forgiven: an untuned base wavers far more.
     """
     (ours, theirs), (ours_screened, theirs_screened) = (
-        [_capped(results.edits(candidate, sample, way)) for candidate in (first, second)] for way in (yardstick, proxy)
+        [_capped(results.edits(candidate, sample, way)) for candidate in (first, second)] for way in (trusted, proxy)
     )
     exact, screened = ours - theirs, ours_screened - theirs_screened
     signal, noise = exact @ exact, np.square(exact - screened).sum()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from evomerge.config.plugins import code_version
@@ -20,23 +20,36 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Split
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.objective import Rates
+from evomerge.study.space import BASE
 
 Key = tuple[str, int]
 
 
 class Results:
-    """Wherever a proxy is an argument, None stands for full fidelity."""
+    """Every transcript of a run, scored. Wherever a proxy is an argument, None stands for full fidelity."""
 
-    def __init__(self, problem: LoadedStudy, folder: RunFolder, cache: Cache) -> None:
-        self._problem, self._folder, self._cache = problem, folder, cache
+    def __init__(self, study: LoadedStudy, folder: RunFolder, cache: Cache) -> None:
+        self._study = study
+        self._folder = folder
+        self._cache = cache
+        self.objective = study.objective
         self.dev, self.test = (
-            Subset(split, {name: list(range(len(data))) for name, data in problem.data[split].items()})
-            for split in problem.data
+            Subset(split, {name: list(range(len(data))) for name, data in study.data[split].items()})
+            for split in study.data
         )
-        self.guarded = self.dev.only(problem.objective.guarded)
-        self._uses_cache = not isinstance(problem.evaluator, RunsProgram)
-        self._decoder = problem.evaluator.fingerprint, code_version(type(problem.evaluator))
+        self.guarded = self.dev.only(study.objective.guarded)
+        self._uses_cache = not isinstance(study.evaluator, RunsProgram)
+        self._decoder = study.evaluator.fingerprint, code_version(type(study.evaluator))
         self._held = lru_cache(maxsize=64)(self._read)
+
+    @property
+    def base(self) -> Candidate:
+        return self._study.baselines[BASE]
+
+    @cached_property
+    def base_rates(self) -> Rates:
+        """What guards are measured against. The base must have been scored on their domains."""
+        return self.rates(self.base, self.guarded)
 
     def of(self, candidate: Candidate, split: Split, proxy: Proxy | None = None) -> Mapping[Key, Scored]:
         return self._held(candidate.fingerprint, _part(split, proxy))
@@ -46,14 +59,14 @@ class Results:
         return [key for key in subset.keys if key not in results]
 
     def rates(self, candidate: Candidate, subset: Subset) -> Rates:
-        results, metrics = self.of(candidate, subset.split), self._problem.metrics
+        results, metrics = self.of(candidate, subset.split), self._study.metrics
         return {
             name: pool((results[name, index] for index in indices), metrics[name]).rate
             for name, indices in subset.indices.items()
         }
 
     def edits(self, candidate: Candidate, subset: Subset, proxy: Proxy | None) -> dict[str, list[Edits]]:
-        results, metrics = self.of(candidate, subset.split, proxy), self._problem.metrics
+        results, metrics = self.of(candidate, subset.split, proxy), self._study.metrics
         return {
             name: [results[name, index].edits(metrics[name]) for index in indices]
             for name, indices in subset.indices.items()
@@ -66,12 +79,12 @@ class Results:
         return {name: difference(ours[name], theirs[name]) for name in ours}
 
     def add(
-        self, candidate: Candidate, split: Split, proxy: Proxy | None, heard: Iterable[tuple[Key, Transcript]]
+        self, candidate: Candidate, split: Split, proxy: Proxy | None, transcripts: Iterable[tuple[Key, Transcript]]
     ) -> None:
-        self._problem.file_guard.check()
-        part, data = _part(split, proxy), self._problem.data[split]
+        self._study.file_guard.check()
+        part, data = _part(split, proxy), self._study.data[split]
         results = self._held(candidate.fingerprint, part)
-        new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in heard}
+        new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in transcripts}
         results |= new
         self._folder.write_results(candidate.fingerprint, part, self._rows(split, results, proxy))
         for domain in {domain for domain, _ in new} if self._uses_cache and not proxy else ():
@@ -88,23 +101,23 @@ class Results:
         for domain in dict.fromkeys(domain for domain, _ in self.missing(candidate, subset)):
             if path := self._cache.find(self._cache_key(candidate, subset.split, domain)):
                 with suppress(OSError, ValueError):
-                    stored, clips = json.loads(path.read_text()), self._problem.data[subset.split][domain].clips
-                    heard = [
+                    stored, clips = json.loads(path.read_text()), self._study.data[subset.split][domain].clips
+                    transcripts = [
                         ((domain, index), Transcript(text, tuple(tokens)))
                         for index, (text, tokens, audio) in enumerate(stored)
                         if audio == clips.digest(index)
                     ]
-                    self.add(candidate, subset.split, None, heard)
+                    self.add(candidate, subset.split, None, transcripts)
 
     def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
-        problem = self._problem
-        decoding = self._decoder, problem.settings.evaluator.model_dump(exclude={"normalizer", "timeout"})
-        clips, own = problem.data[split][domain].digest, sorted(problem.own_decoding.items())
-        return hash_values("transcripts", candidate.fingerprint, clips, decoding, problem.device, *own)
+        study = self._study
+        decoding = self._decoder, study.settings.evaluator.model_dump(exclude={"normalizer", "timeout"})
+        clips, own = study.data[split][domain].digest, sorted(study.own_decoding.items())
+        return hash_values("transcripts", candidate.fingerprint, clips, decoding, study.device, *own)
 
     def _rows(self, split: Split, results: Mapping[Key, Scored], proxy: Proxy | None) -> Iterator[dict[str, Any]]:
         for (domain, index), scored in sorted(results.items()):
-            data = self._problem.data[split][domain]
+            data = self._study.data[split][domain]
             utterance = data.utterances[index]
             about = {} if proxy else {"id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
             yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **asdict(scored)}
@@ -114,7 +127,7 @@ class Results:
         results = {}
         for row in self._folder.read_results(fingerprint, part):
             domain, index = row["domain"], row["index"]
-            data = self._problem.data["dev" if part.startswith("dev") else "test"][domain]
+            data = self._study.data["dev" if part.startswith("dev") else "test"][domain]
             if index >= len(data) or row["audio"] != data.clips.digest(index):
                 changed = data.utterances[min(index, len(data) - 1)]
                 raise InputError(

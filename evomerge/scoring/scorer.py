@@ -1,143 +1,230 @@
-"""Having the workers decode what the results lack."""
+"""Having the workers decode what the results lack. This is the one loop in which candidates race."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
-from itertools import pairwise
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
 
-from evomerge.errors import Halted, InputError, RunError
-from evomerge.evaluation.counts import Scored
-from evomerge.evaluation.evaluator import Proxy, SupportsProxies, in_batches
-from evomerge.evaluation.pieces import pieces_of
+from evomerge.errors import Discarded, Failure, Halted
+from evomerge.evaluation.evaluator import Proxy, in_batches
 from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.monitor import Monitor
 from evomerge.scoring.results import Key, Results
 from evomerge.scoring.subsets import Subset
-from evomerge.store.summary import Split
 from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.cluster.ray_pool import Batch, Job, WorkerPool
-from evomerge.workers.worker import KEPT_FEATURES, Transcribe
+from evomerge.workers.pool import Job, Pool
+from evomerge.workers.tasks import KEPT_CLIPS, Transcribe
 
-Failure = InputError | RunError | None
-Tick = Callable[[], None]
-_Batches = dict[tuple[Key, ...], Batch]
+_FEW_WORKERS = 4
+"""So many are seldom idle, and would only get in each other's way with work that may not be needed."""
+
+_Batch = tuple[Key, ...]
 
 
-def _evenly(keys: Sequence[Key], size: int) -> list[Sequence[Key]]:
-    """In an even number of like batches, since a finalist is decoded alone, and a last odd batch would idle workers."""
-    count = min(len(keys), 2 * math.ceil(len(keys) / size / 2))
-    return [keys[len(keys) * part // count : len(keys) * (part + 1) // count] for part in range(count)]
+@dataclass(frozen=True)
+class Request:
+    """Results that are needed next. With no proxy, they are at full fidelity."""
+
+    candidate: Candidate
+    subset: Subset
+    proxy: Proxy | None = None
+    likely_next: Subset | None = None
+    """Idle workers may begin on it. That changes no result."""
+
+
+class Plan(Protocol):
+    """What a candidate is to be scored on, which may depend on its results so far."""
+
+    def next_request(self, candidate: Candidate) -> Request | None:
+        """None once the results have all that is needed."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The plan to score all of one subset."""
+
+    results: Results
+    subset: Subset
+    proxy: Proxy | None = None
+
+    def next_request(self, candidate: Candidate) -> Request | None:
+        is_due = self.results.missing(candidate, self.subset, self.proxy)
+        return Request(candidate, self.subset, self.proxy) if is_due else None
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A candidate on its way through a plan."""
+
+    candidate: Candidate
+    plan: Plan
+    request: Request | None = None
+    jobs: dict[_Batch, Job] = field(default_factory=dict)
+    """Those of the request, and those begun ahead of the next."""
+
+    has_ended: bool = False
+    failure: Failure | None = None
 
 
 class Scorer:
-    def __init__(self, problem: LoadedStudy, results: Results, workers: WorkerPool) -> None:
-        self._problem, self._results, self._workers = problem, results, workers
-        self._prepared = lru_cache(KEPT_FEATURES)(lambda split, name, index: problem.data[split][name].prepare(index))
+    """Takes candidates through their plans on a pool, and adds the transcripts to the results."""
 
-    def proxies(self, examples: Subset) -> Sequence[Proxy]:
-        evaluator = self._problem.evaluator
-        if self._problem.options.screening == "exact" or not isinstance(evaluator, SupportsProxies):
-            return []
-        prepared = [self._prepared(examples.split, *key) for key in examples.keys]
-        return evaluator.proxies([piece for clip in prepared for piece in pieces_of(clip)])
+    def __init__(self, study: LoadedStudy, results: Results, pool: Pool, monitor: Monitor) -> None:
+        self._evaluator = study.evaluator
+        self._results = results
+        self._pool = pool
+        self._monitor = monitor
+        self.prepared = lru_cache(KEPT_CLIPS)(lambda split, domain, index: study.data[split][domain].prepare(index))
+        self._exact_jobs: set[Job] = set()
+        self._timed_seconds = 0.0
+        self._timed_utterances = 0
+        self.utterances_done = 0
+        """At full fidelity, like the next two."""
 
-    def score(
-        self,
-        entries: Iterable[tuple[Candidate, Iterable[Subset]]],
-        proxy: Proxy | None,
-        neighbour: Candidate | None,
-        tick: Tick,
-        course: Sequence[Subset] = (),
-    ) -> Iterator[tuple[Candidate, Failure]]:
-        """Yields candidates in the order of finishing. The neighbour's transcripts are the drafts.
+    @property
+    def backlog(self) -> int:
+        return sum(len(job.task.clips) for job in self._exact_jobs if job.is_due)
 
-        A candidate's next subset is drawn once it has results on the last, and so may depend on them. If
-        they follow a `course`, idle workers begin the next before it is drawn. That changes no result.
+    @property
+    def seconds_per_utterance(self) -> float | None:
+        """With all workers busy, building included."""
+        return (
+            self._timed_seconds / self._timed_utterances / max(1, self._pool.size) if self._timed_utterances else None
+        )
+
+    def run(
+        self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate
+    ) -> Iterator[tuple[Candidate, Failure | None]]:
+        """Yield each candidate in turn, with its failure if the fault is its own.
+
+        The `neighbour` is a model that has been scored. Its transcripts are the drafts.
         """
-        begun: dict[Job, Candidate] = {}
+        for entry in self._ended(plans, neighbour):
+            if entry.failure and not isinstance(entry.failure, Discarded):
+                self._check_health(neighbour, entry.failure)
+            yield entry.candidate, entry.failure
 
-        def jobs() -> Iterator[Job]:
-            for candidate, subsets in entries:
-                foreseen: _Batches = {}
-                stages = self._stages(candidate, subsets, proxy, neighbour, course, foreseen)
-                job = Job(stages, foreseen.values())
-                begun[job] = candidate
-                yield job
-
-        for job in self._workers.run(jobs(), tick):
-            yield begun.pop(job), job.error
-
-    def complete(
-        self,
-        candidates: Iterable[Candidate],
-        subset: Subset,
-        proxy: Proxy | None,
-        neighbour: Candidate | None,
-        tick: Tick,
-    ) -> None:
+    def complete(self, candidates: Iterable[Candidate], plan: Plan, neighbour: Candidate | None = None) -> None:
         """For candidates without which the run cannot go on."""
         distinct = {candidate.fingerprint: candidate for candidate in candidates}.values()
-        for candidate, error in self.score(((c, [subset]) for c in distinct), proxy, neighbour, tick):
-            if error:
-                raise type(error)(f"{candidate.label} could not be scored: {error}")
+        for entry in self._ended(((candidate, plan) for candidate in distinct), neighbour):
+            if entry.failure:
+                raise type(entry.failure)(f"{entry.candidate.label} could not be scored: {entry.failure}")
 
-    def check_health(self, known: Candidate, failure: object, tick: Tick) -> None:
-        """Before a candidate is blamed for good: can one that has been scored in full still be decoded?"""
-        clip = self._batches(known, "dev", None, {}, self._results.dev.keys[:1])
-        [job] = self._workers.run(iter([Job(iter([list(clip.values())]))]), tick)
-        if job.error:
+    def _ended(self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate | None) -> Iterator[_Entry]:
+        """In the order given. The next candidate is drawn only when a worker is free for it."""
+        waiting = iter(plans)
+        entries: deque[_Entry] = deque()
+        try:
+            while True:
+                self._monitor.tick()
+                running = sum(not entry.has_ended for entry in entries)
+                if running < max(1, self._pool.size) and (drawn := next(waiting, None)):
+                    entries.append(_Entry(*drawn))
+                elif running:
+                    self._pool.wait()
+                else:
+                    return
+                self._measure()
+                for entry in entries:
+                    self._advance(entry, neighbour)
+                while entries and entries[0].has_ended:
+                    yield entries.popleft()
+        finally:
+            for entry in entries:
+                self._end(entry)
+
+    def _advance(self, entry: _Entry, neighbour: Candidate | None) -> None:
+        """If its batches are in, store them, and ask its plan what is next."""
+        while not entry.has_ended:
+            due = {batch: job for batch, job in entry.jobs.items() if job.is_due}
+            entry.failure = next((job.failure for job in due.values() if job.failure), None)
+            if entry.failure:
+                return self._end(entry)
+            if not all(job.done for job in due.values()):
+                return
+            if entry.request and due:
+                transcripts = [pair for batch, job in due.items() for pair in zip(batch, job.result, strict=True)]
+                self._results.add(entry.request.candidate, entry.request.subset.split, entry.request.proxy, transcripts)
+            entry.request = entry.plan.next_request(entry.candidate)
+            if not entry.request:
+                return self._end(entry)
+            ahead = {batch: job for batch, job in entry.jobs.items() if batch not in due}
+            entry.jobs = self._submit(entry.request, neighbour, ahead)
+
+    def _submit(self, request: Request, neighbour: Candidate | None, ahead: dict[_Batch, Job]) -> dict[_Batch, Job]:
+        """`ahead` are the jobs that were begun in case this request would come."""
+        results, candidate = self._results, request.candidate
+        if not request.proxy:
+            results.recall(candidate, request.subset)
+        keys = results.missing(candidate, request.subset, request.proxy)
+        jobs = {
+            batch: ahead.pop(batch) if batch in ahead else self._job(request, batch, neighbour)
+            for batch in self._batches(keys, request)
+        }
+        for job in jobs.values():
+            job.is_due = True
+        self._cancel(ahead.values())
+        if request.likely_next and self._pool.size > _FEW_WORKERS and len(keys) <= KEPT_CLIPS:
+            now = set(request.subset.keys)
+            later = [key for key in results.missing(candidate, request.likely_next, request.proxy) if key not in now]
+            jobs |= {batch: self._job(request, batch, neighbour) for batch in self._batches(later, request)}
+        return jobs
+
+    def _batches(self, keys: Sequence[Key], request: Request) -> list[_Batch]:
+        keys = keys[:KEPT_CLIPS]  # So that the features of a large set are not all in memory.
+        if request.proxy or self._evaluator.slow_to_start:
+            return [tuple(batch) for batch in in_batches(keys, self._evaluator.batch_size)]
+        # An even number of like batches, since a finalist is decoded alone, and a last odd batch would idle workers.
+        count = min(len(keys), 2 * math.ceil(len(keys) / self._evaluator.batch_size / 2))
+        return [tuple(keys[len(keys) * part // count : len(keys) * (part + 1) // count]) for part in range(count)]
+
+    def _job(self, request: Request, batch: _Batch, neighbour: Candidate | None) -> Job:
+        job = self._pool.submit(self._task(request, batch, neighbour), is_due=False)
+        if not request.proxy:
+            self._exact_jobs.add(job)
+        return job
+
+    def _task(self, request: Request, batch: _Batch, neighbour: Candidate | None) -> Transcribe:
+        candidate, split = request.candidate, request.subset.split
+        sources = [(candidate, None), *([(neighbour, request.proxy), (neighbour, None)] if neighbour else [])]
+        known = [self._results.of(model, split, proxy) for model, proxy in sources]
+        refit = candidate.recipe.refit
+        return Transcribe(
+            model=candidate.fingerprint,
+            recipe=candidate.recipe,
+            reads=Path(refit.corrections) if refit and refit.corrections else None,
+            clips=[self.prepared(split, *key) for key in batch],
+            drafts=[next((scored[key].tokens for scored in known if key in scored), ()) for key in batch],
+            proxy=request.proxy,
+        )
+
+    def _measure(self) -> None:
+        for job in [job for job in self._exact_jobs if job.done]:
+            self._exact_jobs.remove(job)
+            self.utterances_done += len(job.task.clips)
+            if job.was_warm:
+                self._timed_seconds += job.seconds
+                self._timed_utterances += len(job.task.clips)
+
+    def _end(self, entry: _Entry) -> None:
+        self._cancel(entry.jobs.values())
+        entry.jobs = {}
+        entry.has_ended = True
+
+    def _cancel(self, jobs: Iterable[Job]) -> None:
+        self._pool.cancel(cancelled := set(jobs))
+        self._exact_jobs -= cancelled
+
+    def _check_health(self, known: Candidate, failure: Failure) -> None:
+        """Before a candidate is blamed for good: can one that has been scored before still be decoded?"""
+        dev = self._results.dev
+        [job] = self._pool.run([self._task(Request(known, dev), tuple(dev.keys[:1]), None)], self._monitor.tick)
+        if job.failure:
             raise Halted(
                 f"decoding has begun to fail, also for a model that was scored before, so no trial is blamed. Once "
                 f"that is mended, the same command goes on. The error: {failure}"
             )
-
-    def _stages(
-        self,
-        candidate: Candidate,
-        subsets: Iterable[Subset],
-        proxy: Proxy | None,
-        neighbour: Candidate | None,
-        course: Sequence[Subset],
-        foreseen: _Batches,
-    ) -> Iterator[list[Batch]]:
-        results = self._results
-        for subset in subsets:
-            split = subset.split
-            if not proxy:
-                results.recall(candidate, subset)
-            drafts = {**results.of(neighbour, split), **results.of(neighbour, split, proxy)} if neighbour else {}
-            drafts |= results.of(candidate, split)
-            cut = partial(self._batches, candidate, split, proxy, drafts)
-            # Some at a time, so that the features of a large set are not all in memory.
-            for keys in in_batches(results.missing(candidate, subset, proxy), KEPT_FEATURES):
-                batches = [foreseen.get(some, batch) for some, batch in cut(keys).items()]
-                foreseen.clear()
-                following = next((after for one, after in pairwise(course) if one is subset), None)
-                if following and self._workers.works_ahead:
-                    due = set(subset.keys)
-                    later = [key for key in results.missing(candidate, following, proxy) if key not in due]
-                    foreseen |= cut(later[:KEPT_FEATURES])
-                yield batches
-                transcripts = [transcript for batch in batches for transcript in batch.transcripts or ()]
-                results.add(candidate, split, proxy, zip(keys, transcripts, strict=True))
-
-    def _batches(
-        self,
-        candidate: Candidate,
-        split: Split,
-        proxy: Proxy | None,
-        drafts: Mapping[Key, Scored],
-        keys: Sequence[Key],
-    ) -> _Batches:
-        evaluator = self._problem.evaluator
-        cut = in_batches if proxy or evaluator.slow_to_start else _evenly
-        return {
-            tuple(some): Batch(
-                Transcribe(
-                    candidate.recipe,
-                    [self._prepared(split, *key) for key in some],
-                    [drafts[key].tokens if key in drafts else () for key in some],
-                    proxy,
-                )
-            )
-            for some in cut(keys, evaluator.batch_size)
-        }

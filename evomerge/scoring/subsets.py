@@ -32,22 +32,22 @@ class Samples:
 
     def __init__(self, lengths: Mapping[str, Sequence[int]], size: int, seed: int) -> None:
         """`lengths` are those of the transcripts, and `size` is about that of the first sample."""
-        self._lengths, self._seed = lengths, seed
+        self._lengths = lengths
+        self._seed = seed
         self._share = max(size // len(lengths), min(size, _SMALLEST_SHARE))
         self._order = self._drawn({domain: list(range(len(sizes))) for domain, sizes in lengths.items()}, 0)
         self._pool = {domain: order[: self._share << _DOUBLINGS] for domain, order in self._order.items()}
         self.pool = _growing(self._pool, self._share)[-1]
+        """The utterances that rounds draw from. Finalists go on from it to all of dev."""
+
+        self.for_finalists = _growing(self._order, self._share << _DOUBLINGS)
         self.for_base = _growing(self._order, 2 * self._share)
         self.check = self.for_base[0]
         """On which a proxy is compared with full decoding."""
 
-    def for_screening(self, round_number: int) -> list[Subset]:
+    def for_round(self, round_number: int) -> list[Subset]:
         """Up to the whole pool. Each round draws anew, so that the sampler cannot fit a few utterances."""
         return _growing(self._drawn(self._pool, 1 + round_number), self._share)
-
-    def for_finalists(self) -> list[Subset]:
-        """From the pool up to all of dev."""
-        return _growing(self._order, self._share << _DOUBLINGS)
 
     def _drawn(self, indices: Mapping[str, list[int]], draw: int) -> dict[str, list[int]]:
         """A clip counts in a corpus rate by its length, and costs less than that. So its chance goes by its length."""

@@ -1,68 +1,72 @@
 """A run folder claimed, with workers to score candidates into it."""
 
-import threading
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evomerge.errors import InputError, RunError, is_disk_full
 from evomerge.recipes.recipe import Recipe
 from evomerge.scoring.decoder_check import check_decoder
-from evomerge.scoring.interrupts import deferred_interrupt
+from evomerge.scoring.fitter import Fitter, place_statistics
+from evomerge.scoring.monitor import Monitor
 from evomerge.scoring.results import Results
-from evomerge.scoring.scorer import Scorer, Tick
+from evomerge.scoring.scorer import Scorer
+from evomerge.scoring.subsets import Samples
 from evomerge.store.cache import Cache
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunWriter
 from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.cluster.ray_pool import WorkerPool
+from evomerge.workers.choice import PoolChoice
+from evomerge.workers.pool import Pool
 from evomerge.workers.worker import WorkerConfig
 
 
-@dataclass(frozen=True)
 class Workspace:
-    problem: LoadedStudy
-    folder: RunFolder
-    record: RunRecord
-    cache: Cache
-    workers: WorkerPool
-    results: Results
-    scorer: Scorer
-    stop: threading.Event
-    """Set by Ctrl-C or SIGTERM."""
+    """What a search and a comparison both work with."""
 
-    def calibrate(self, tick: Tick) -> None:
-        self.problem.calibrator.complete(self.record, self.cache, self.workers, self.problem.file_guard, tick)
-        self.folder.save_record(self.record)
+    def __init__(self, study: LoadedStudy, folder: RunFolder, writer: RunWriter, pool: Pool) -> None:
+        self.study = study
+        self.folder = folder
+        self.writer = writer
+        self.pool = pool
+        self.monitor = Monitor()
+        self.results = Results(study, folder, Cache())
+        self.scorer = Scorer(study, self.results, pool, self.monitor)
+        self.fitter = Fitter(study, folder, writer, pool, self.monitor)
+        lengths = {name: data.lengths for name, data in study.data["dev"].items()}
+        self.samples = Samples(lengths, study.options.sample, study.options.seed)
 
 
 @contextmanager
 def open_workspace(
-    problem: LoadedStudy, out: Path, address: str | None, inputs: Mapping[str, Any], kept: Sequence[Recipe]
+    study: LoadedStudy, out: Path, choice: PoolChoice, inputs: Mapping[str, Any], kept: Sequence[Recipe]
 ) -> Iterator[Workspace]:
-    """`address` is that of a Ray cluster. The baselines and the `kept` recipes are scored however odd their weights."""
-    folder, cache, file_guard = RunFolder(out), Cache(), problem.file_guard
-    problem.calibrator.place(folder, problem.device)
-    kept = [*kept, *problem.baseline_recipes.values()]
-    equipment = WorkerConfig(
-        problem.checkpoints, problem.calibrator.statistics, problem.evaluator, problem.device, kept
-    )
+    """The baselines and the `kept` recipes are scored however odd their weights."""
+    folder = RunFolder(out)
+    file_guard = study.file_guard
+    Cache()  # A wrong size for it is refused before the folder is made.
+    place_statistics(study, folder)
+    kept = [*kept, *study.baseline_recipes.values()]
+    config = WorkerConfig(study.checkpoints, study.calibration.statistics, study.evaluator, study.device, kept)
     with (
         full_disk_explained(out),
-        folder.claimed(inputs, problem.references) as record,
-        deferred_interrupt() as stop,
-        closing(WorkerPool(equipment, problem.options.workers, address, problem.options.timeout)) as workers,
+        folder.claimed(inputs, study.references) as writer,
+        closing(choice.open(config, study.options.workers, study.options.timeout)) as pool,
     ):
-        parents = [problem.checkpoints[name] for name in problem.settings.models]
-        check_decoder(out, problem.evaluator, problem.reference, parents, list(problem.data["dev"].values()))
-        results = Results(problem, folder, cache)
-        try:
-            yield Workspace(problem, folder, record, cache, workers, results, Scorer(problem, results, workers), stop)
-        finally:
-            if file_guard.broken:
-                workers.close()
-                folder.drop_unpinned_statistics(record)
+        workspace = Workspace(study, folder, writer, pool)
+        with workspace.monitor.deferring_interrupts():
+            parents = [study.checkpoints[name] for name in study.settings.models]
+            check_decoder(out, study.evaluator, study.reference, parents, list(study.data["dev"].values()))
+            for note in study.notes:
+                logging.getLogger("evomerge").warning(note)
+            try:
+                yield workspace
+            finally:
+                pool.close()
+                if file_guard.broken:
+                    folder.drop_unpinned_statistics(writer.record)
 
 
 @contextmanager

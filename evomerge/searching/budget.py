@@ -6,10 +6,8 @@ import time
 from contextlib import suppress
 
 from evomerge.files import hash_values
+from evomerge.scoring.workspace import Workspace
 from evomerge.store.cache import Cache
-from evomerge.store.run_folder import RunFolder, RunRecord
-from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.cluster.ray_pool import WorkerPool
 
 DEFAULT_TRIALS = 60
 _CAUTION = 1.1
@@ -17,35 +15,30 @@ _CAUTION = 1.1
 
 
 class OutOfTime(Exception):
-    pass
+    """The work at hand does not fit in the time limit."""
 
 
 class Budget:
-    def __init__(
-        self,
-        problem: LoadedStudy,
-        folder: RunFolder,
-        record: RunRecord,
-        cache: Cache,
-        workers: WorkerPool,
-        started: float,
-    ) -> None:
-        """`started` is when this command began, by `time.monotonic`."""
-        options = problem.options
-        self.trials = options.trials or (None if options.minutes else DEFAULT_TRIALS)
-        self.seconds = options.minutes and options.minutes * 60
-        self._folder, self._record, self._workers = folder, record, workers
-        self._origin = started - record.seconds
-        self.reserve = 0.0
-        """The time that is kept for the refit, in utterances at full fidelity."""
+    """Says whether work still fits. Work is counted in utterances that are decoded at full fidelity."""
 
+    def __init__(self, workspace: Workspace, started: float) -> None:
+        """`started` is when this command began, by `time.monotonic`."""
+        study, record = workspace.study, workspace.writer.record
+        self._workspace = workspace
+        self._origin = started - record.seconds
+        self.trials = study.options.trials or (None if study.options.minutes else DEFAULT_TRIALS)
+        self.seconds = study.options.minutes and study.options.minutes * 60
+        self.reserve = 0.0
+        """The work for which time is kept: that of the refit."""
+
+        self._first_race: tuple[int, float] | None = None
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
-        self._cache = cache
-        decoding = problem.settings.evaluator.model_dump(include={"beam_size", "decoding", "command"})
-        self._key = hash_values("pace", problem.evaluator.fingerprint, decoding, problem.device, os.cpu_count())
-        if record.seconds_per_utterance is None and (path := cache.find(self._key)):
+        decoding = study.settings.evaluator.model_dump(include={"beam_size", "decoding", "command"})
+        self._key = hash_values("pace", study.evaluator.fingerprint, decoding, study.device, os.cpu_count())
+        self._known_pace, self._known_lanes = record.seconds_per_utterance, record.lanes
+        if self._known_pace is None and (path := Cache().find(self._key)):
             with suppress(OSError, TypeError, ValueError):
-                record.seconds_per_utterance, record.lanes = json.loads(path.read_text())
+                self._known_pace, self._known_lanes = json.loads(path.read_text())
 
     @property
     def elapsed(self) -> float:
@@ -58,40 +51,51 @@ class Budget:
     @property
     def lanes(self) -> int:
         """How many things the workers can do at once. Until they have started, as many as last time."""
-        return self._workers.lanes or self._record.lanes
+        return self._workspace.pool.lanes or self._known_lanes
 
     def estimate(self, utterances: float) -> float | None:
-        """Seconds to score so many at full fidelity, once the speed is known."""
-        pace = self._pace
-        return None if pace is None else pace * utterances
-
-    @property
-    def is_spent(self) -> bool:
-        """But for the reserve."""
-        return not self.affords(self.reserve) if self.reserve else self.seconds_left == 0
-
-    @property
-    def is_overdrawn(self) -> bool:
-        """Even work that is worth finishing past the limit must stop."""
-        return bool(self.seconds and self.elapsed > self.seconds * _CAUTION)
+        """In seconds, once the pace is known."""
+        return None if self._pace is None else self._pace * utterances
 
     def affords(self, utterances: float, cautious: bool = True) -> bool:
         """Whether these fit in the time left, after the work that is under way."""
-        needed = self.estimate(utterances + self._workers.backlog) or 0.0
+        needed = self.estimate(utterances + self._workspace.scorer.backlog) or 0.0
         return self.seconds_left is None or needed * (_CAUTION if cautious else 1) < self.seconds_left
 
     def limit_for(self, utterances: float) -> float:
         """In seconds, a limit that would afford these too."""
         return (self.elapsed + (self.estimate(utterances) or 0.0)) * _CAUTION
 
+    def check_spent(self) -> None:
+        """Raise OutOfTime if no time is left beside the reserve."""
+        if self.seconds_left == 0 or (self.reserve and not self.affords(self.reserve)):
+            raise OutOfTime
+
+    def check_overdrawn(self) -> None:
+        """Raise OutOfTime if even work that is worth finishing past the limit must stop."""
+        if self.seconds and self.elapsed > self.seconds * _CAUTION:
+            raise OutOfTime
+
+    def note_trials(self, done: int) -> None:
+        """As a race begins. The pace of trials is measured from this command's first."""
+        self._first_race = self._first_race or (done, self.elapsed)
+
+    def seconds_to_limit(self, trials_done: int) -> float | None:
+        """To that of time or that of trials, whichever comes first, as far as that can be told yet."""
+        limits = [] if self.seconds_left is None else [self.seconds_left]
+        trials_then, elapsed_then = self._first_race or (trials_done, 0.0)
+        if self.trials and trials_done > trials_then:
+            each = (self.elapsed - elapsed_then) / (trials_done - trials_then)
+            limits.append(max(0, self.trials - trials_done) * each)
+        return min(limits, default=None)
+
     def book(self) -> None:
-        """Save the run's record, with the time spent so far."""
-        if self._pace != self._record.seconds_per_utterance:
-            self._cache.keep(self._key, json.dumps([self._pace, self.lanes]))
-        self._record.seconds, self._record.seconds_per_utterance = self.elapsed, self._pace
-        self._record.lanes = self.lanes
-        self._folder.save_record(self._record)
+        """Record the time spent so far."""
+        if self._pace != self._known_pace:
+            Cache().keep(self._key, json.dumps([self._pace, self.lanes]))
+        self._known_pace, self._known_lanes = self._pace, self.lanes
+        self._workspace.writer.book_time(self.elapsed, self._pace, self.lanes)
 
     @property
     def _pace(self) -> float | None:
-        return self._workers.seconds_per_utterance or self._record.seconds_per_utterance
+        return self._workspace.scorer.seconds_per_utterance or self._known_pace

@@ -6,18 +6,15 @@ from collections.abc import Sequence
 from evomerge.errors import Halted, InputError, RunError, is_disk_full
 from evomerge.evaluation.evaluator import Proxy
 from evomerge.recipes.candidate import Candidate
-from evomerge.scoring.results import Results
-from evomerge.scoring.scorer import Scorer, Tick
-from evomerge.scoring.subsets import Samples, Subset
+from evomerge.scoring.scorer import Whole
+from evomerge.scoring.subsets import Subset
+from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.leaderboard import EVIDENCE, Finalist, Leaderboard, best_first
-from evomerge.searching.pareto import Values
+from evomerge.searching.pareto import Values, dominates
 from evomerge.searching.race import Outcome, Race
-from evomerge.searching.refitter import Refitter
-from evomerge.searching.trials import Trial, TrialLog
-from evomerge.store.run_folder import RunRecord
-from evomerge.study.loaded import LoadedStudy
-from evomerge.study.space import BASE, Start
+from evomerge.searching.trials import Trial, TrialLog, best_trial
+from evomerge.study.space import Start
 
 _FINALIST_SLACK, _BASE_SLACK = 1.0, 2.0
 """In standard errors."""
@@ -28,147 +25,142 @@ errors, then falls short of that at full fidelity, and the run would end with ne
 
 
 class FinalistSelector:
-    def __init__(
-        self,
-        problem: LoadedStudy,
-        results: Results,
-        scorer: Scorer,
-        refitter: Refitter,
-        log: TrialLog,
-        budget: Budget,
-        record: RunRecord,
-        tick: Tick,
-    ) -> None:
-        self._problem, self._results, self._scorer, self._refitter = problem, results, scorer, refitter
-        self._log, self._budget, self._record, self._tick = log, budget, record, tick
-        self._base = problem.baselines[BASE]
-        lengths = {name: data.lengths for name, data in problem.data["dev"].items()}
-        self.samples = Samples(lengths, problem.options.sample, problem.options.seed)
-        self.standings = Leaderboard(results, problem.objective, self._base, len(problem.starts))
-        self.activity = "starting"
+    """Scores promising candidates on all of dev, and enters them on the leaderboard. Only those can win."""
+
+    def __init__(self, workspace: Workspace, log: TrialLog, budget: Budget) -> None:
+        self._workspace = workspace
+        self._study = workspace.study
+        self._results = workspace.results
+        self._scorer = workspace.scorer
+        self._writer = workspace.writer
+        self._log = log
+        self._budget = budget
+        self.leaderboard = Leaderboard(self._results, len(self._study.starts))
         self.notes: list[str] = []
-        self.failures = record.failed_finalists
-        self.promoted: set[str] = set()
+        self._tried: set[str] = set()
         """Fingerprints of those that have had their chance to become finalists."""
 
         self._scheduled: list[Finalist] = []
         """The finalists that the schedule has reached. One that a limit brought about does not steer later rounds."""
 
-        self._admit_earlier()
-
     @property
     def incumbent(self) -> Finalist:
         return best_first(self._scheduled)[0]
 
-    @property
-    def rivals(self) -> list[Values]:
-        """What a trial must not be dominated by. Empty for a single objective."""
-        return [f.values for f in self._scheduled if f.holds_guards and self._problem.objective.is_multiple]
-
-    @property
-    def base_mean(self) -> float | None:
-        """Once it is known on all of dev."""
-        return next((finalist.mean for finalist in self.standings.ranking if finalist.trial is None), None)
-
     def race(self, samples: Sequence[Subset], proxy: Proxy | None, slack: float) -> Race:
-        results, objective = self._results, self._problem.objective
-        base = results.rates(self._base, results.guarded)
-        return Race(results, objective, base, self.incumbent.candidate, samples, proxy, slack, self.rivals)
+        return Race(self._results, self.incumbent.candidate, samples, proxy, slack, self._rivals)
 
     def open(self, start: Start) -> None:
         """Whatever the time limit, the first trial is scored in full, and the base until it is clearly behind."""
-        results, scorer, objective = self._results, self._scorer, self._problem.objective
-        self.latest = candidate = self._problem.candidate(start)
-        self.activity = f"scoring trial 0 ({start.label}) on all of dev"
-        scorer.complete([candidate], results.dev, None, None, self._tick)
-        scorer.complete([self._base], results.guarded, None, candidate, self._tick)
+        results, objective, base = self._results, self._study.objective, self._results.base
+        self._admit_earlier()
+        self.latest = candidate = self._study.candidate(start)
+        self._announce(f"scoring trial 0 ({start.label}) on all of dev")
+        self._scorer.complete([candidate], Whole(results, results.dev))
+        self._scorer.complete([base], Whole(results, results.guarded), candidate)
         if not self._log.trials:
             rates = results.rates(candidate, results.dev)
-            excess = sum(objective.broken_guards(rates, results.rates(self._base, results.guarded)).values())
+            excess = sum(objective.broken_guards(rates, results.base_rates).values())
             values = [value + excess for value in objective.values(rates) if objective.is_multiple]
             outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, 0.0, True, values)
             self._log.append(Trial(0, start.point, candidate, outcome, seconds=self._budget.elapsed))
-        self._scheduled.append(first := self._admit(0, candidate))
-        self.activity = "scoring the base"
-        may_lose = first.holds_guards and not objective.is_multiple
-        race = self.race(self.samples.for_base, None, _BASE_SLACK if may_lose else math.inf)
-        for sample in race.subsets(self._base):
-            scorer.complete([self._base], sample, None, candidate, self._tick)
-        if race.outcome(self._base).finished:
-            self._scheduled.append(self.standings.admit(None, self._base))
+        self._scheduled.append(self._admit(0, candidate))
+        self._announce("scoring the base")
+        may_lose = self.incumbent.holds_guards and not objective.is_multiple
+        race = self.race(self._workspace.samples.for_base, None, _BASE_SLACK if may_lose else math.inf)
+        self._scorer.complete([base], race, candidate)
+        if race.outcome(base).finished:
+            self._scheduled.append(self.leaderboard.admit(None, base))
         self._reserve_for_refit()
 
-    def confirms(self, trial: Trial, proxy: Proxy | None, tick: Tick) -> bool:
-        """Whether its lead holds beyond the pool, by the proxy. On a large dev set a finalist costs many races."""
-        candidate, samples = trial.candidate, self.samples
-        if trial.number in self.failures:
-            self.promoted.add(candidate.fingerprint)
-            return False
-        if not proxy or len(self._results.dev.keys) <= 2 * len(samples.pool.keys):
-            return True
-        self.activity = f"racing trial {trial.number} on more of dev"
-        race = self.race(samples.for_finalists()[1:], proxy, 0.0)
-        for sample in race.subsets(candidate):
-            self._scorer.complete([race.incumbent], sample, proxy, race.incumbent, tick)
-            [(_, error)] = self._scorer.score([(candidate, [sample])], proxy, race.incumbent, tick)
-            if error:
-                self._fail(trial, f"on more of dev, {error}")
-                break
-        else:
-            if race.outcome(candidate).standing > (0.0 if trial.number < len(self._problem.starts) else EVIDENCE):
-                return True
-        self.promoted.add(candidate.fingerprint)
-        return False
+    def promote_best(self, trials: Sequence[Trial], lead: float, proxy: Proxy | None, on_schedule: bool) -> None:
+        """Of the trials that ended their races ahead by `lead` standard errors, the best may become a finalist.
 
-    def promote(self, trial: Trial, on_schedule: bool, tick: Tick) -> None:
-        candidate, budget = trial.candidate, self._budget
-        due = len(self._results.missing(candidate, self._results.dev))
-        if due and not budget.affords(due + budget.reserve):
-            if not (trial.is_ahead(_WORTH_THE_REFIT) and budget.affords(due)):
-                raise OutOfTime
-            budget.reserve = 0.0  # So clear a gain is worth more than a refit.
-        self.promoted.add(candidate.fingerprint)
-        self.activity = f"scoring trial {trial.number} on all of dev"
-        race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
-        [(_, error)] = self._scorer.score([(candidate, race.subsets(candidate))], None, race.incumbent, tick)
-        if error:
-            self._fail(trial, f"as a finalist, {error}")
-            return
-        self.latest = candidate
-        if race.outcome(candidate).finished:
-            finalist = self._admit(trial.number, candidate)
-            if on_schedule:
-                self._scheduled.append(finalist)
-            self._reserve_for_refit()
+        With several objectives so may as many more, from those that are clearest of being dominated.
+        """
+        ahead = [trial for trial in trials if trial.is_ahead(lead) and trial.candidate.fingerprint not in self._tried]
+        if not on_schedule:  # They may have raced against an earlier incumbent.
+            ahead = [trial for trial in ahead if (trial.value or 0) < self.incumbent.mean]
+        if ahead:
+            self._promote(best_trial(ahead), proxy, on_schedule)
+        room = len(self._study.objective.aims)
+        for trial in sorted(trials, key=lambda trial: -trial.clearance):
+            if not (room and trial.outcome and trial.clearance > lead):
+                break
+            is_dominated = any(dominates(rival, trial.outcome.values) for rival in self._rivals)
+            if not is_dominated and trial.candidate.fingerprint not in self._tried:
+                self._promote(trial, proxy, on_schedule)
+                room -= 1
 
     def refit(self) -> None:
-        number, work, budget = self.standings.best_to_refit.trial, self._refit_work(), self._budget
+        """Of the trial that would win without one."""
+        number = self.leaderboard.best_to_refit.trial
         assert number is not None
-        in_time = number in self._record.refits or budget.affords(work, cautious=False)
+        work = self._refit_work()
         try:
-            if work and in_time:
-                self._score_refit(self._log.trials[number])
+            if work:
+                self._score_refit(self._log.trials[number], work)
         except OutOfTime:
-            in_time = False
+            minutes = math.ceil(self._budget.limit_for(work) / 60)
+            self.notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
         except (InputError, RunError) as error:
             if isinstance(error, Halted) or is_disk_full(error):
                 raise
             self.notes.append(f"The refit of trial {number} failed: {error}")
-        if work and not in_time:
-            minutes = math.ceil(budget.limit_for(work) / 60)
-            self.notes.append(f"There was no time to refit trial {number}. To have that, use --minutes {minutes}.")
-        if number in self._record.lost_refits:
+        if number in self._writer.record.lost_refits:
             self.notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
 
     def settle_base(self) -> None:
         """The results need the base on all of dev anyway. If it lost its race by a fluke, it wins now."""
-        self._scorer.complete([self._base], self._results.dev, None, self.standings.ranking[0].candidate, self._tick)
-        self.standings.admit(None, self._base)
+        results = self._results
+        self._scorer.complete([results.base], Whole(results, results.dev), self.leaderboard.ranking[0].candidate)
+        self.leaderboard.admit(None, results.base)
 
-    def _fail(self, trial: Trial, reason: str) -> None:
-        self._scorer.check_health(self.incumbent.candidate, reason, self._tick)
-        self.failures[trial.number] = reason
-        self._budget.book()
+    @property
+    def _rivals(self) -> list[Values]:
+        """What a trial must not be dominated by. Empty for a single objective."""
+        return [one.values for one in self._scheduled if one.holds_guards and self._study.objective.is_multiple]
+
+    def _promote(self, trial: Trial, proxy: Proxy | None, on_schedule: bool) -> None:
+        self._tried.add(trial.candidate.fingerprint)
+        if trial.number in self._writer.record.failed_finalists or not self._confirms(trial, proxy):
+            return
+        self._claim_time(trial)
+        self._announce(f"scoring trial {trial.number} on all of dev")
+        outcome = self._finish(trial, self._final_race(), "as a finalist")
+        if outcome:
+            self.latest = trial.candidate
+        if outcome and outcome.finished:
+            finalist = self._admit(trial.number, trial.candidate)
+            if on_schedule:
+                self._scheduled.append(finalist)
+            self._reserve_for_refit()
+
+    def _confirms(self, trial: Trial, proxy: Proxy | None) -> bool:
+        """Whether its lead holds beyond the pool, by the proxy. On a large dev set a finalist costs many races."""
+        samples = self._workspace.samples
+        if not proxy or len(self._results.dev.keys) <= 2 * len(samples.pool.keys):
+            return True
+        self._announce(f"racing trial {trial.number} on more of dev")
+        outcome = self._finish(trial, self.race(samples.for_finalists[1:], proxy, 0.0), "on more of dev")
+        return bool(outcome and outcome.standing > (0.0 if trial.number < len(self._study.starts) else EVIDENCE))
+
+    def _claim_time(self, trial: Trial) -> None:
+        due = len(self._results.missing(trial.candidate, self._results.dev))
+        if due and not self._budget.affords(due + self._budget.reserve):
+            if not (trial.is_ahead(_WORTH_THE_REFIT) and self._budget.affords(due)):
+                raise OutOfTime
+            self._budget.reserve = 0.0  # So clear a gain is worth more than a refit.
+
+    def _final_race(self) -> Race:
+        return self.race(self._workspace.samples.for_finalists, None, _FINALIST_SLACK)
+
+    def _finish(self, trial: Trial, race: Race, stage: str) -> Outcome | None:
+        """None if it fails."""
+        [(_, failure)] = self._scorer.run([(trial.candidate, race)], race.incumbent)
+        if failure:
+            self._writer.fail_finalist(trial.number, f"{stage}, {failure}")
+        return None if failure else race.outcome(trial.candidate)
 
     def _reserve_for_refit(self) -> None:
         work = self._refit_work()
@@ -176,53 +168,51 @@ class FinalistSelector:
 
     def _refit_work(self) -> float:
         """In utterances, with its scoring. Zero if the leader cannot be refitted, or has been."""
-        leader = self.standings.best_to_refit
-        if leader.trial in self._record.lost_refits or any(
-            f.refitted and f.trial == leader.trial for f in self.standings.ranking
-        ):
+        leader = self.leaderboard.best_to_refit
+        refitted = [one.trial for one in self.leaderboard.ranking if one.refitted]
+        if leader.trial in (*self._writer.record.lost_refits, *refitted):
             return 0.0
-        cost = self._refitter.cost(leader.candidate.recipe, self._budget.lanes)
+        cost = self._study.calibration.refit_cost(leader.candidate.recipe, self._budget.lanes)
         return cost and cost + len(self._results.dev.keys)
 
-    def _score_refit(self, trial: Trial) -> None:
-        def tick() -> None:
-            self._tick()
-            if self._budget.is_overdrawn:
-                raise OutOfTime
-
-        self.activity = f"refitting trial {trial.number}"
-        candidate = self._refitter.refitted(trial, tick)
+    def _score_refit(self, trial: Trial, work: float) -> None:
+        if not (trial.number in self._writer.record.refits or self._budget.affords(work, cautious=False)):
+            raise OutOfTime
+        self._announce(f"refitting trial {trial.number}")
+        with self._workspace.monitor.calling(self._budget.check_overdrawn):
+            candidate = self._workspace.fitter.refit(trial.number, trial.candidate)
         self._budget.book()
-        self.activity = f"scoring the refit of trial {trial.number} on all of dev"
-        race = self.race(self.samples.for_finalists(), None, _FINALIST_SLACK)
+        self._announce(f"scoring the refit of trial {trial.number} on all of dev")
+        race = self._final_race()
         # Whatever the time: a machine that has slowed down would otherwise waste all the time that was kept for this.
-        for sample in race.subsets(candidate):
-            self._scorer.complete([candidate], sample, None, trial.candidate, self._tick)
+        self._scorer.complete([candidate], race, trial.candidate)
         if race.outcome(candidate).finished:
             self._admit(trial.number, candidate, refitted=True)
         else:
-            self._record.lost_refits.append(trial.number)
+            self._writer.lose_refit(trial.number)
 
     def _admit(self, number: int, candidate: Candidate, refitted: bool = False) -> Finalist:
-        times = self._record.refitted_finalists if refitted else self._record.finalists
-        if number not in times:
-            times[number] = round(self._budget.elapsed, 1)
+        if number not in self._writer.record.finalist_times(refitted):
+            self._writer.add_finalist(number, refitted, self._budget.elapsed)
             self._budget.book()
-        self.promoted.add(candidate.fingerprint)
-        return self.standings.admit(number, candidate, refitted)
+        self._tried.add(candidate.fingerprint)
+        return self.leaderboard.admit(number, candidate, refitted)
 
     def _admit_earlier(self) -> None:
         """Earlier finalists count from the outset, in case this command stops before the schedule reaches them."""
-        results, trials = self._results, self._log.trials
+        results, record, trials = self._results, self._writer.record, self._log.trials
 
         def admit(number: int | None, candidate: Candidate, refitted: bool = False) -> None:
             if not results.missing(candidate, results.dev):
-                self.standings.admit(number, candidate, refitted)
+                self.leaderboard.admit(number, candidate, refitted)
 
-        if results.missing(self._base, results.guarded):
+        if results.missing(results.base, results.guarded):
             return
-        admit(None, self._base)
-        for number in self._record.finalists:
+        admit(None, results.base)
+        for number in record.finalists:
             admit(number, trials[number].candidate)
-        for number in self._record.refitted_finalists:
-            admit(number, self._refitter.refitted(trials[number], self._tick), refitted=True)
+        for number in record.refitted_finalists:
+            admit(number, self._workspace.fitter.refit(number, trials[number].candidate), refitted=True)
+
+    def _announce(self, activity: str) -> None:
+        self._workspace.monitor.activity = activity

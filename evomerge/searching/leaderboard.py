@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
 from evomerge.searching.pareto import Values, fronts
-from evomerge.study.objective import Objective
 
 EVIDENCE = 2.0
 """The standard errors by which a trial must beat the best starting point on dev to displace it."""
@@ -14,6 +13,8 @@ EVIDENCE = 2.0
 
 @dataclass(frozen=True)
 class Finalist:
+    """A model that has been scored on all of dev at full fidelity."""
+
     trial: int | None
     """None for the base."""
 
@@ -38,9 +39,13 @@ def pareto_front(finalists: Iterable[Finalist]) -> list[Finalist]:
 
 
 class Leaderboard:
-    def __init__(self, results: Results, objective: Objective, base: Candidate, starts: int) -> None:
+    """Ranks the finalists. A trial displaces the best starting point only on clear evidence."""
+
+    def __init__(self, results: Results, starts: int) -> None:
         """Trials numbered below `starts` are starting points, and so are their refits."""
-        self._results, self._objective, self._base, self._starts = results, objective, base, starts
+        self._results = results
+        self._objective = results.objective
+        self._starts = starts
         self._finalists: dict[tuple[int | None, bool], Finalist] = {}
         self.ranking: list[Finalist] = []
         """The winner, then the others, best first. Empty until a starting point or the base holds the guards."""
@@ -55,7 +60,7 @@ class Leaderboard:
         """A candidate that has results on all of dev. The base must have them on the guards' domains."""
         results, objective = self._results, self._objective
         rates = results.rates(candidate, results.dev)
-        broken = objective.broken_guards(rates, results.rates(self._base, results.guarded))
+        broken = objective.broken_guards(rates, results.base_rates)
         finalist = Finalist(trial, refitted, candidate, objective.value(rates), not broken, objective.values(rates))
         self._finalists[trial, refitted] = finalist
         self.ranking = self._ranked(self._finalists.values())

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Progress:
+    """The state of a running search."""
+
     activity: str
     trials: int
     trial_limit: int | None

@@ -1,16 +1,17 @@
 """Candidates run against the incumbent on the same utterances, in growing samples, until they fall behind."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 from evomerge.evaluation.evaluator import Proxy
 from evomerge.evaluation.paired import Difference
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
+from evomerge.scoring.scorer import Request
 from evomerge.scoring.subsets import Subset
 from evomerge.searching.pareto import Values, clearance
-from evomerge.study.objective import Objective, Rates
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Race:
+    """The rules of a race. It has no state: from the results so far, it says what to score next, or how it ended."""
+
     results: Results
-    objective: Objective
-    base: Rates
     incumbent: Candidate
     samples: Sequence[Subset]
     proxy: Proxy | None
@@ -53,19 +54,29 @@ class Race:
     rivals: Sequence[Values] = ()
     """The finalists' values, if there are several objectives."""
 
-    def subsets(self, candidate: Candidate) -> Iterator[Subset]:
-        """Each must be scored before the next is drawn."""
-        for sample in self.samples:
-            yield sample
-            if self._compare(candidate, sample).standing < -self.slack:
-                return
+    def next_request(self, candidate: Candidate) -> Request | None:
+        step = self._walk(candidate)
+        return step if isinstance(step, Request) else None
 
     def outcome(self, candidate: Candidate) -> Outcome:
-        *_, last = self.subsets(candidate)
-        return self._compare(candidate, last)
+        """Once it needs nothing more."""
+        step = self._walk(candidate)
+        assert isinstance(step, Outcome)
+        return step
+
+    def _walk(self, candidate: Candidate) -> Request | Outcome:
+        for sample, following in zip_longest(self.samples, self.samples[1:]):
+            if self.results.missing(self.incumbent, sample, self.proxy):
+                return Request(self.incumbent, sample, self.proxy)
+            if self.results.missing(candidate, sample, self.proxy):
+                return Request(candidate, sample, self.proxy, following)
+            outcome = self._compare(candidate, sample)
+            if outcome.standing < -self.slack:
+                break
+        return outcome
 
     def _compare(self, candidate: Candidate, sample: Subset) -> Outcome:
-        results, objective = self.results, self.objective
+        results, objective = self.results, self.results.objective
         known = results.rates(self.incumbent, results.dev)
         gaps = results.differences(candidate, self.incumbent, sample, self.proxy)
         # On a small sample one word can break a guard that all of dev would hold, so it gets the benefit of the doubt.
@@ -73,7 +84,7 @@ class Race:
         doubts = {name: Difference(0, gap.standard_error * math.sqrt(unseen[name])) for name, gap in gaps.items()}
         leeway = {guard: objective.difference(doubts, guard).standard_error for guard in objective.guards}
         rates = {name: known[name] + gap.mean for name, gap in gaps.items()}
-        excess = sum(objective.broken_guards(rates, self.base, leeway).values())
+        excess = sum(objective.broken_guards(rates, results.base_rates, leeway).values())
         overall = objective.difference(gaps)
         behind = overall.mean + excess
         spread = math.hypot(overall.standard_error, excess)

@@ -1,185 +1,164 @@
 """One search from end to end: calibrate, find the winner, export it, then score it and the baselines."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from evomerge.errors import InputError
 from evomerge.files import find_path, write_json
 from evomerge.recipes.candidate import Candidate
-from evomerge.scoring.interrupts import SearchInterrupted
+from evomerge.scoring.monitor import SearchInterrupted
+from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import Workspace, open_workspace
 from evomerge.searching.budget import Budget
 from evomerge.searching.finalists import FinalistSelector
 from evomerge.searching.leaderboard import Finalist
-from evomerge.searching.outputs.best import Best
+from evomerge.searching.outputs.best import BestExport
 from evomerge.searching.outputs.summary import Summariser
 from evomerge.searching.progress import Progress
-from evomerge.searching.refitter import Refitter
-from evomerge.searching.schedule import Driver
+from evomerge.searching.schedule import Schedule
 from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.modules import module_depths
+from evomerge.workers.choice import PoolChoice
 
 Listener = Callable[[Progress], None]
 
 
-class _Stop(Exception):
-    pass
+def run_search(study: LoadedStudy, out: Path, pool: PoolChoice, started: float, listener: Listener | None) -> Summary:
+    """`started` is when this command began, by `time.monotonic`."""
+    _check_spares_inputs(study, RunFolder(out).best_model.resolve())
+    kept = [study.space.recipe(study.starts[0].point), *(start.recipe for start in study.starts if start.recipe)]
+    with open_workspace(study, out, pool, study.inputs(), kept) as workspace:
+        return _Search(workspace, started, listener).run()
 
 
-def run_search(
-    problem: LoadedStudy, out: Path, started: float, listener: Listener | None, address: str | None = None
-) -> Summary:
-    """`address` is that of a Ray cluster."""
-    best = RunFolder(out).best_model.resolve()
-    for model in problem.checkpoints.values():
+def _check_spares_inputs(study: LoadedStudy, best: Path) -> None:
+    for model in study.checkpoints.values():
         if any(file.resolve().is_relative_to(best) for file in model.files):
             raise InputError(f"{model.label} is an input, and this search would replace it. Use another --out.")
-    for written in problem.options.start_from:
-        if (path := find_path(written, [problem.file.parent])) and path.resolve() in (
-            best,
-            best.parent,
-            best.with_suffix(".yaml"),
-        ):
+    for written in study.options.start_from:
+        path = find_path(written, [study.file.parent])
+        if path and path.resolve() in (best, best.parent, best.with_suffix(".yaml")):
             raise InputError(f"the search starts from {written}, and would replace it. Use another --out.")
-    kept = [problem.space.recipe(problem.starts[0].point), *(start.recipe for start in problem.starts if start.recipe)]
-    with open_workspace(problem, out, address, problem.inputs(), kept) as workspace:
-        return _Run(workspace, started, listener).complete()
 
 
-class _Run:
+class _Search:
+    """The stages of one command's work on a run, and its reports of them."""
+
     def __init__(self, workspace: Workspace, started: float, listener: Listener | None) -> None:
-        problem, folder, record = workspace.problem, workspace.folder, workspace.record
-        self._workspace, self._problem, self._folder, self._workers = workspace, problem, folder, workspace.workers
-        self._budget = Budget(problem, folder, record, workspace.cache, workspace.workers, started)
-        self._record, self._listener = record, listener
-        record.study, record.depths = str(problem.file), module_depths(problem.reference)
-        self._log = TrialLog(folder.database, problem.space.dimensions)
-        if any(number >= len(self._log.trials) for number in record.finalists):
+        study, folder = workspace.study, workspace.folder
+        self._workspace = workspace
+        self._listener = listener
+        self._log = TrialLog(folder.database, study.space.dimensions)
+        if any(number >= len(self._log.trials) for number in workspace.writer.record.finalists):
             raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
-        self._results, self._scorer = workspace.results, workspace.scorer
-        self._best = Best(problem, folder, record)
+        workspace.writer.describe(study.file, module_depths(study.reference))
+        self._budget = Budget(workspace, started)
+        self._finalists = FinalistSelector(workspace, self._log, self._budget)
+        self._leaderboard = self._finalists.leaderboard
+        self._best = BestExport(study, folder, workspace.writer)
         self._summarised: Sequence[Finalist] = ()
-        self._driver: Driver | None = None
-        self._final_activity: str | None = None
-        self._final_work = self._counted_at = 0
+        self._is_winner_fixed = False
+        self._final_work: int | None = None
+        """The utterances that final scoring takes. Once it has begun, the scorer's count at which it will end."""
 
-    def complete(self) -> Summary:
-        for note in self._problem.notes:
-            logging.getLogger("evomerge").warning(note)
+    def run(self) -> Summary:
         try:
-            try:
-                self._workspace.calibrate(self._tick)
-                self._final_work = self._count_final_work(None)
-                self._driver = driver = self._new_driver()
-                driver.run()
-            finally:
-                if self._workers.has_worked:  # Abandoned work took its time too.
-                    self._budget.book()
-                if self._driver and self._driver.judge.standings.ranking:
-                    self._export_winner(self._driver)
-            self._settle_base(driver)
-            self._score_results(driver.judge.standings.ranking[0].candidate)
-        except _Stop:
-            ranked = self._driver if self._driver and self._driver.judge.standings.ranking else None
-            raise SearchInterrupted(self._summarise(ranked, complete=False) if ranked else None) from None
-        return self._summarise(driver, complete=True)
+            with self._workspace.monitor.calling(self._tick):
+                self._find_winner()
+                self._settle_base()
+                self._score_results(self._leaderboard.ranking[0].candidate)
+        except SearchInterrupted:
+            raise SearchInterrupted(self._publish(complete=False) if self._leaderboard.ranking else None) from None
+        return self._publish(complete=True)
 
-    def _new_driver(self) -> Driver:
-        problem, results, scorer = self._problem, self._results, self._scorer
-        refitter = Refitter(problem, self._folder, self._record, self._workspace.cache, self._workers)
-        judge = FinalistSelector(problem, results, scorer, refitter, self._log, self._budget, self._record, self._tick)
-        return Driver(problem, results, scorer, judge, self._log, self._budget, self._record, self._tick)
+    def _find_winner(self) -> None:
+        """However that ends, the best so far is exported."""
+        workspace = self._workspace
+        try:
+            workspace.fitter.calibrate()
+            self._final_work = self._guess_final_work()
+            Schedule(workspace, self._log, self._budget, self._finalists).run()
+        finally:
+            if workspace.pool.has_started:  # Abandoned work took its time too.
+                self._budget.book()
+            self._is_winner_fixed = True
+            self._final_work = workspace.scorer.utterances_done + (self._final_work or 0)
+            if self._leaderboard.ranking:
+                self._export_winner()
 
-    def _export_winner(self, driver: Driver) -> None:
-        self._final_activity = "exporting the winner"
+    def _export_winner(self) -> None:
+        self._workspace.monitor.activity = "exporting the winner"
         self._report()
-        self._best.export(driver.judge.standings.ranking[0])
-        self._summarise(driver, complete=False)
+        self._best.export(self._leaderboard.ranking[0])
+        self._publish(complete=False)
 
-    def _settle_base(self, driver: Driver) -> None:
-        leader = driver.judge.standings.ranking[0].candidate
-        self._counted_at = self._workers.exact_utterances_done
-        self._final_activity = "scoring the base on the rest of dev"
-        driver.judge.settle_base()
-        if driver.judge.standings.ranking[0].candidate != leader:
-            self._export_winner(driver)
+    def _settle_base(self) -> None:
+        leader = self._leaderboard.ranking[0].candidate
+        self._workspace.monitor.activity = "scoring the base on the rest of dev"
+        self._finalists.settle_base()
+        if self._leaderboard.ranking[0].candidate != leader:
+            self._export_winner()
 
     def _score_results(self, winner: Candidate) -> None:
         """The only place where test sets are decoded. The winner is fixed by now."""
-        results, baselines = self._results, list(self._problem.baselines.values())
-        self._final_work, self._counted_at = self._count_final_work(winner), self._workers.exact_utterances_done
-        for activity, candidates, subset, neighbour in (
-            ("scoring the winner on test", [winner], results.test, None),
-            ("scoring the baselines on test", baselines, results.test, winner),
-            ("scoring the baselines on dev", baselines, results.dev, winner),
-        ):
-            if subset.keys:
-                self._final_activity = activity
-                self._scorer.complete(candidates, subset, None, neighbour, self._tick)
-
-    def _count_final_work(self, winner: Candidate | None) -> int:
-        """In utterances. Before the winner is known, it is a rough count that reads nothing of the test sets."""
-        results, models = self._results, {c.fingerprint: c for c in self._problem.baselines.values()}
-        if winner is None:
-            unscored = models.keys() - {self._problem.candidate(self._problem.starts[0]).fingerprint}
-            return len(unscored) * len(results.dev.keys) + (len(models) + 1) * len(results.test.keys)
-        work = 0
-        for candidate in (models | {winner.fingerprint: winner}).values():
+        workspace, results = self._workspace, self._workspace.results
+        baselines = list(workspace.study.baselines.values())
+        self._final_work = workspace.scorer.utterances_done
+        for candidate in {one.fingerprint: one for one in (*baselines, winner)}.values():
             for subset in (results.dev, results.test):
                 results.recall(candidate, subset)
-                work += len(results.missing(candidate, subset))
-        return work
+                self._final_work += len(results.missing(candidate, subset))
+        for who, candidates, subset, neighbour in (
+            ("the winner", [winner], results.test, None),
+            ("the baselines", baselines, results.test, winner),
+            ("the baselines", baselines, results.dev, winner),
+        ):
+            if subset.keys:
+                workspace.monitor.activity = f"scoring {who} on {subset.split}"
+                workspace.scorer.complete(candidates, Whole(results, subset), neighbour)
 
-    def _summary(self, driver: Driver, complete: bool) -> Summary:
-        self._summarised = driver.judge.standings.ranking
-        scored = sum(trial.outcome is not None for trial in self._log.trials)
-        summariser = Summariser(self._problem, self._results, self._folder, driver.judge.standings.ranking)
-        notes = self._problem.notes + driver.judge.notes
-        return summariser.summary(self._record, scored, driver.failures, notes, complete)
+    def _guess_final_work(self) -> int:
+        """A rough count, which reads nothing of the test sets."""
+        study, results = self._workspace.study, self._workspace.results
+        baselines = {candidate.fingerprint for candidate in study.baselines.values()}
+        unscored = baselines - {study.candidate(study.starts[0]).fingerprint}
+        return len(unscored) * len(results.dev.keys) + (len(baselines) + 1) * len(results.test.keys)
 
-    def _summarise(self, driver: Driver, complete: bool) -> Summary:
-        summary = self._summary(driver, complete)
-        self._folder.ledger.write_json(self._folder.summary, summary.model_dump())
-        self._folder.interim.unlink(missing_ok=True)
-        self._best.update_card(driver.judge.standings.ranking[0], summary)
+    def _summary(self, complete: bool) -> Summary:
+        self._summarised = self._leaderboard.ranking
+        return Summariser(self._workspace, self._summarised).summary(self._log.trials, self._finalists.notes, complete)
+
+    def _publish(self, complete: bool) -> Summary:
+        folder, summary = self._workspace.folder, self._summary(complete)
+        folder.ledger.write_json(folder.summary, summary.model_dump())
+        folder.interim.unlink(missing_ok=True)
+        self._best.update_card(self._leaderboard.ranking[0], summary)
         return summary
 
     def _tick(self) -> None:
-        if self._workspace.stop.is_set():
-            raise _Stop
-        ranking = self._driver.judge.standings.ranking if self._driver and not self._final_activity else []
-        if self._driver and ranking and ranking != self._summarised:
-            write_json(self._folder.interim, self._summary(self._driver, complete=False).model_dump())
+        ranking = self._leaderboard.ranking
+        if ranking and ranking != self._summarised and not self._is_winner_fixed:
+            write_json(self._workspace.folder.interim, self._summary(complete=False).model_dump())
         self._report()
 
     def _report(self) -> None:
         if not self._listener:
             return
-        driver, budget = self._driver, self._budget
-        if self._final_activity:
-            left: float | None = 0.0
-            final_work = self._final_work - (self._workers.exact_utterances_done - self._counted_at)
-        else:
-            limits = (budget.seconds_left, driver.seconds_to_trial_limit() if driver else None)
-            left = min((limit for limit in limits if limit is not None), default=None)
-            final_work = self._final_work
-        best = next(iter(driver.judge.standings.ranking), None) if driver else None
-        activity = self._final_activity or (driver.judge.activity if driver else "calibrating")
-        self._listener(
-            Progress(
-                activity=f"{activity} (waiting for workers)" if self._workers.is_waiting else activity,
-                trials=len(self._log.trials),
-                trial_limit=budget.trials,
-                base=driver.judge.base_mean if driver else None,
-                best=best.mean if best else None,
-                seconds=budget.elapsed,
-                seconds_left=left,
-                winner_fixed=self._final_activity is not None,
-                final_seconds=budget.estimate(final_work) if driver else None,
-                overtime=not self._final_activity and budget.seconds_left == 0,
-            )
+        workspace, budget, ranking = self._workspace, self._budget, self._leaderboard.ranking
+        done = workspace.scorer.utterances_done if self._is_winner_fixed else 0
+        progress = Progress(
+            activity=workspace.monitor.activity + " (waiting for workers)" * workspace.pool.is_waiting,
+            trials=len(self._log.trials),
+            trial_limit=budget.trials,
+            base=next((finalist.mean for finalist in ranking if finalist.trial is None), None),
+            best=ranking[0].mean if ranking else None,
+            seconds=budget.elapsed,
+            seconds_left=0.0 if self._is_winner_fixed else budget.seconds_to_limit(len(self._log.trials)),
+            winner_fixed=self._is_winner_fixed,
+            final_seconds=None if self._final_work is None else budget.estimate(self._final_work - done),
+            overtime=not self._is_winner_fixed and budget.seconds_left == 0,
         )
+        self._listener(progress)

@@ -1,186 +1,134 @@
-"""The schedule of a search.
+"""The schedule of a search: propose, race, record, promote.
 
-It goes in rounds. A round's trials race against the incumbent, and its best may become a finalist, which is scored on
-the whole dev sets at full fidelity. Only finalists can win. Everything in a round depends on the seed and on earlier
-rounds alone, so a resumed search walks the same schedule from the top, finds the early answers stored, and goes on
-where it stopped. When the trials or the time run out, the winner so far is refitted.
+Everything in a round depends on the seed and on earlier rounds alone. So a resumed search walks the same schedule from
+the top, finds the early answers stored, and goes on where it stopped.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import count
 
-from evomerge.errors import RunError
-from evomerge.evaluation.evaluator import Proxy
+from evomerge.errors import Discarded, RunError
 from evomerge.recipes.candidate import Candidate
-from evomerge.scoring.proxies import Screening
-from evomerge.scoring.results import Results
-from evomerge.scoring.scorer import Scorer, Tick
-from evomerge.scoring.subsets import Subset
+from evomerge.scoring.proxies import ProxySelector
+from evomerge.scoring.scorer import Whole
+from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.finalists import FinalistSelector
-from evomerge.searching.pareto import dominates
-from evomerge.searching.samplers.cmaes import POPULATION
-from evomerge.searching.samplers.probes import propose
+from evomerge.searching.race import Race
+from evomerge.searching.samplers.probes import combinations, gains_over
+from evomerge.searching.samplers.sampler import POPULATION, Opening, checked
 from evomerge.searching.trials import Trial, TrialLog, best_trial
-from evomerge.store.run_folder import RunRecord
-from evomerge.study.loaded import LoadedStudy
-from evomerge.study.space import BASE, Start
-from evomerge.workers.worker import DISCARDED
+from evomerge.study.space import Start
 
-_SCREENING_SLACK, _PROBE_SLACK, _START_SLACK = 0.25, 1.0, 2.0
-"""In standard errors. A loser still teaches the sampler, so screening is quick to let go. But a probe is tried only
-once, and one that is let go by bad luck may leave a harmful parent in. All else builds on the best starting point."""
+_START_SLACK, _PROBE_SLACK, _SAMPLER_SLACK = 2.0, 1.0, 0.25
+"""In standard errors. All else builds on the best starting point. A probe is tried only once, and one that is let go by
+bad luck may leave a harmful parent in. But a loser still informs the sampler, so its trials are let go quickly."""
 
 _PROMISING = 1.0
 """The lead, in standard errors, for which a trial is made a finalist while the search goes on."""
 
 
-def _may_be_blameless(trial: Trial) -> bool:
-    """Whether it failed in a way that the machine could cause."""
-    return bool(trial.failure and not trial.failure.startswith(DISCARDED))
+class _LimitReached(Exception):
+    """A round was cut short, since no trial is left or there is no time for one."""
 
 
-class Driver:
-    def __init__(
-        self,
-        problem: LoadedStudy,
-        results: Results,
-        scorer: Scorer,
-        judge: FinalistSelector,
-        log: TrialLog,
-        budget: Budget,
-        record: RunRecord,
-        tick: Tick,
-    ) -> None:
-        self._problem, self._results, self._scorer, self.judge = problem, results, scorer, judge
-        self._log, self._budget, self._record, self._tick = log, budget, record, tick
-        self._samples, self._inherited = judge.samples, len(log.trials)
-        self._pace_from: tuple[int, float] | None = None
+class Schedule:
+    """Decides which points become trials, and which trials may become finalists."""
 
-    @property
-    def failures(self) -> dict[int, str]:
-        """Why trials could not be screened, or scored as finalists."""
-        return {trial.number: trial.failure for trial in self._log.trials if trial.failure} | self.judge.failures
-
-    def seconds_to_trial_limit(self) -> float | None:
-        """At the pace of this command's trials."""
-        done, limit = len(self._log.trials), self._budget.trials
-        if limit is None or self._pace_from is None or done == self._pace_from[0]:
-            return None
-        return max(0, limit - done) * (self._budget.elapsed - self._pace_from[1]) / (done - self._pace_from[0])
+    def __init__(self, workspace: Workspace, log: TrialLog, budget: Budget, finalists: FinalistSelector) -> None:
+        self._workspace = workspace
+        self._study = workspace.study
+        self._log = log
+        self._budget = budget
+        self._finalists = finalists
+        self._proxies = ProxySelector(workspace)
+        self._round = 0
+        self._next_trial = 1
 
     def run(self) -> None:
-        options, judge, starts = self._problem.options, self.judge, len(self._problem.starts)
-        rounds = propose(self._problem.space, self._problem.starts, options.sampler, options.seed)
-        judge.open(next(rounds)[0])
-        self._screening = Screening(self._results, self._scorer, self._samples.check)
-        with suppress(OutOfTime):
-            trials, first = self._log.trials[:1], 1
-            for round_number in count():
-                points = rounds.send(trials)
-                self._race(round_number, first, points)
-                trials = self._log.trials[first : first + len(points)]
-                first += len(points)
-                if len(trials) < len(points):
-                    break
-                self._check_failures(trials)
-                lead = 0 if first <= starts else _PROMISING
-                if best := self._most_promising(trials, lead):
-                    self._promote(best, on_schedule=True)
-                self._widen_front(trials, lead, on_schedule=True)
-            # A lead on the pool grows, in standard errors, with the root of the utterances that dev has beyond it.
-            lead = _PROMISING * math.sqrt(len(self._samples.pool.keys) / len(self._results.dev.keys))
-            if best := self._most_promising(
-                (t for t in self._log.trials if (t.value or 0) < judge.incumbent.mean), lead
-            ):
-                self._promote(best, on_schedule=False)
-            self._widen_front(self._log.trials, lead, on_schedule=False)
-        judge.refit()
+        self._finalists.open(self._study.starts[0])
+        with suppress(OutOfTime), self._workspace.monitor.calling(self._budget.check_spent):
+            with suppress(_LimitReached):
+                self._search()
+            self._promote_last()
+        self._finalists.refit()
 
-    def _race(self, round_number: int, first: int, points: Sequence[Start]) -> None:
-        log, budget = self._log, self._budget
-        due = range(len(log.trials), min(first + len(points), budget.trials or first + len(points)))
-        if not (points and (first < len(log.trials) or (due and self._has_time()))):
+    def _search(self) -> None:
+        space, options = self._study.space, self._study.options
+        kind = options.sampler_class
+        starts = [self._log.trials[0], *self._play(self._study.starts[1:], _START_SLACK, lead=0)]
+        origin = best_trial(starts)
+        gains = []
+        if kind.probes_first:
+            gains = gains_over(origin, self._play(space.probes(origin.point), _PROBE_SLACK))
+        if len(gains) > 1:
+            gains += self._play(combinations(origin, gains), _PROBE_SLACK)
+        opening = Opening(starts, self._log.trials[: self._next_trial], best_trial([origin, *gains]).point)
+        sampler = kind(space.dimensions, opening, options.seed)
+        while points := checked(sampler, sampler.ask(), space.dimensions):
+            sampler.tell(self._play(points, _SAMPLER_SLACK))
+
+    def _play(self, points: Sequence[Start], slack: float, lead: float = _PROMISING) -> list[Trial]:
+        """One round: race the points against the incumbent, record them as trials, and promote the best."""
+        first, end = self._next_trial, self._next_trial + len(points)
+        due = points[len(self._log.trials) - first : max(0, (self._budget.trials or end) - first)]
+        if points and (first < len(self._log.trials) or (due and self._has_time())):
+            self._check_proxy()
+            self._race(due, slack)
+        trials = self._log.trials[first:end]
+        if len(trials) < len(points):
+            raise _LimitReached
+        self._finalists.promote_best(trials, lead, self._proxies.proxy, on_schedule=True)
+        self._round += 1
+        self._next_trial = end
+        return trials
+
+    def _race(self, points: Sequence[Start], slack: float) -> None:
+        if not points:
             return
-        proxy = self._faithful_shortcut()
-        if not due:
-            return
-        later = _PROBE_SLACK if points[0].is_probe else _SCREENING_SLACK
-        slack = _START_SLACK if first < len(self._problem.starts) else later
-        race = self.judge.race(self._samples.for_screening(round_number), proxy, slack)
-        self.judge.activity = "racing"
-        self._scorer.complete([race.incumbent], self._samples.pool, proxy, race.incumbent, self._tick_in_time)
-        self._pace_from = self._pace_from or (len(log.trials), budget.elapsed)
-        numbers: dict[int, int] = {}
-
-        def entries() -> Iterator[tuple[Candidate, Iterator[Subset]]]:
-            for number in due:
-                if not self._has_time():
-                    return
-                candidate = self._problem.candidate(points[number - first])
-                numbers[id(candidate)] = number
-                yield candidate, race.subsets(candidate)
-
-        ended: dict[int, Trial] = {}
-        raced = self._scorer.score(entries(), proxy, race.incumbent, self._tick_in_time, race.samples)
-        for candidate, error in raced:
-            number = numbers.pop(id(candidate))
-            outcome, failure = (None, str(error)) if error else (race.outcome(candidate), None)
-            point = points[number - first].point
-            ended[number] = Trial(number, point, candidate, outcome, failure, round_number, budget.elapsed)
-            while len(log.trials) in ended and not _may_be_blameless(ended[len(log.trials)]):
-                log.append(ended.pop(len(log.trials)))
-            budget.book()
-        if ended:
-            self._scorer.check_health(race.incumbent, ended[len(log.trials)].failure, self._tick_in_time)
-            for number in sorted(ended):
-                log.append(ended[number])
-
-    def _promote(self, trial: Trial, on_schedule: bool) -> None:
-        if self.judge.confirms(trial, self._screening.proxy, self._tick_in_time):
-            self.judge.promote(trial, on_schedule, self._tick_in_time)
-
-    def _widen_front(self, trials: Sequence[Trial], lead: float, on_schedule: bool) -> None:
-        """With several objectives, as many more finalists, from those that are clearest of being dominated."""
-        judge, room = self.judge, len(self._problem.objective.aims)
-        clear = [
-            (t.outcome, t) for t in trials if t.outcome and t.outcome.finished and (t.outcome.clearance or 0) > lead
-        ]
-        for outcome, trial in sorted(clear, key=lambda pair: -(pair[0].clearance or 0)):
-            is_fresh = trial.candidate.fingerprint not in judge.promoted
-            if room and is_fresh and not any(dominates(rival, outcome.values) for rival in judge.rivals):
-                self._promote(trial, on_schedule)
-                room -= 1
-
-    def _faithful_shortcut(self) -> Proxy | None:
-        """The fastest that has held for every finalist so far."""
-        judge, screening = self.judge, self._screening
-        base = self._problem.baselines[BASE]
-        screening.check(judge.latest, base, self._tick_in_time, partial(setattr, judge, "activity"))
-        self._record.screening = screening.proxy.name if screening.proxy else "exact"
-        return screening.proxy
-
-    def _check_failures(self, trials: Sequence[Trial]) -> None:
-        if len(trials) >= POPULATION and all(map(_may_be_blameless, trials)) and trials[-1].number >= self._inherited:
+        workspace, log = self._workspace, self._log
+        race = self._finalists.race(workspace.samples.for_round(self._round), self._proxies.proxy, slack)
+        workspace.monitor.activity = "racing"
+        everything = Whole(workspace.results, workspace.samples.pool, race.proxy)
+        workspace.scorer.complete([race.incumbent], everything, race.incumbent)
+        self._budget.note_trials(len(log.trials))
+        failures = []
+        ended = workspace.scorer.run(self._entries(points, race), race.incumbent)
+        for start, (candidate, failure) in zip(points, ended, strict=False):
+            outcome = None if failure else race.outcome(candidate)
+            reason = str(failure) if failure else None
+            log.append(
+                Trial(len(log.trials), start.point, candidate, outcome, reason, self._round, self._budget.elapsed)
+            )
+            self._budget.book()
+            if failure and not isinstance(failure, Discarded):
+                failures.append(failure)
+        if len(failures) == len(points) >= POPULATION:
             raise RunError(
-                f"all {len(trials)} trials of a generation failed, the last with {trials[-1].failure}. "
+                f"all {len(points)} trials of a generation failed, the last with {failures[-1]}. "
                 "Mend that (if memory ran out, lower --workers); the same command then goes on."
             )
 
-    def _most_promising(self, trials: Iterable[Trial], lead: float) -> Trial | None:
-        fresh = [trial for trial in trials if trial.candidate.fingerprint not in self.judge.promoted]
-        ahead = [trial for trial in fresh if trial.is_ahead(lead)]
-        return best_trial(ahead) if ahead else None
+    def _entries(self, points: Sequence[Start], race: Race) -> Iterator[tuple[Candidate, Race]]:
+        for start in points:
+            if not self._has_time():
+                return
+            yield self._study.candidate(start), race
+
+    def _promote_last(self) -> None:
+        """A lead on the pool grows, in standard errors, with the root of the utterances that dev has beyond it."""
+        share = len(self._workspace.samples.pool.keys) / len(self._workspace.results.dev.keys)
+        self._finalists.promote_best(
+            self._log.trials, _PROMISING * math.sqrt(share), self._proxies.proxy, on_schedule=False
+        )
+
+    def _check_proxy(self) -> None:
+        """The one in use is the fastest that has held for every finalist so far."""
+        proxy = self._proxies.check(self._finalists.latest)
+        self._workspace.writer.set_screening(proxy.name if proxy else "exact")
 
     def _has_time(self) -> bool:
         """A trial is worth its race only if there is then time to make it a finalist, or for the refit."""
-        finale = max(len(self._results.dev.keys), self._budget.reserve)
-        return self._budget.affords(finale + len(self._samples.check.keys) / 4)
-
-    def _tick_in_time(self) -> None:
-        self._tick()
-        if self._budget.is_spent:
-            raise OutOfTime
+        finale = max(len(self._workspace.results.dev.keys), self._budget.reserve)
+        return self._budget.affords(finale + len(self._workspace.samples.check.keys) / 4)

@@ -25,6 +25,8 @@ _STUDY_NAME = "evomerge"
 
 @dataclass(frozen=True)
 class Trial:
+    """A point that has been raced."""
+
     number: int
     point: Point
     candidate: Candidate
@@ -40,7 +42,13 @@ class Trial:
 
     @property
     def value(self) -> float | None:
+        """Its estimated mean error rate on dev, plus what it seems to break guards by. None if it failed."""
         return self.outcome.value if self.outcome else None
+
+    @property
+    def clearance(self) -> float:
+        """With several objectives, how far it ended a whole race from being dominated. Else zero."""
+        return (self.outcome.clearance or 0.0) if self.outcome and self.outcome.finished else 0.0
 
     def is_ahead(self, standard_errors: float) -> bool:
         """Of the incumbent, at the end of a whole race."""
@@ -53,7 +61,7 @@ def best_trial(trials: Sequence[Trial]) -> Trial:
 
 
 class TrialLog:
-    """A trial is stored once it has ended, whole and in order, so a crash leaves none half done."""
+    """A run's trials. Each is stored once it has ended, whole and in order, so a crash leaves none half done."""
 
     def __init__(self, database: Path, dimensions: Sequence[Dimension] = ()) -> None:
         self._distributions: dict[str, BaseDistribution] = {

@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from evomerge.errors import InputError
-from evomerge.files import make_folder, read_json, read_text, sweep, write_json, write_text
+from evomerge.files import make_folder, read_json, read_text, sweep, write_text
 from evomerge.ledger import Ledger
 from evomerge.store.comparison import Comparison
+from evomerge.store.run_record import RunRecord, RunWriter
 from evomerge.store.summary import Summary
 
 _LIBRARIES = ("evomerge", "torch", "numpy", "transformers", "optuna", "cmaes", "jiwer")
@@ -25,58 +26,9 @@ _EARLIER_TABLES = ("dev", "test", "differences", "pareto", "comparison", "domain
 _OWN_STATISTICS = re.compile(r"[0-9a-f]{16}\.safetensors")
 
 
-class RunRecord(BaseModel):
-    """`run.json`."""
-
-    format: Literal[1] = 1
-    inputs: dict[str, Any]
-    """All that the scores and the order of trials depend on, by its place in the study. Files appear as hashes."""
-
-    inputs_format: int = 1
-    """Rises when evomerge begins to record a further kind of input."""
-
-    models: dict[str, str]
-    """Where each model was last found. Trials name models, so that they survive a move."""
-
-    versions: dict[str, str]
-    study: str | None = None
-    """The study file, as the last command named it."""
-
-    depths: dict[str, int] = {}
-    """The number of layers in each module."""
-
-    calibrations: dict[str, dict[str, Any]] = {}
-    """By model, as a recipe spells them. Statistics that the run computed have paths relative to its folder."""
-
-    screening: str | None = None
-    finalists: dict[int, float] = {}
-    """Their trials, each with the second of the run at which it had been scored."""
-
-    refits: dict[int, dict[str, Any]] = {}
-    """By trial, as a recipe spells them, with paths as above."""
-
-    refitted_finalists: dict[int, float] = {}
-    """As `finalists`."""
-
-    lost_refits: list[int] = []
-    """Trials whose refit was raced out."""
-
-    failed_finalists: dict[int, str] = {}
-    """Why trials could not be scored further. Later rounds went on without them, so they are not tried again."""
-
-    exported: str | None = None
-    """A hash of the recipe that `best/` was built from."""
-
-    exported_weights: dict[str, str] = {}
-    """The hashes of its files of weights."""
-
-    seconds: float = 0.0
-    seconds_per_utterance: float | None = None
-    lanes: int = 1
-    """How many things the workers could do at once, at that pace."""
-
-
 class RunFolder:
+    """The files of a search or a comparison."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.database = path / "study.db"
@@ -97,7 +49,7 @@ class RunFolder:
         self._results = (self.database, self.best_recipe, self.best_model, self.summary, self.report, self.comparison)
 
     @contextmanager
-    def claimed(self, inputs: Mapping[str, Any], models: Mapping[str, str]) -> Iterator[RunRecord]:
+    def claimed(self, inputs: Mapping[str, Any], models: Mapping[str, str]) -> Iterator[RunWriter]:
         """Start a run here, or resume the one that has the same inputs. No other search may enter meanwhile."""
         make_folder(self.path)
         try:
@@ -113,9 +65,9 @@ class RunFolder:
             self._sweep()
             self.begin_ledger()
             self._earlier_statistics = set(self.path.glob("statistics/*"))
-            record.models = dict(models)
-            self.save_record(record)
-            yield record
+            writer = RunWriter(self._record, record)
+            writer.locate_models(models)
+            yield writer
 
     def begin_ledger(self) -> None:
         """If the folder has none. Nothing tells which of its results were edited, so a copy of them is kept."""
@@ -138,9 +90,6 @@ class RunFolder:
         if "command" in (record := self.record()).inputs:
             raise InputError(f"{self.path} holds a comparison, not a search. Its results are in tables/ and recipes/.")
         return record
-
-    def save_record(self, record: RunRecord) -> None:
-        write_json(self._record, record.model_dump(mode="json"))
 
     def read_summary(self, interim: bool = False) -> Summary | None:
         for path in (self.interim, self.summary) if interim else (self.summary,):
@@ -165,7 +114,7 @@ class RunFolder:
                 file.unlink()
 
     def results_name(self, fingerprint: str, part: str) -> str:
-        """A part is a split, or a split and a proxy as `SPLIT.SHORTCUT`."""
+        """A part is a split, or a split and a proxy as `SPLIT.PROXY`."""
         return f"{'screening' if '.' in part else 'utterances'}/{fingerprint[:16]}.{part}.jsonl"
 
     def read_results(self, fingerprint: str, part: str) -> list[dict[str, Any]]:
@@ -209,8 +158,8 @@ class RunFolder:
     def _resume(self, inputs: Mapping[str, Any]) -> RunRecord:
         record = self.record()
         if record.inputs_format < _INPUTS_FORMAT:
-            record.inputs = {key: value for key, value in inputs.items() if _is_derived(key)} | record.inputs
-            record.inputs_format = _INPUTS_FORMAT
+            adopted = {key: value for key, value in inputs.items() if _is_derived(key)}
+            record = record.model_copy(update={"inputs": adopted | record.inputs, "inputs_format": _INPUTS_FORMAT})
         changed = [key for key in {**inputs, **record.inputs} if inputs.get(key) != record.inputs.get(key)]
         upgraded = _other_libraries(record)
         if (changed or upgraded) and not self._is_scored(record):

@@ -1,36 +1,37 @@
-"""The calibration of a study's models: which audio each gets, and the statistics that a run keeps of it."""
+"""The calibration of a study's models: which audio each gets, for its statistics and for the refit."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from statistics import fmean
 
-from evomerge.calibration.audio import CalibrationSet, check_statistics, recorded
+from evomerge.calibration.audio import CalibrationSet
 from evomerge.calibration.settings import Calibration, Teacher
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.config.documents import blame
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator
+from evomerge.recipes.blocks import Block
+from evomerge.recipes.recipe import Recipe
 from evomerge.speech.clips import Clips
 from evomerge.speech.overlap import shared
 from evomerge.speech.source import DataSource
-from evomerge.store.cache import Cache
-from evomerge.store.run_folder import RunFolder, RunRecord
 from evomerge.study.domains import Data
 from evomerge.study.file import Study
-from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import FittedAudio
 from evomerge.study.pairing import Pairing
 from evomerge.study.space import BASE
-from evomerge.workers.cluster.ray_pool import Batch, Job, WorkerPool
-from evomerge.workers.worker import Calibrate
 
 _MORE_CLIPS = 4
 """A refit gets so many times calibration's clips, as far as the limits allow."""
 
-_LESSON_SECONDS, _ALL_LESSONS_SECONDS = 400, 1400
+_TEACHER_SECONDS, _ALL_TEACHERS_SECONDS = 400, 1400
 """For one teacher, and for all. The activations of all this audio are in memory at once."""
+
+_PER_TEACHER, _PER_CLIP, _PER_WINDOW = 9.0, 0.15, 3.0
+"""What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
 
 
 def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]:
@@ -60,7 +61,7 @@ def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]
 def sparing_dev(
     calibrations: Mapping[str, Calibration], study: Study, data: Data, file: Path
 ) -> dict[str, Calibration]:
-    """Of a dev set, calibration may hear a half, and the other half judges. A dev set of one clip is not heard."""
+    """Of a dev set, calibration may hear a half, and the other half judges. A dev set of one clip is not used."""
 
     def clips_of(source: DataSource) -> tuple[object, ...]:
         return source.located([file.parent]).path, source.part
@@ -87,7 +88,9 @@ def _blame_calibration(file: Path, name: str, study: Study) -> AbstractContextMa
     return blame(file, "models", name, "calibration") if is_given else blame(file, "domains")
 
 
-class Calibrator:
+class CalibrationPlan:
+    """The calibration audio and the stored statistics of a study's models, read and checked."""
+
     def __init__(
         self,
         calibrations: Mapping[str, Calibration],
@@ -99,16 +102,17 @@ class Calibrator:
         statistics: dict[str, Statistics],
         refits: bool,
     ) -> None:
-        """Reads and checks all the audio. `statistics` is filled in by model: for audio, once `place` is called."""
-        self._checkpoints, self.statistics = checkpoints, statistics
-        self._given: dict[str, Calibration] = {}
-        self._sets: dict[str, CalibrationSet] = {}
+        """`statistics` is filled in by model: here with stored ones, and by a run with those that it computes."""
+        self.statistics = statistics
+        self._longest_clip = evaluator.longest_clip
+        self.given: dict[str, Calibration] = {}
+        self.audio: dict[str, CalibrationSet] = {}
         """Of the models whose statistics are to be computed."""
 
-        self.lessons: dict[str, tuple[Teacher, CalibrationSet]] = {}
-        """What each model can teach in a refit."""
+        self.teachers: dict[str, tuple[Teacher, CalibrationSet]] = {}
+        """The models that a refit can follow, with their audio."""
 
-        heard: list[Clips] = []
+        used: list[Clips] = []
 
         def opened(calibration: Calibration) -> CalibrationSet:
             audio = CalibrationSet(calibration, evaluator)
@@ -120,64 +124,52 @@ class Calibrator:
                 raise InputError(
                     f"{len(leaked)} of its clips are in a test set, so the merge would be tuned on it. Use other audio."
                 )
-            heard.append(audio.clips)
+            used.append(audio.clips)
             return audio
 
         for name, calibration in calibrations.items():
             with _blame_calibration(file, name, study):
-                self._given[name] = calibration = calibration.located([file.parent])
+                self.given[name] = calibration = calibration.located([file.parent])
                 audio = opened(calibration) if calibration.audio else None
                 if calibration.statistics:
                     self.statistics[name] = stored = Statistics(Path(calibration.statistics))
-                    stored.check({tensor: info.shape for tensor, info in checkpoints[name].tensors.items()})
-                    check_statistics(stored, calibration.sha256, name, checkpoints[name], audio)
+                    stored.check(name, checkpoints[name], calibration.sha256, audio)
                 elif audio:
-                    self._sets[name] = audio
+                    self.audio[name] = audio
                 if refits and audio and calibration.audio:
-                    most = min(_LESSON_SECONDS, _ALL_LESSONS_SECONDS / len(calibrations))
+                    most = min(_TEACHER_SECONDS, _ALL_TEACHERS_SECONDS / len(calibrations))
                     count = math.ceil(calibration.clips * min(_MORE_CLIPS, most / audio.seconds))
                     teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
-                    self.lessons[name] = teacher, opened(teacher.calibration)
+                    self.teachers[name] = teacher, opened(teacher.calibration)
         origins = [stored.origin for stored in self.statistics.values() if stored.origin]
-        self.heard = FittedAudio(heard, {digest for origin in origins for digest, _ in origin.clips})
+        self.fitted_audio = FittedAudio(used, {digest for origin in origins for digest, _ in origin.clips})
 
     def inputs(self) -> dict[str, str]:
         """A hash for each model."""
-        return {name: (self._sets.get(name) or self.statistics[name]).digest for name in self._given}
+        return {name: (self.audio.get(name) or self.statistics[name]).digest for name in self.given}
 
-    def place(self, folder: RunFolder, device: str) -> None:
-        self._keys = {name: clips.key(self._checkpoints[name], device) for name, clips in self._sets.items()}
-        self._names = {name: folder.statistics_name(self._keys[name]) for name in self._sets}
-        self.statistics |= {name: Statistics(folder.path.resolve() / file) for name, file in self._names.items()}
+    def teachers_of(self, recipe: Recipe) -> list[Teacher]:
+        """Its parents that have audio, and the base if it has. None unless that makes two, since one is the answer."""
+        shares = [_shares(block) for block in recipe.blocks().values()]
+        teachers = []
+        for name, (teacher, _) in self.teachers.items():
+            if emphasis := round(fmean(own.get(name, name == BASE) for own in shares), 4):
+                teachers.append(teacher.model_copy(update={"emphasis": emphasis}))
+        return teachers if len(teachers) > 1 else []
 
-    def complete(
-        self, record: RunRecord, cache: Cache, workers: WorkerPool, file_guard: FileGuard, tick: Callable[[], None]
-    ) -> None:
-        """Compute the statistics that neither the run nor the cache has, and pin them all in the record."""
-        begun: dict[Job, str] = {}
+    def refit_cost(self, recipe: Recipe, lanes: int) -> float:
+        """In utterances at full fidelity. Each teacher keeps one lane busy."""
+        sets = [self.teachers[teacher.model][1] for teacher in self.teachers_of(recipe)]
+        if not sets:
+            return 0.0
+        window = self._longest_clip
+        each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
+        return each * math.ceil(len(sets) / lanes) * lanes
 
-        def jobs() -> Iterator[Job]:
-            for name, clips in self._sets.items():
-                path = self.statistics[name].path
-                if not (path.exists() or cache.fetch(recorded(self._keys[name]), path)):
-                    task = Calibrate(name, clips.prepare(), clips.origin(self._checkpoints[name]), path)
-                    job = Job(iter([[Batch(task)]]))
-                    begun[job] = name
-                    yield job
 
-        for job in workers.run(jobs(), tick):
-            file_guard.check()
-            name = begun.pop(job)
-            if job.error:
-                raise type(job.error)(f"{name} could not be calibrated: {job.error}")
-            cache.keep(recorded(self._keys[name]), self.statistics[name].path)
-        for name, calibration in self._given.items():
-            statistics = self.statistics[name]
-            check_statistics(statistics, calibration.sha256, name, self._checkpoints[name], self._sets.get(name))
-            file, known = self._names.get(name, calibration.statistics), record.calibrations.get(name, {})
-            if known.get("statistics") == file and known["sha256"] != statistics.digest:
-                raise InputError(
-                    f"{statistics.path} is not the file that this run's trials used. Restore it, or use another --out."
-                )
-            pinned = {"statistics": file, "sha256": statistics.digest}
-            record.calibrations[name] = calibration.model_copy(update=pinned).model_dump(exclude_none=True)
+def _shares(block: Block) -> dict[str, float]:
+    """How much each model counts in a module: its emphasis, or else its weight beside the largest."""
+    name = "emphasis" if block.strategy.calibrated else "weight"
+    sizes = [max(0.0, fmean(rules[name][0].knots)) if name in rules else 1.0 for rules in block.model_rules]
+    unit = 1.0 if block.strategy.calibrated else max(sizes, default=0.0) or 1.0
+    return {model: size / unit for model, size in zip(block.models, sizes, strict=True)}

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from evomerge.calibration.settings import CalibrationEntry
 from evomerge.config.documents import ANY_CASE, Mistake, Section, blame
-from evomerge.config.plugins import PythonFile, load_file
+from evomerge.config.plugins import SAMPLERS, PythonFile, load_file, load_plugin, plugin_names
+from evomerge.config.schemas import Described, choice
 from evomerge.errors import suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path
@@ -115,8 +116,8 @@ class SearchOptions(Section):
     objectives: Names | None = None
     """Two or more domains or groups, among which the search maps out the trade-off."""
 
-    sampler: Annotated[Literal["cmaes", "nsga2", "random"], ANY_CASE] | None = None
-    """By default `cmaes`, and with `objectives` `nsga2`. `random` draws uniformly, for comparison."""
+    sampler: Annotated[str, ANY_CASE, Described(lambda: choice(plugin_names(SAMPLERS)))] | None = None
+    """By default `cmaes`, and with `objectives` `nsga2`. `random` draws uniformly. A plug-in may add others."""
 
     start_from: _Paths = Field(default_factory=list)
     """Recipe files, or the folders of earlier runs, that are tried among the starting points."""
@@ -133,9 +134,15 @@ class SearchOptions(Section):
     def _check(self) -> Self:
         if self.objectives and len(self.objectives) < 2:
             raise Mistake("a trade-off needs two. Add one, or remove the key and set weights.", "objectives")
+        if self.sampler and self.sampler not in (known := plugin_names(SAMPLERS)):
+            raise Mistake(f"unknown sampler '{self.sampler}'. {suggest(self.sampler, known)}", "sampler")
         if self.sampler == "nsga2" and not self.objectives:
             raise Mistake("it is for several `objectives`. Name them, or remove this key.", "sampler")
         return self.model_copy(update={"sampler": self.sampler or ("nsga2" if self.objectives else "cmaes")})
+
+    @property
+    def sampler_class(self) -> Any:
+        return load_plugin(SAMPLERS, str(self.sampler))
 
 
 class Study(Section):

@@ -21,7 +21,7 @@ from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.store.run_folder import RunFolder
 from evomerge.study import inputs
 from evomerge.study.baselines import built_in_baselines, outside_baseline
-from evomerge.study.calibration_plan import Calibrator, assign_calibration, sparing_dev
+from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration, sparing_dev
 from evomerge.study.candidates import CandidateFactory
 from evomerge.study.domains import all_sets, open_data, open_normalizers, with_survey
 from evomerge.study.file import SearchOptions, Study, load_plugins
@@ -50,7 +50,7 @@ class LoadedStudy:
 
     - what was asked: `file`, `settings`, `options` (the `search` section), `objective`, `device`;
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
-    - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibrator`;
+    - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
     - what to score: `space`, `modules`, `starts`, `candidate()`, `baseline_recipes`, `baselines`;
     - for the run's record: `inputs()`, `own_decoding`, `file_guard`, `notes`.
     """
@@ -79,7 +79,7 @@ class LoadedStudy:
         self._open_own_space()
         self._choose_starts()
         self._choose_baselines()
-        self._open_calibrator()
+        self._plan_calibration()
         self._hold_out(thorough, compares)
 
     @cached_property
@@ -120,13 +120,13 @@ class LoadedStudy:
 
     def inputs(self) -> dict[str, Any]:
         """What a run cannot be resumed without, by its place in the study."""
-        calibrations = self.calibrator.inputs() if self._calibrates else {}
+        calibrations = self.calibration.inputs() if self._calibrates else {}
         return {
             **inputs.of_settings(self.settings, self.options, self.device, self._start_recipes),
             **inputs.of_models(self.settings, self._models, self.evaluator.fingerprint, all_sets(self.data)),
             **inputs.of_code(self.settings, self.space, self.evaluator, self._start_recipes),
             **{f"calibration of {name}": digest for name, digest in calibrations.items()},
-            "audio of the refit": {name: audio.digest for name, (_, audio) in self.calibrator.lessons.items()},
+            "audio of the refit": {name: audio.digest for name, (_, audio) in self.calibration.teachers.items()},
             "parents that keep their share": self._pairing.kept or None,
             **({_LEFT_OUT: self._left_out} if self._holds_out else {}),
             **inputs.of_domains(self.settings, self.data, self._normalizers),
@@ -224,7 +224,7 @@ class LoadedStudy:
             for recipe in self.baseline_recipes.values():
                 self._factory.check(recipe)
 
-    def _open_calibrator(self) -> None:
+    def _plan_calibration(self) -> None:
         blocks = [block for start in self.starts if start.recipe for block in start.recipe.blocks().values()]
         self._calibrates = self.space.calibrates or any(block.strategy.calibrated for block in blocks)
         is_needed = self._calibrates or "regmean" in self.baseline_recipes
@@ -239,15 +239,19 @@ class LoadedStudy:
         if refits and unprotected:
             refits = False
             self.notes.append(f"There is no refit, since it would undo {', '.join(unprotected)}, for want of audio.")
-        self.calibrator = self._calibrator(self._calibrations if is_needed else {}, self._factory.statistics, refits)
+        self.calibration = self._plan(self._calibrations if is_needed else {}, self._factory.statistics, refits)
 
-    def _calibrator(self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool) -> Calibrator:
-        return Calibrator(used, self.settings, self.file, self.checkpoints, self.evaluator, self.listed, into, refits)
+    def _plan(
+        self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool
+    ) -> CalibrationPlan:
+        return CalibrationPlan(
+            used, self.settings, self.file, self.checkpoints, self.evaluator, self.listed, into, refits
+        )
 
     def _hold_out(self, thorough: bool, compares: bool) -> None:
-        fitted = self.calibrator.heard
-        if compares and not self.calibrator.inputs():
-            fitted = self._calibrator(self._calibrations, {}, refits=False).heard
+        fitted = self.calibration.fitted_audio
+        if compares and not self.calibration.inputs():
+            fitted = self._plan(self._calibrations, {}, refits=False).fitted_audio
         with with_survey(self.listed, thorough):
             if self._holds_out:
                 held = hold_out(self.listed, fitted, self.settings.domains, self.file)

@@ -127,7 +127,6 @@ class Start:
 
     label: str
     point: Point
-    is_probe: bool = False
     recipe: Recipe | None = None
     """A user's own, which is scored in place of the point's. The sampler goes on from the point."""
 

@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from evomerge.workers.worker import Share
-
 _MOST_WORKERS = 16
 _MOST_PER_GPU = 4
-_MEMO_BYTES = 2**29
+MEMO_BYTES = 2**29
 """For products that depend on the parents alone. A worker can do without."""
 
 _WORKER_OVERHEAD = 2**30
@@ -18,7 +16,18 @@ _GPU_OVERHEAD = 2**33
 
 
 @dataclass(frozen=True)
-class Room:
+class Allocation:
+    """What a worker gets of its machine."""
+
+    threads: int
+    lanes: int
+    """The threads of all the machine's workers."""
+
+    memo_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
     """A machine, as a place for workers that each hold a model of `model_bytes`."""
 
     cores: int
@@ -42,7 +51,7 @@ class Room:
     @property
     def usual(self) -> int:
         """One-threaded workers use cores best. On a GPU, one alone would leave it idle while its Python runs."""
-        comfortable = max(min(1, self.most), int(self.memory // (self.least_memory + _MEMO_BYTES)))
+        comfortable = max(min(1, self.most), int(self.memory // (self.least_memory + MEMO_BYTES)))
         if self.gpus:
             fitting = int(self.gpu_memory // (2 * self.model_bytes + _GPU_OVERHEAD))
             each = max(1, min(_MOST_PER_GPU, self.cores // self.gpus, fitting))
@@ -60,10 +69,10 @@ class Room:
         sharers = math.ceil(workers / self.gpus)
         return workers if math.ceil(workers / sharers) == self.gpus else workers - workers % self.gpus
 
-    def share(self, workers: int) -> Share:
+    def share(self, workers: int) -> Allocation:
         threads = max(1, self.cores // workers)
-        memo = min(_MEMO_BYTES, max(0, int(self.memory / workers) - self.least_memory))
-        return Share(threads, workers * (1 if self.gpus else threads), memo)
+        memo = min(MEMO_BYTES, max(0, int(self.memory / workers) - self.least_memory))
+        return Allocation(threads, workers * (1 if self.gpus else threads), memo)
 
     def claim(self, workers: int) -> dict[str, float]:
         """What each asks Ray for."""

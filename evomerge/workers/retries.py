@@ -1,11 +1,15 @@
 """When a batch counts as hung, and how often and in what size a failed one is tried again."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 
-from evomerge.workers.worker import Task, Transcribe
+from evomerge.errors import Failure, Halted, RunError, is_disk_full
+from evomerge.workers.tasks import Task
 
-_LEAST_SECONDS, _SECONDS_PER_GB = 600, 600
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
+_LEAST_SECONDS = 600
+_SECONDS_PER_GB = 600
 _SLOWEST = 20
 """A task may take so many times as long as any of its kind has."""
 
@@ -14,6 +18,8 @@ _LONG_TASKS = 10
 
 
 class Fault(Enum):
+    """How an attempt at a task went wrong."""
+
     RAISED = "raised"
     HUNG = "hung"
     DIED = "died"
@@ -25,9 +31,17 @@ _STRIKES = {Fault.RAISED: 2, Fault.HUNG: 2, Fault.DIED: 1, Fault.OUT_OF_MEMORY: 
 """A death is seldom the candidate's doing, so it counts for less."""
 
 
+def diagnose(error: Exception) -> tuple[Fault, Failure]:
+    """What an exception in a task amounts to. A full disk is no task's fault, and halts the work."""
+    if is_disk_full(error):
+        raise Halted(str(error)) from None
+    failure = error if isinstance(error, Failure) else RunError(f"{type(error).__name__}: {error}")
+    return Fault.OUT_OF_MEMORY if is_out_of_memory(error) else Fault.RAISED, failure
+
+
 @dataclass
 class Attempts:
-    """Those of one batch."""
+    """The attempts at one task so far."""
 
     at_once: int
     """How many of its clips are decoded together."""
@@ -46,7 +60,9 @@ class Attempts:
         return self.strikes < _MOST_STRIKES
 
 
-class Patience:
+class Timeouts:
+    """How long a worker may take over a task."""
+
     def __init__(self, seconds: float | None, model_bytes: int, own_limit: float) -> None:
         """`seconds` are the study's, for a batch. `own_limit` is that of an evaluator which has one."""
         self._fixed = seconds
@@ -54,10 +70,15 @@ class Patience:
         self._longest: dict[type, float] = {}
 
     def seconds_for(self, task: Task) -> float:
-        factor = 1 if isinstance(task, Transcribe) else _LONG_TASKS
+        factor = _LONG_TASKS if task.is_long else 1
         if self._fixed:
             return factor * self._fixed
         return max(factor * self._least, _SLOWEST * self._longest.get(type(task), 0))
 
     def note(self, task: Task, seconds: float) -> None:
         self._longest[type(task)] = max(seconds, self._longest.get(type(task), 0))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocator for the CPU raises a plain RuntimeError, and a study's command can only print it."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))

@@ -22,7 +22,7 @@ from evomerge.merging.engine import MergeEngine
 from evomerge.merging.validation import Inspected
 from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.registry import find_strategy
-from evomerge.workers.worker import MEMO_BYTES
+from evomerge.workers.resources import MEMO_BYTES
 from experiments.merging.commands import recipe
 from experiments.merging.parents import of_hub_model
 from experiments.speed.records import processor, write_result

@@ -65,7 +65,7 @@ def main() -> None:
     torch.set_num_threads(1)
     loaded = LoadedStudy(args.study, {}, args.device)
     dev = loaded.data["dev"]
-    [sample, *_] = Samples({name: data.lengths for name, data in dev.items()}, 32, 0).for_screening(0)
+    [sample, *_] = Samples({name: data.lengths for name, data in dev.items()}, 32, 0).for_round(0)
     clips = [dev[name].prepare(index) for name, index in sample.keys]
     start = next((start.point for start in loaded.space.starts if start.label == "ties"), None)
     proxies = loaded.evaluator.proxies(clips)[::-1]

@@ -56,10 +56,10 @@ def compare(objective: Objective, winner: Heard, other: Heard) -> dict[str, Any]
 
 def against_starts(loaded: LoadedStudy, out: Path, winner: Heard) -> Iterator[tuple[str, dict[str, Any]]]:
     folder = RunFolder(out / "run")
-    loaded.calibrator.place(folder, loaded.device)
+    loaded.calibration.place(folder, loaded.device)
     starts = list(map(loaded.candidate, loaded.starts))
     results = Results(loaded, folder, Cache())
-    equipment = WorkerConfig(loaded.checkpoints, loaded.calibrator.statistics, loaded.evaluator, loaded.device)
+    equipment = WorkerConfig(loaded.checkpoints, loaded.calibration.statistics, loaded.evaluator, loaded.device)
     with closing(WorkerPool(equipment, None)) as workers:
         scorer = Scorer(loaded, results, workers)
         for start in starts:

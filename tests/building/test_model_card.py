@@ -15,7 +15,7 @@ import evomerge
 from evomerge import InputError, Recipe
 from evomerge.building.model_card import model_card
 from evomerge.searching.outputs.card_scores import card_scores
-from evomerge.store.run_folder import RunRecord
+from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import ModelResult, SplitResult, Summary
 from tiny import record
 

@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evomerge import Opening, Trial
 from evomerge.searching.leaderboard import Finalist, pareto_front
 from evomerge.searching.pareto import best_spread, clearance, dominates, fronts
+from evomerge.searching.race import Outcome
 from evomerge.searching.samplers.nsga2 import Nsga2Sampler
 from evomerge.study.space import Continuous
 
@@ -54,9 +56,13 @@ def test_breeding_comes_far_nearer_to_the_front_than_random_draws(seed):
         shares = np.array([[0.2, 0.8], [0.5, 0.5], [0.8, 0.2]])
         return ((shares @ np.array(list(map(values, points))).T).min(axis=1) - 1.8 * shares.prod(axis=1)).mean()
 
-    breeder, bred = Nsga2Sampler(seed), [{d.name: 0.5 for d in dimensions}]
+    def scored(point):
+        return Trial(0, point, None, Outcome(1, 0, 0, True, values(point)))
+
+    bred = [{d.name: 0.5 for d in dimensions}]
+    sampler = Nsga2Sampler(dimensions, Opening([], [scored(bred[0])], bred[0]), seed)
     for _ in range(13):
-        breeder.tell([(point, values(point)) for point in bred[-8:]])
-        bred += breeder.ask(dimensions)
+        bred += [start.point for start in sampler.ask()]
+        sampler.tell(list(map(scored, bred[-8:])))
     drawn = [dict(enumerate(row)) for row in np.random.default_rng(seed).random((len(bred), 10))]
     assert residual(bred) < 0.6 * residual(drawn)

@@ -47,7 +47,7 @@ def finished(study, tmp_path_factory):
             seen["files"] += [file.name for file in run.rglob("*")]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("evomerge.workers.cluster.ray_pool._FEW_WORKERS", 1)  # They work ahead, as many would.
+        patch.setattr("evomerge.scoring.scorer._FEW_WORKERS", 1)  # They work ahead, as many would.
         return run, evomerge.search(study, run, trials=TRIALS, workers=2, on_progress=watch), seen
 
 

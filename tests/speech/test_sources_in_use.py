@@ -31,7 +31,7 @@ def test_one_set_is_split_by_speaker_and_a_saved_recipe_calibrates_on_its_dev_pa
     assert (len(dev), len(test)) == (8, 4)
     assert not {one.speaker for one in dev} & {one.speaker for one in test}
 
-    calibration = loaded.calibrator._given["fr"].model_dump(exclude_none=True)
+    calibration = loaded.calibration.given["fr"].model_dump(exclude_none=True)
     evomerge.Recipe.parse(regmean(family, calibration)).save(tmp_path / "split.yaml")
     held_out = {one.audio.name for one in dev} - {one.audio.name for one in loaded.data["dev"]["fr"].utterances}
     assert len(held_out) == 4

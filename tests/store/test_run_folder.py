@@ -19,8 +19,8 @@ from tiny import edit_json, record
 
 
 def resume(folder, inputs):
-    with RunFolder(folder).claimed(inputs, {}) as resumed:
-        return resumed
+    with RunFolder(folder).claimed(inputs, {}) as writer:
+        return writer.record
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def files(clips):
 
 
 def heard(loaded):
-    return set().union(*map(files, loaded.calibrator.heard.clips))
+    return set().union(*map(files, loaded.calibration.fitted_audio.clips))
 
 
 def append(manifest, rows):
@@ -40,7 +40,7 @@ def append(manifest, rows):
 
 def test_half_of_dev_calibrates_and_the_other_half_is_scored_also_for_a_guard(opened, family):
     for loaded in (opened(), opened(model=f"{{path: {family}/a, calibration: dev.jsonl}}")):
-        assert list(loaded.calibrator.lessons) == ["whisper-fr", "b", "base"]
+        assert list(loaded.calibration.teachers) == ["whisper-fr", "b", "base"]
         for name, whole in loaded.listed["dev"].items():
             scored = files(loaded.data["dev"][name])
             assert len(scored) == 4
@@ -83,4 +83,4 @@ def test_a_resume_would_notice_audio_that_only_the_refit_uses(opened, family, tm
 def test_a_kept_parent_without_audio_is_not_refitted_away(opened, family):
     loaded = opened(model=f"{{path: {family}/a, domains: []}}")
     assert loaded.inputs()["parents that keep their share"] == ["whisper-fr", "b"]
-    assert not loaded.calibrator.lessons
+    assert not loaded.calibration.teachers

@@ -1,6 +1,6 @@
 import pytest
 
-from evomerge.workers.resources import Room
+from evomerge.workers.resources import Machine
 
 GIB = 2**30
 
@@ -10,43 +10,48 @@ GIB = 2**30
     [(2, 16, 0.15, 2, 1), (16, 30, 6, 2, 8), (64, 500, 0.15, 16, 4), (2, 13.2, 6, 1, 2)],
 )
 def test_workers_and_threads_fit_the_machine(cores, gib, model_gib, workers, threads):
-    room = Room(cores, gib * GIB, int(model_gib * GIB))
-    assert (room.usual, room.share(workers).threads) == (workers, threads)
+    machine = Machine(cores, gib * GIB, int(model_gib * GIB))
+    assert (machine.usual, machine.share(workers).threads) == (workers, threads)
 
 
 def test_caches_shrink_before_a_machine_is_refused():
-    rooms = [Room(2, gib * GIB, 6 * GIB) for gib in (14, 13.25, 13, 12.9)]
-    assert [(room.usual, room.share(1).memo_bytes / GIB) for room in rooms] == [(1, 0.5), (1, 0.25), (1, 0), (0, 0)]
+    rooms = [Machine(2, gib * GIB, 6 * GIB) for gib in (14, 13.25, 13, 12.9)]
+    assert [(machine.usual, machine.share(1).memo_bytes / GIB) for machine in rooms] == [
+        (1, 0.5),
+        (1, 0.25),
+        (1, 0),
+        (0, 0),
+    ]
 
 
 @pytest.mark.parametrize(
     ("cores", "gpus", "gib", "model_gib", "workers", "share"), [(16, 1, 80, 0.15, 4, 0.25), (16, 2, 24, 6, 2, 1)]
 )
 def test_small_models_share_a_gpu(cores, gpus, gib, model_gib, workers, share):
-    room = Room(cores, 128 * GIB, int(model_gib * GIB), gpus, gib * GIB)
-    assert (room.usual, room.claim(workers)["num_gpus"]) == (workers, share)
+    machine = Machine(cores, 128 * GIB, int(model_gib * GIB), gpus, gib * GIB)
+    assert (machine.usual, machine.claim(workers)["num_gpus"]) == (workers, share)
 
 
 @pytest.mark.parametrize("workers", range(1, 12))
 def test_ray_can_grant_what_any_number_of_workers_claim(workers):
     """It gives a fraction of one unit, and never parts of two."""
-    claim = Room(4, 64 * GIB, GIB, gpus=2).claim(workers)
+    claim = Machine(4, 64 * GIB, GIB, gpus=2).claim(workers)
     for units, each in ((4, claim["num_cpus"]), (2, claim["num_gpus"])):
         assert (units // each if each >= 1 else units * int(1 / each)) >= workers
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 8])
 def test_no_gpu_is_idle_while_another_is_shared(gpus):
-    room = Room(64, 512 * GIB, GIB, gpus, 80 * GIB)
+    machine = Machine(64, 512 * GIB, GIB, gpus, 80 * GIB)
     for wanted in range(1, 4 * gpus + 1):
-        workers, free = room.spread(wanted), [1000] * gpus
-        claim = round(1000 * room.claim(workers)["num_gpus"])
-        for _ in range(workers):  # Ray takes the fullest GPU that has room.
+        workers, free = machine.spread(wanted), [1000] * gpus
+        claim = round(1000 * machine.claim(workers)["num_gpus"])
+        for _ in range(workers):  # Ray takes the fullest GPU that has machine.
             free[free.index(min(part for part in free if part >= claim))] -= claim
         assert gpus - free.count(1000) == min(wanted, gpus)
         assert wanted - gpus < workers <= wanted
 
 
 def test_workers_that_memory_limits_are_spread_too():
-    room = Room(64, 9.5 * 3.5 * GIB, GIB, 8, 80 * GIB)
-    assert (room.usual, room.spread(9), room.spread(15)) == (8, 8, 15)
+    machine = Machine(64, 9.5 * 3.5 * GIB, GIB, 8, 80 * GIB)
+    assert (machine.usual, machine.spread(9), machine.spread(15)) == (8, 8, 15)

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from evomerge.errors import is_out_of_memory
-from evomerge.workers.retries import Attempts, Fault, Patience
-from evomerge.workers.worker import Calibrate, Transcribe
+from evomerge.workers.retries import Attempts, Fault, Timeouts, is_out_of_memory
+from evomerge.workers.tasks import Calibrate, Transcribe
 
 
 @pytest.mark.parametrize(
@@ -29,10 +28,13 @@ def test_pytorchs_own_complaint_is_known_for_want_of_memory():
     assert not is_out_of_memory(RuntimeError("shapes differ"))
 
 
-def test_patience_follows_the_model_and_the_pace_unless_the_study_sets_it():
-    batch, calibration = Transcribe(None, [], [], None), Calibrate("a", [], None, None)
-    usual, fixed = Patience(None, 10**9, own_limit=100), Patience(5, 10**9, own_limit=100)
+def test_timeouts_follow_the_model_and_the_pace_unless_the_study_sets_them():
+    batch, calibration = (
+        Transcribe(model="a", recipe=None, drafts=[], proxy=None),
+        Calibrate(model="a", audio=None, writes=None),
+    )
+    usual, fixed = Timeouts(None, 10**9, own_limit=100), Timeouts(5, 10**9, own_limit=100)
     assert (usual.seconds_for(batch), usual.seconds_for(calibration)) == (1300, 13000)
-    for patience in (usual, fixed):
-        patience.note(batch, 1000)
+    for timeouts in (usual, fixed):
+        timeouts.note(batch, 1000)
     assert (usual.seconds_for(batch), fixed.seconds_for(batch), fixed.seconds_for(calibration)) == (20000, 5, 50)

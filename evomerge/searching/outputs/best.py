@@ -18,7 +18,8 @@ from evomerge.searching.leaderboard import Finalist
 from evomerge.searching.outputs.card_scores import card_scores
 from evomerge.searching.outputs.earlier_exports import earlier_ledger
 from evomerge.searching.outputs.export import as_scored, standalone
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunWriter
 from evomerge.store.summary import Summary
 from evomerge.study.loaded import LoadedStudy
 
@@ -27,57 +28,54 @@ _log = logging.getLogger("evomerge")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".nemo")
 
 
-class Best:
+class BestExport:
     """Keeps the leader of a search exported. While the leader stays the same, the user's edits stay in place."""
 
-    def __init__(self, problem: LoadedStudy, folder: RunFolder, record: RunRecord) -> None:
-        self._problem = problem
+    def __init__(self, study: LoadedStudy, folder: RunFolder, writer: RunWriter) -> None:
+        self._study = study
         self._folder = folder
-        self._record = record
+        self._writer = writer
 
     def export(self, leader: Finalist) -> None:
-        folder, record = self._folder, self._record
+        folder = self._folder
         recipe = self._standalone(leader)
         key = hash_values(recipe.content())
-        if record.exported != key or not self._has_exported_weights():
-            record.exported_weights = self._replace_model(leader, recipe)
-            record.exported = key
-            folder.save_record(record)
+        if self._writer.record.exported != key or not self._has_exported_weights():
+            self._writer.set_exported(key, self._replace_model(leader, recipe))
         if not folder.best_recipe.exists():
             folder.ledger.write_text(folder.best_recipe, format_yaml(recipe.content()))
 
     def update_card(self, leader: Finalist, summary: Summary) -> None:
         """`best/` is written with a card that has no scores, and gets them as they come."""
         recipe = self._standalone(leader)
-        if self._record.exported != hash_values(recipe.content()):
+        if self._writer.record.exported != hash_values(recipe.content()):
             return
         best = self._folder.best_model
         ledger, card = ledger_of(best), best / CARD_NAME
         if ledger.is_kept and not ledger.would_lose(card):
-            merge = self._problem.engine.build(leader.candidate.recipe)
-            scores = card_scores(summary, self._record, leader.trial, leader.refitted)
+            merge = self._study.engine.build(leader.candidate.recipe)
+            scores = card_scores(summary, self._writer.record, leader.trial, leader.refitted)
             ledger.write_text(card, model_card(recipe, merge, scores))
         elif summary.complete:
             _log.warning(f"{best} has been edited, so the scores in its {CARD_NAME} are not updated.")
 
     def _replace_model(self, leader: Finalist, recipe: Recipe) -> dict[str, str]:
         """Returns the hashes of the weight files."""
-        problem, folder, record = self._problem, self._folder, self._record
+        study, folder, record = self._study, self._folder, self._writer.record
         best = folder.best_model
-        merge = problem.engine.build(leader.candidate.recipe)
+        merge = study.engine.build(leader.candidate.recipe)
         parents: dict[str, Checkpoint] = {
-            record.models[name]: problem.checkpoints[name] for name in named_models(leader.candidate.recipe)
+            record.models[name]: study.checkpoints[name] for name in named_models(leader.candidate.recipe)
         }
         is_earlier = predates_ledgers(Destination(best))
         with staged(best) as new:
             publish(merge, recipe, parents, new, shown=best)
-            problem.file_guard.check()
+            study.file_guard.check()
             weights = {name: one for name, one in ledger_of(new).hashes.items() if name.endswith(_WEIGHT_SUFFIXES)}
-            ledger = earlier_ledger(folder, record, problem.reference, merge) if is_earlier else ledger_of(best)
+            ledger = earlier_ledger(folder, record, study.reference, merge) if is_earlier else ledger_of(best)
             is_same_model = weights == record.exported_weights and self._has_exported_weights()
             # While the files are replaced, nothing may claim that they are those of an earlier winner.
-            record.exported = None
-            folder.save_record(record)
+            self._writer.set_exported(None, record.exported_weights)
             folder.ledger.vacate(folder.best_recipe)
             if not is_same_model:
                 folder.ledger.vacate(folder.summary)
@@ -95,8 +93,10 @@ class Best:
         def fits(file: Path, digest: str) -> bool:
             return file.is_file() and hash_file(file) == digest
 
-        return all(fits(self._folder.best_model / name, one) for name, one in self._record.exported_weights.items())
+        return all(
+            fits(self._folder.best_model / name, one) for name, one in self._writer.record.exported_weights.items()
+        )
 
     def _standalone(self, leader: Finalist) -> Recipe:
-        recipe = standalone(leader.candidate.recipe, self._record, leader.trial if leader.refitted else None)
+        recipe = standalone(leader.candidate.recipe, self._writer.record, leader.trial if leader.refitted else None)
         return as_scored(recipe, leader.candidate.fingerprint)

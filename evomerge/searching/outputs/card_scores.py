@@ -7,7 +7,7 @@ from huggingface_hub import EvalResult
 
 from evomerge.building.model_card import TASK, Scores, literal, table, yaml_block
 from evomerge.checkpoints.private import is_known_hub_id, last_name, without_user
-from evomerge.store.run_folder import RunRecord
+from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Split, SplitResult, Summary
 
 _CONDITIONS = ("language", "weight", "normalizer", "max_new_tokens", "beam_size", "decoding")

@@ -9,7 +9,8 @@ from evomerge.checkpoints.writer import ledger_of
 from evomerge.config.documents import format_yaml
 from evomerge.files import hash_file, hash_values, read_json
 from evomerge.ledger import Ledger
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunRecord
 
 
 def earlier_ledger(folder: RunFolder, record: RunRecord, reference: Checkpoint, merge: Checkpoint) -> Ledger:

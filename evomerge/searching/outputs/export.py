@@ -19,7 +19,8 @@ from evomerge.ledger import Ledger, write_output
 from evomerge.recipes.recipe import Pins, Recipe
 from evomerge.searching.outputs.card_scores import card_scores
 from evomerge.searching.trials import TrialLog
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
 from evomerge.study.space import BASE, REFERENCE
 from evomerge.tensors.device import choose_device

@@ -1,15 +1,15 @@
 """A run's results become its summary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from evomerge.evaluation.counts import Edits
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.intervals import Intervals, as_change
-from evomerge.scoring.results import Results
 from evomerge.scoring.subsets import Subset
+from evomerge.scoring.workspace import Workspace
 from evomerge.searching.leaderboard import Finalist, pareto_front
-from evomerge.store.run_folder import RunFolder, RunRecord
+from evomerge.searching.trials import Trial
 from evomerge.store.summary import (
     Contrast,
     Example,
@@ -22,7 +22,6 @@ from evomerge.store.summary import (
     SplitResult,
     Summary,
 )
-from evomerge.study.loaded import LoadedStudy
 from evomerge.study.objective import Rates
 from evomerge.study.space import BASE
 
@@ -35,32 +34,40 @@ def _kinds(edits: Sequence[Edits]) -> Kinds:
 
 
 class Summariser:
-    def __init__(self, problem: LoadedStudy, results: Results, folder: RunFolder, ranking: Sequence[Finalist]) -> None:
-        self._problem, self._results, self._folder, self._ranking = problem, results, folder, ranking
-        self._winner, self._intervals = ranking[0], Intervals(problem, results)
+    """Compares the winner with the baselines and the other finalists, as far as they have been scored."""
 
-    def summary(
-        self, record: RunRecord, trials: int, failures: Mapping[int, str], notes: list[str], complete: bool
-    ) -> Summary:
+    def __init__(self, workspace: Workspace, ranking: Sequence[Finalist]) -> None:
+        self._study = workspace.study
+        self._results = workspace.results
+        self._folder = workspace.folder
+        self._record = workspace.writer.record
+        self._intervals = Intervals(workspace.study, workspace.results)
+        self._ranking = ranking
+        self._winner = ranking[0]
+
+    def summary(self, trials: Sequence[Trial], notes: list[str], complete: bool) -> Summary:
+        record = self._record
+        failures = {trial.number: trial.failure for trial in trials if trial.failure} | record.failed_finalists
+
         def of_finalist(finalist: Finalist, tested: bool) -> ModelResult:
-            times = record.refitted_finalists if finalist.refitted else record.finalists
+            times = record.finalist_times(finalist.refitted)
             seconds = None if finalist.trial is None else times.get(finalist.trial)
             return self._result(finalist.candidate, tested).model_copy(
                 update={"trial": finalist.trial, "refitted": finalist.refitted, "seconds": seconds}
             )
 
-        study, results, winner = self._problem.settings, self._results, self._winner.candidate
+        settings, results, winner = self._study.settings, self._results, self._winner.candidate
         finalists = [finalist for finalist in self._ranking if finalist.trial is not None]
-        baselines = {name: self._baseline(candidate) for name, candidate in self._problem.baselines.items()}
+        baselines = {name: self._baseline(candidate) for name, candidate in self._study.baselines.items()}
         return Summary(
             complete=complete,
-            trials=trials,
+            trials=sum(trial.outcome is not None for trial in trials),
             seconds=round(record.seconds, 1),
-            metrics=dict(self._problem.metrics),
-            parents=list(study.models),
+            metrics=dict(self._study.metrics),
+            parents=list(settings.models),
             best=of_finalist(self._winner, True),
             baselines=baselines,
-            best_parents=self._best_parents([baselines.get(name, ModelResult()) for name in (BASE, *study.models)]),
+            best_parents=self._best_parents([baselines.get(name, ModelResult()) for name in (BASE, *settings.models)]),
             finalists=[of_finalist(finalist, False) for finalist in finalists],
             failures=[FailedTrial(trial=trial, reason=reason) for trial, reason in failures.items()],
             screening=record.screening,
@@ -68,16 +75,16 @@ class Summariser:
                 subset.split: {} if results.missing(winner, subset) else self._intervals.sizes(winner, subset)
                 for subset in (results.dev, results.test)
             },
-            out_of_domain=[name for name, domain in study.domains.items() if not domain.dev],
-            groups=self._problem.objective.groups,
-            objectives=self._problem.objective.aims,
+            out_of_domain=[name for name, domain in settings.domains.items() if not domain.dev],
+            groups=self._study.objective.groups,
+            objectives=self._study.objective.aims,
             pareto=[finalists.index(finalist) for finalist in pareto_front(self._ranking)],
             examples=self._examples(),
-            notes=notes,
+            notes=self._study.notes + notes,
         )
 
     def _contrast(self, other: Candidate, subset: Subset) -> Contrast:
-        objective = self._problem.objective
+        objective = self._study.objective
         sets = self._intervals.resampled(self._winner.candidate, other, subset)
         return Contrast(
             mean=as_change(overall) if (overall := objective.resampled(sets)) else None,
@@ -87,28 +94,30 @@ class Summariser:
 
     def _examples(self) -> list[Example]:
         """From test, once the winner and the base have been scored on it."""
-        problem, results = self._problem, self._results
-        pair = problem.baselines[BASE], self._winner.candidate
+        study, results = self._study, self._results
+        pair = results.base, self._winner.candidate
         for subset in (results.test, results.dev):
             base, winner = (results.of(candidate, subset.split) for candidate in pair)
             if keys := [key for key in subset.keys if key in base and key in winner]:
                 break
-        metrics = problem.metrics
+        metrics = study.metrics
         changes = {k: winner[k].edits(metrics[k[0]]).errors - base[k].edits(metrics[k[0]]).errors for k in keys}
         improved = sorted((key for key in keys if changes[key] < 0), key=lambda key: changes[key])
         harmed = sorted((key for key in keys if changes[key] > 0), key=lambda key: -changes[key])
         examples = []
         for key in improved[:_EXAMPLES] + harmed[:_EXAMPLES]:
-            data = problem.data[subset.split][key[0]]
-            said = data.utterances[key[1]]
+            data = study.data[subset.split][key[0]]
+            utterance = data.utterances[key[1]]
             reference, by_base = data.compared(key[1], base[key].hypothesis)
             _, by_winner = data.compared(key[1], winner[key].hypothesis)
             normalised = {"reference": reference, "base": by_base, "winner": by_winner}
-            examples.append(Example(split=subset.split, domain=key[0], id=said.id, change=changes[key], **normalised))
+            examples.append(
+                Example(split=subset.split, domain=key[0], id=utterance.id, change=changes[key], **normalised)
+            )
         return examples
 
     def _rates(self, rates: Rates) -> SplitRates:
-        objective = self._problem.objective
+        objective = self._study.objective
         groups = {name: mean for name in objective.groups if (mean := objective.mean(rates, name)) is not None}
         return SplitRates(mean=objective.mean(rates), domains=dict(rates), groups=groups)
 
@@ -130,7 +139,7 @@ class Summariser:
         dev = self._split_result(candidate, self._results.dev)
         test = self._split_result(candidate, self._results.test) if tested else None
         drops = {d: test.domains[d] - dev.domains[d] for d in dev.domains if d in test.domains} if dev and test else {}
-        return ModelResult(dev=dev, test=test, drop=self._problem.objective.mean(drops))
+        return ModelResult(dev=dev, test=test, drop=self._study.objective.mean(drops))
 
     def _baseline(self, candidate: Candidate) -> ModelResult:
         """On dev, which flatters the winner, only the base gets intervals: they show forgetting."""
@@ -142,7 +151,7 @@ class Summariser:
         return result
 
     def _split_result(self, candidate: Candidate, subset: Subset) -> SplitResult | None:
-        results, objective, base = self._results, self._problem.objective, self._problem.baselines[BASE]
+        results, objective, base = self._results, self._study.objective, self._results.base
         winner = self._winner.candidate
         if not subset.keys or any(results.missing(model, subset) for model in (candidate, winner)):
             return None

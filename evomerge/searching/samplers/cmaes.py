@@ -1,22 +1,24 @@
 """CMA-ES over continuous coordinates together with a learnt distribution over each categorical choice.
 
 Optuna's own CMA-ES sampler draws categories at random, restarts its random stream on every resume and pickles its
-state. So this drives `cmaes.CatCMAwM` directly. Its state follows from the seed and the values that it was told, and
-a resumed search rebuilds it by telling it the stored trials again.
+state. So this drives `cmaes.CatCMAwM` directly.
 """
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 from cmaes import CatCMAwM
 
-from evomerge.study.space import Categorical, Continuous, Dimension, Point
+from evomerge.searching.samplers.labels import CENTRE, CMA_ES
+from evomerge.searching.samplers.sampler import POPULATION, Opening, Sampler
+from evomerge.searching.trials import Trial, best_trial
+from evomerge.study.space import Categorical, Continuous, Dimension, Point, Start, movable
 
-POPULATION = 8
 _STEP = 0.15
 _GROUP_CORRELATION = 0.5
-_HEAD_START = 0.25
-"""The probability set aside for the starting point's own choices."""
+_HEAD_START, _CLEAR_HEAD_START = 0.25, 0.7
+"""The probability set aside for the starting point's own choices: as a rule, and if no other start could keep up."""
 
 
 def covariance(dimensions: Sequence[Continuous]) -> np.ndarray:
@@ -25,12 +27,49 @@ def covariance(dimensions: Sequence[Continuous]) -> np.ndarray:
     return np.where(np.eye(len(groups), dtype=bool), 1.0, tied * _GROUP_CORRELATION)
 
 
-class Sampler:
+def stages(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
+    return [[d for d in dimensions if d.stage == stage] for stage in dict.fromkeys(d.stage for d in dimensions)]
+
+
+class CmaEsSampler(Sampler):
+    """One CMA-ES for each stage of the space. They take turns, each with the others held at their latest centres."""
+
+    name = "cmaes"
+
+    def __init__(self, dimensions: Sequence[Dimension], opening: Opening, seed: int) -> None:
+        super().__init__(movable(dimensions), opening, seed)
+        origin = best_trial(opening.starts).point
+        # What a probe switched off stays off. Any step would let a harmful parent back in.
+        free = [d for d in self.dimensions if opening.best[d.name] != 0 or origin[d.name] == 0]
+        is_rivalled = any(trial.outcome and trial.outcome.finished for trial in opening.starts[1:])
+        head_start = _HEAD_START if is_rivalled else _CLEAR_HEAD_START
+        self._turns = deque(
+            CmaEs(own, opening.best, (seed + index) % 2**32, head_start)
+            for index, own in enumerate(stages(free or self.dimensions))
+        )
+        self._centre = opening.best
+
+    def ask(self) -> list[Start]:
+        # Free of sampling noise, the centre is often the best candidate. The optimiser is not told of it.
+        centre = [Start(CENTRE, self._centre)] if self._centre != self.opening.best else []
+        return [*centre, *(Start(CMA_ES, {**self._centre, **point}) for point in self._turns[0].ask())]
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        values = [trial.value for trial in trials[-POPULATION:]]
+        if any(value is not None for value in values):
+            self._turns[0].tell(values)
+            self._centre = {**self._centre, **self._turns[0].centre}
+        self._turns.rotate(-1)
+
+
+class CmaEs:
+    """The optimiser of some dimensions."""
+
     def __init__(
-        self, dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float | None = None
+        self, dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float = _HEAD_START
     ) -> None:
         self._start = {dimension.name: start[dimension.name] for dimension in dimensions}
-        self._head_start = head_start or _HEAD_START
+        self._head_start = head_start
         self.centre: Point = self._start
         """The mean of the last generation's better half, with its commonest choices."""
 

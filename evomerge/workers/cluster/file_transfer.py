@@ -1,10 +1,9 @@
 """Getting a search to a node that shares no file system with the driver.
 
-Whatever `Path` the workers' equipment holds is sent, and on the node points into its depot's tree. So a checkpoint or
+Every `Path` in the workers' configuration is sent, and on the node points into a copy of the tree. So a checkpoint or
 an evaluator needs no code of its own for this, as long as it keeps the files that it will read as `Path`s.
 """
 
-import io
 import os
 import pickle
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,37 +18,37 @@ from cachetools import LRUCache
 
 from evomerge.errors import InputError
 from evomerge.files import hash_file, staged
-from evomerge.workers.cluster.node_file_cache import CHUNK_BYTES, NodeFileCache, library_versions, mirrored
-from evomerge.workers.worker import KEPT_FEATURES, Done, Share, Task, Transcribe, Worker, WorkerConfig
+from evomerge.workers.cluster.actor import pack
+from evomerge.workers.cluster.node_file_cache import CHUNK_BYTES, NodeFileCache, library_versions
+from evomerge.workers.tasks import KEPT_CLIPS, Task
+from evomerge.workers.worker import WorkerConfig
 
 _READ_BY_NAME = ("*.json", "adapter.*.safetensors")
 """What is looked for in a model's folder, beside its companions."""
 
 _PARTING_SECONDS = 5
 _ANSWER_SECONDS = 900
-"""For a depot, which may have to hash a large file."""
+"""For a node's file cache, which may have to hash a large file."""
 
 
-class Cargo:
-    """The driver's side: the equipment, the files that it names, and the features that are in Ray's object store."""
+class SharedFiles:
+    """What the driver shares with other nodes: the workers' configuration, the files that it names, and clips."""
 
-    def __init__(self, ray: Any, equipment: WorkerConfig) -> None:
+    def __init__(self, ray: Any, config: WorkerConfig) -> None:
         self._ray = ray
         self._paths: dict[str, Path] = {}
         self._digests: dict[str, str] = {}
-        self._features: LRUCache[int, tuple[Any, Any]] = LRUCache(KEPT_FEATURES)
-        for model in equipment.checkpoints.values():
+        self._clips: LRUCache[int, tuple[Any, Any]] = LRUCache(KEPT_CLIPS)
+        for model in config.checkpoints.values():
             # A checkpoint finds these when first asked, by searching folders that the node will not have.
             _ = model.fingerprint, model.config, model.ties, model.stored_as
             with suppress(InputError):  # Only the reference model's need be complete.
                 self.add(*(file for file in model.companions().values() if isinstance(file, Path)))
             if folder := model.folder:
                 self.add(*(file for pattern in _READ_BY_NAME for file in folder.glob(pattern)))
-        packed = io.BytesIO()
-        packer = _Packer(packed)
-        packer.dump(equipment)
-        self.add(*packer.paths)
-        self.equipment = ray.put(packed.getvalue())
+        packed, paths = pack(ray, config)
+        self.add(*paths)
+        self.config = ray.put(packed)
         self.folders = [name for name, path in self._paths.items() if path.is_dir()]
 
     def add(self, *paths: Path) -> None:
@@ -64,24 +63,23 @@ class Cargo:
         return {name: (self._paths[name], digest) for name, digest in self._digests.items()}
 
     def arguments(self, task: Task) -> list[Any]:
-        """For `Guest.perform`. Each clip is an object of its own, which Ray copies to a node once."""
-        if not isinstance(task, Transcribe):
-            return [task]
-        return [replace(task, prepared=()), *map(self._stored, task.prepared)]
+        """For `RayWorker.perform`. Each clip is an object of its own, which Ray copies to a node once."""
+        return [replace(task, clips=()), *map(self._stored, task.clips)]
 
     def _stored(self, clip: Any) -> Any:
-        if id(clip) not in self._features:  # It is kept too, so that no other gets its id.
-            self._features[id(clip)] = clip, self._ray.put(pickle.dumps(clip))
-        return self._features[id(clip)][1]
+        if id(clip) not in self._clips:  # It is kept too, so that no other gets its id.
+            self._clips[id(clip)] = clip, self._ray.put(pickle.dumps(clip))
+        return self._clips[id(clip)][1]
 
 
 class FileTransfer:
     """Carries files to and from one node. Deliveries run in a thread, so that other nodes work meanwhile."""
 
-    def __init__(self, ray: Any, placement: Any, cargo: Cargo) -> None:
-        self._ray, self._thread = ray, ThreadPoolExecutor(1)
-        self._depot = ray.remote(NodeFileCache).options(num_cpus=0, scheduling_strategy=placement).remote()
-        self._opening = self._depot.open.remote(library_versions(), cargo.folders)
+    def __init__(self, ray: Any, placement: Any, shared: SharedFiles) -> None:
+        self._ray = ray
+        self._thread = ThreadPoolExecutor(1)
+        self._cache = ray.remote(NodeFileCache).options(num_cpus=0, scheduling_strategy=placement).remote()
+        self._opening = self._cache.open.remote(library_versions(), shared.folders)
         self._get = partial(ray.get, timeout=_ANSWER_SECONDS)
         self._sent: set[str] = set()
         self._delivery: Future[None] | None = None
@@ -104,60 +102,22 @@ class FileTransfer:
     def collect(self, path: Path) -> None:
         """A file that a worker on the node has written."""
         with staged(path) as new, new.open("wb") as file:
-            while chunk := self._get(self._depot.read.remote(os.path.abspath(path), file.tell())):
+            while chunk := self._get(self._cache.read.remote(os.path.abspath(path), file.tell())):
                 file.write(chunk)
 
     def close(self) -> None:
-        self._ray.wait([self._depot.close.remote()], timeout=_PARTING_SECONDS)
-        self._ray.kill(self._depot)
+        self._ray.wait([self._cache.close.remote()], timeout=_PARTING_SECONDS)
+        self._ray.kill(self._cache)
         self._thread.shutdown()
 
     def _send(self, files: dict[str, tuple[Path, str]]) -> None:
-        get, depot = self._get, self._depot
+        get, cache = self._get, self._cache
         get(self._opening)
         for name, (path, digest) in files.items():
-            if not get(depot.has.remote(name, digest)):
+            if not get(cache.has.remote(name, digest)):
                 with path.open("rb") as file:
                     for offset in count(0, CHUNK_BYTES):
-                        get(depot.receive.remote(offset, chunk := file.read(CHUNK_BYTES)))
+                        get(cache.receive.remote(offset, chunk := file.read(CHUNK_BYTES)))
                         if len(chunk) < CHUNK_BYTES:
                             break
-                get(depot.store.remote(name, digest))
-
-
-class Guest:
-    """A worker on such a node."""
-
-    def __init__(self, equipment: bytes, root: Path, share: Share) -> None:
-        self._root = root
-        self._worker = Worker(_Unpacker(io.BytesIO(equipment), root).load(), share)
-
-    def perform(self, task: Task, *clips: bytes) -> Done:
-        if not isinstance(task, Transcribe):
-            return self._worker.perform(replace(task, path=mirrored(self._root, task.path)))
-        recipe = task.recipe
-        if (refit := recipe.refit) and refit.corrections:
-            own = str(mirrored(self._root, refit.corrections))
-            recipe = recipe.with_refit(refit.model_copy(update={"corrections": own}))
-        return self._worker.perform(replace(task, recipe=recipe, prepared=list(map(pickle.loads, clips))))
-
-
-class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.paths: list[Path] = []
-
-    def persistent_id(self, value: object) -> str | None:
-        if not isinstance(value, Path):
-            return None
-        self.paths.append(value)
-        return os.path.abspath(value)
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, root: Path) -> None:
-        super().__init__(file)
-        self._root = root
-
-    def persistent_load(self, path: str) -> Path:
-        return mirrored(self._root, path)
+                get(cache.store.remote(name, digest))

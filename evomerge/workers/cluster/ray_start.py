@@ -24,7 +24,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from evomerge.errors import InputError, RunError
-from evomerge.workers.cluster import reaper as sentry
+from evomerge.workers.cluster import reaper
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -118,7 +118,7 @@ def _private() -> Iterator[ModuleType]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {"HOME": str(Path.home()), **_WORKER_SETTINGS}
         try:
-            with _environment({"HOME": home, **sentry.marks(home)}), _sigterm_held_back():
+            with _environment({"HOME": home, **reaper.marks(home)}), _sigterm_held_back():
                 _init(
                     ray,
                     address="local",
@@ -163,7 +163,7 @@ def _watched_folder() -> Iterator[str]:
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
     home = tempfile.mkdtemp(prefix="evomerge", dir=parent)
     watcher = subprocess.Popen(
-        [sys.executable, "-P", sentry.__file__, home],
+        [sys.executable, "-P", reaper.__file__, home],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evomerge.searching.samplers.cmaes import POPULATION, Sampler
+from evomerge.searching.samplers.cmaes import POPULATION, CmaEs
 from evomerge.study.space import Categorical, Continuous
 
 METHODS = tuple("abcdefg")
@@ -15,7 +15,7 @@ def toy(point, noise):
 
 
 def generations(seed, count):
-    sampler, noise, drawn = Sampler(DIMENSIONS, START, seed), np.random.default_rng(seed), []
+    sampler, noise, drawn = CmaEs(DIMENSIONS, START, seed), np.random.default_rng(seed), []
     for _ in range(count):
         points = sampler.ask()
         sampler.tell([toy(point, noise) for point in points])
@@ -42,7 +42,7 @@ def test_the_seed_and_the_values_decide_everything():
 @pytest.mark.parametrize("values", [[0.3] * POPULATION, [None] * (POPULATION - 1) + [0.3]])
 @pytest.mark.parametrize("dimensions", [DIMENSIONS, DIMENSIONS[1:], [Categorical("method", ("a",)), Continuous("x")]])
 def test_draws_and_failures_leave_it_sound(dimensions, values):
-    sampler = Sampler(dimensions, START, 0)
+    sampler = CmaEs(dimensions, START, 0)
     for _ in range(30):
         points = sampler.ask()
         assert all(0 <= point["x"] <= 1 and point.get("method", "a") in METHODS for point in points)

@@ -63,7 +63,7 @@ def test_a_worker_that_hangs_or_runs_out_of_memory_is_replaced_and_no_trial_fail
         return 0 if stuck else 600
 
     hung = []
-    monkeypatch.setattr("evomerge.workers.retries.Patience.seconds_for", allowed)
+    monkeypatch.setattr("evomerge.workers.retries.Timeouts.seconds_for", allowed)
     summary = evomerge.search(faulty_study({2: "hang once", 3: "one at a time"}), tmp_path / "run", trials=4, workers=1)
     assert (summary.trials, summary.failures, hung) == (4, [], [True])
     sizes = list(map(int, (tmp_path / "batches").read_text().split()))

@@ -13,25 +13,28 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.files import hash_file
 from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.cluster.file_transfer import Cargo, Guest
+from evomerge.workers.cluster.actor import RayWorker
+from evomerge.workers.cluster.file_transfer import SharedFiles
 from evomerge.workers.cluster.node_file_cache import NodeFileCache, library_versions
-from evomerge.workers.worker import Share, Transcribe, Worker, WorkerConfig
+from evomerge.workers.resources import Allocation
+from evomerge.workers.tasks import Transcribe
+from evomerge.workers.worker import Worker, WorkerConfig
 from tiny import DEMO
 from tones import save_tones
 
-SHARE = Share(1, 1, 0)
+ALLOCATION = Allocation(1, 1, 0)
 
 
 def stocked(files, folders=()):
-    """A depot, its root, and the files that it had to be sent."""
-    depot, sent = NodeFileCache(), []
-    root = depot.open(library_versions(), folders)
+    """A cache, its root, and the files that it had to be sent."""
+    cache, sent = NodeFileCache(), []
+    root = cache.open(library_versions(), folders)
     for name, (path, digest) in files.items():
-        if not depot.has(name, digest):
-            depot.receive(0, path.read_bytes())
-            depot.store(name, digest)
+        if not cache.has(name, digest):
+            cache.receive(0, path.read_bytes())
+            cache.store(name, digest)
             sent.append(name)
-    return depot, root, sent
+    return cache, root, sent
 
 
 def tones(folder):
@@ -63,24 +66,26 @@ def adapter_on_a_hub_model(folder):
 
 
 @pytest.mark.parametrize("subject", [tones, mms_in_another_language, adapter_on_a_hub_model])
-def test_a_guest_hears_the_same_once_the_drivers_files_are_gone(subject, tmp_path, monkeypatch):
+def test_a_worker_on_another_node_transcribes_the_same_once_the_drivers_files_are_gone(subject, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     (folder := tmp_path / "driver").mkdir()
-    equipment, recipe, clips = subject(folder)
-    task = Transcribe(recipe, clips, [()], None)
-    cargo = Cargo(SimpleNamespace(put=lambda value: value), equipment)
-    expected = Worker(pickle.loads(pickle.dumps(equipment)), SHARE).perform(task).transcripts
-    depot, root, _ = stocked(cargo.files(), cargo.folders)
+    config, recipe, clips = subject(folder)
+    task = Transcribe(model="a", recipe=recipe, clips=clips, drafts=[()], proxy=None)
+    shared = SharedFiles(SimpleNamespace(put=lambda value: value, cloudpickle=pickle), config)
+    expected = task.run(Worker(pickle.loads(pickle.dumps(config)), ALLOCATION))
+    cache, root, _ = stocked(shared.files(), shared.folders)
     shutil.rmtree(folder)
-    assert Guest(cargo.equipment, root, SHARE).perform(*cargo.arguments(task)).transcripts == expected
+    assert RayWorker(shared.config, root, ALLOCATION).perform(*shared.arguments(task)).result == expected
     assert expected[0].text
-    depot.close()
+    cache.close()
 
 
 def test_a_clip_is_stored_once_however_many_batches_have_it(tmp_path):
-    equipment, recipe, clips = tones(tmp_path)
-    cargo = Cargo(SimpleNamespace(put=lambda _: object()), equipment)
-    first, second = (cargo.arguments(Transcribe(recipe, clips, [()], None)) for _ in range(2))
+    config, recipe, clips = tones(tmp_path)
+    shared = SharedFiles(SimpleNamespace(put=lambda _: object(), cloudpickle=pickle), config)
+    first, second = (
+        shared.arguments(Transcribe(model="a", recipe=recipe, clips=clips, drafts=[()], proxy=None)) for _ in range(2)
+    )
     assert first[1] is second[1]
 
 

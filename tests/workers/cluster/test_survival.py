@@ -76,7 +76,7 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
                 depots = [process for process in cluster.processes() if process.cmdline()[:1] == ["ray::NodeFileCache"]]
                 for depot in depots:
                     depot.kill()
-                workers = [process for process in cluster.processes() if "Guest" in process.name()]
+                workers = [process for process in cluster.processes() if "RayWorker" in process.name()]
         assert search.process.wait() == 0, search.lines[-5:]
         assert "".join(search.lines).count("has joined.") == 2
         assert "".join(search.lines).count("A node gets no worker: one needs about") == 1

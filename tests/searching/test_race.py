@@ -18,7 +18,7 @@ from tiny import save_clips
 
 SIZE, WORDS = 16, 10
 SAMPLES = [Subset("dev", {"main": list(range(n)), "guard": list(range(n))}) for n in (4, 8, SIZE)]
-SHORTCUT = SimpleNamespace(name="quick")
+PROXY = SimpleNamespace(name="quick")
 
 
 @pytest.fixture(scope="module")
@@ -37,33 +37,42 @@ domains:
 
 @pytest.fixture
 def results(loaded, tmp_path):
-    return Results(loaded, RunFolder(tmp_path), Cache())
+    results = Results(loaded, RunFolder(tmp_path), Cache())
+    results.base_rates = {"guard": 0}
+    return results
 
 
 @pytest.fixture
 def model(results):
     def with_errors(name, main, guard=(0,) * SIZE, proxy=None):
         candidate = Candidate(name, None, name)
-        heard = {
+        transcripts = {
             (domain, index): Transcript("no " * wrong + "yes " * (WORDS - wrong), ())
             for domain, errors in {"main": main, "guard": guard}.items()
             for index, wrong in enumerate(errors)
         }
-        results.add(candidate, "dev", proxy, heard.items())
+        results.add(candidate, "dev", proxy, transcripts.items())
         return candidate
 
     return with_errors
 
 
 @pytest.fixture
-def race(loaded, results, model):
-    return Race(results, loaded.objective, {"guard": 0}, model("incumbent", [3] * SIZE), SAMPLES, None, 0.25)
+def race(results, model):
+    return Race(results, model("incumbent", [3] * SIZE), SAMPLES, None, 0.25)
 
 
 def test_a_loser_stops_at_the_first_sample_and_still_has_a_value(race, model):
     outcome = race.outcome(model("loser", [5] * 4, [0] * 4))
     assert (outcome.utterances, outcome.finished) == (8, False)
     assert (outcome.value, outcome.lead) == pytest.approx((0.5, -2))
+
+
+def test_a_race_asks_for_the_next_sample_only_while_the_candidate_keeps_up(race, model):
+    assert race.next_request(model("new", [], [])).subset is SAMPLES[0]
+    request = race.next_request(model("level", [3] * 4, [0] * 4))
+    assert (request.subset, request.likely_next) == (SAMPLES[1], SAMPLES[2])
+    assert race.next_request(model("loser", [5] * 4, [0] * 4)) is None
 
 
 def test_a_lucky_start_is_found_out_on_a_larger_sample(race, model):
@@ -90,35 +99,35 @@ def test_no_gain_makes_up_for_a_broken_guard(race, model):
     ],
     ids=["three utterances", "one lucky utterance", "four utterances", "a broken guard"],
 )
-def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, loaded, results, model):
+def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, results, model):
     base = model("base", [9] * SIZE)
-    standings = Leaderboard(results, loaded.objective, base, starts=5)
-    standings.admit(None, base)
-    standings.admit(0, model("start", [5] * SIZE))
-    standings.admit(7, model("later", errors, [guard] * SIZE))
-    assert standings.ranking[0].trial == winner
+    leaderboard = Leaderboard(results, starts=5)
+    leaderboard.admit(None, base)
+    leaderboard.admit(0, model("start", [5] * SIZE))
+    leaderboard.admit(7, model("later", errors, [guard] * SIZE))
+    assert leaderboard.ranking[0].trial == winner
 
 
-@pytest.mark.parametrize(("heard", "faithful"), [([1, 2, 1, 2], True), ([5] * 4, False), ([9, 0, 9, 0], False)])
-def test_a_shortcut_that_erases_or_drowns_a_difference_is_unfaithful(heard, faithful, results, model):
+@pytest.mark.parametrize(("by_proxy", "faithful"), [([1, 2, 1, 2], True), ([5] * 4, False), ([9, 0, 9, 0], False)])
+def test_a_proxy_that_erases_or_drowns_a_difference_is_unfaithful(by_proxy, faithful, results, model):
     pair = model("tuned", [1] * 4), model("base", [5] * 4)
-    model("tuned", heard, proxy=SHORTCUT)
-    model("base", [5] * 4, proxy=SHORTCUT)
-    assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful
+    model("tuned", by_proxy, proxy=PROXY)
+    model("base", [5] * 4, proxy=PROXY)
+    assert is_faithful(results, *pair, SAMPLES[0], PROXY) == faithful
 
 
-def test_beside_a_beam_search_a_shortcut_need_only_match_greedy_decoding(results, model):
+def test_beside_a_beam_search_a_proxy_need_only_match_greedy_decoding(results, model):
     pair, greedy = (model("tuned", [1] * 4), model("base", [2] * 4)), SimpleNamespace(name="greedy")
-    for way in (greedy, SHORTCUT):
+    for way in (greedy, PROXY):
         model("tuned", [4, 1, 4, 1], proxy=way)
         model("base", [2, 6, 2, 6], proxy=way)
-    assert not is_faithful(results, *pair, SAMPLES[0], SHORTCUT)
-    assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT, greedy)
+    assert not is_faithful(results, *pair, SAMPLES[0], PROXY)
+    assert is_faithful(results, *pair, SAMPLES[0], PROXY, greedy)
 
 
-@pytest.mark.parametrize(("base_heard", "faithful"), [([9, 1, 9, 1], True), ([1] * 4, False)])
-def test_a_base_may_waver_under_a_shortcut_if_the_difference_survives(base_heard, faithful, results, model):
+@pytest.mark.parametrize(("base_by_proxy", "faithful"), [([9, 1, 9, 1], True), ([1] * 4, False)])
+def test_a_base_may_waver_under_a_proxy_if_the_difference_survives(base_by_proxy, faithful, results, model):
     pair = model("tuned", [1] * 4), model("base", [5] * 4)
-    model("tuned", [1] * 4, proxy=SHORTCUT)
-    model("base", base_heard, proxy=SHORTCUT)
-    assert is_faithful(results, *pair, SAMPLES[0], SHORTCUT) == faithful
+    model("tuned", [1] * 4, proxy=PROXY)
+    model("base", base_by_proxy, proxy=PROXY)
+    assert is_faithful(results, *pair, SAMPLES[0], PROXY) == faithful

@@ -1,0 +1,97 @@
+"""A run's statistics and corrections: computed on its workers, kept in its folder and pinned in its record."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from evomerge.calibration.corrections import Corrections
+from evomerge.calibration.fitted import FittedFile, provide
+from evomerge.calibration.refit import corrections_key
+from evomerge.calibration.settings import Refit
+from evomerge.calibration.statistics import Statistics, statistics_key
+from evomerge.errors import InputError
+from evomerge.recipes.candidate import Candidate
+from evomerge.scoring.monitor import Monitor
+from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunWriter
+from evomerge.study.loaded import LoadedStudy
+from evomerge.workers.pool import Pool
+from evomerge.workers.tasks import Calibrate, Correct
+
+
+def place_statistics(study: LoadedStudy, folder: RunFolder) -> dict[Path, str]:
+    """Tell the study where the statistics of its audio will lie. Returns each file's key."""
+    keys = {}
+    for name, audio in study.calibration.audio.items():
+        key = statistics_key(study.checkpoints[name], audio, study.device)
+        path = folder.path.resolve() / folder.statistics_name(key)
+        study.calibration.statistics[name] = Statistics(path)
+        keys[path] = key
+    return keys
+
+
+class Fitter:
+    """Calibrates a study's models, and refits its trials."""
+
+    def __init__(self, study: LoadedStudy, folder: RunFolder, writer: RunWriter, pool: Pool, monitor: Monitor) -> None:
+        self._study = study
+        self._folder = folder
+        self._writer = writer
+        self._pool = pool
+        self._monitor = monitor
+
+    def calibrate(self) -> None:
+        study, plan = self._study, self._study.calibration
+        keys = place_statistics(study, self._folder)
+        models = {plan.statistics[name].path: name for name in plan.audio}
+
+        def compute(missing: list[Path]) -> Iterator[Path]:
+            tasks = (
+                Calibrate(model=models[path], audio=plan.audio[models[path]].prepare(), writes=path) for path in missing
+            )
+            for job in self._pool.run(tasks, self._monitor.tick):
+                study.file_guard.check()
+                if job.failure:
+                    raise type(job.failure)(f"{job.task.model} could not be calibrated: {job.failure}")
+                yield plan.statistics[job.task.model].path
+
+        provide(keys, compute)
+        pinned = {}
+        for name, calibration in plan.given.items():
+            statistics = plan.statistics[name]
+            statistics.check(name, study.checkpoints[name], calibration.sha256, plan.audio.get(name))
+            file = self._folder.statistics_name(keys[statistics.path]) if name in plan.audio else calibration.statistics
+            pin = _pin("statistics", file, statistics, self._writer.record.calibrations.get(name, {}))
+            pinned[name] = calibration.model_dump(exclude_none=True) | pin
+        self._writer.pin_calibrations(pinned)
+
+    def refit(self, trial: int, candidate: Candidate) -> Candidate:
+        study = self._study
+        refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe))
+        recipe = candidate.recipe.with_refit(refit)
+        audio = [study.calibration.teachers[teacher.model][1] for teacher in refit.teachers]
+        key = corrections_key(study.engine.build(recipe), audio, study.device)
+        file = self._folder.statistics_name(key)
+        path = self._folder.path.resolve() / file
+
+        def compute(missing: list[Path]) -> Iterator[Path]:
+            tasks = (
+                Correct(model=key, recipe=recipe, audio=[one.prepare() for one in audio], writes=path) for _ in missing
+            )
+            for job in self._pool.run(tasks, self._monitor.tick):
+                study.file_guard.check()
+                if job.failure:
+                    raise job.failure
+                yield path
+
+        provide({path: key}, compute)
+        pin = _pin("corrections", file, Corrections(path), self._writer.record.refits.get(trial, {}))
+        self._writer.pin_refit(trial, refit.model_dump(exclude_none=True) | pin)
+        recipe = recipe.with_refit(refit.model_copy(update={**pin, "corrections": str(path)}))
+        return Candidate(f"{candidate.label}, refitted", recipe, study.engine.build(recipe).fingerprint)
+
+
+def _pin(key: str, name: str | None, file: FittedFile, earlier: dict[str, object]) -> dict[str, object]:
+    """The keys by which a recipe names the file. They must agree with what the run has pinned before."""
+    if earlier.get(key) == name and earlier["sha256"] != file.digest:
+        raise InputError(f"{file.path} is not the file that this run's trials used. Restore it, or use another --out.")
+    return {key: name, "sha256": file.digest}
