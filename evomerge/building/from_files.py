@@ -58,7 +58,7 @@ class FileMerge:
         self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
         _check_models(recipe, load)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
-        planned = self._engine.build(unfitted.recalibrated(lambda *_: None))
+        planned = self._engine.build(unfitted.uncalibrated())
         self.inputs, self.doubts = planned.files, doubts(recipe, load)
         self._sets: dict[str, CalibrationSet] = {}
         recipe.recalibrated(self._open_audio)

@@ -14,7 +14,7 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli import checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import describe, print_table, status_line
-from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers
+from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError, RunError, suggest
 from evomerge.reporting.tables import TextTable, result_tables
@@ -44,6 +44,7 @@ def demo(out: Annotated[Path, Option(help="Folder for the demo's study, data and
 
 @app.command()
 def search(
+    context: typer.Context,
     study: Annotated[Path, Argument(help="The study file.")],
     out: Annotated[Path | None, Option(help="The run folder. [default: runs/STUDY_NAME]")] = None,
     trials: Annotated[int | None, Option(min=1, help="Stop after this many trials in all.")] = None,
@@ -56,9 +57,7 @@ def search(
     plugins: Plugins = None,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
-    folder = out or default_run_folder(study)
-    call = partial(evomerge.search, study, folder, trials=trials, minutes=minutes, workers=workers, seed=seed)
-    _search(partial(call, device=device, pool=pool, ray_address=ray_address), folder)
+    _search(partial(evomerge.search, **given(context)), out or default_run_folder(study))
 
 
 @app.command()
@@ -69,6 +68,7 @@ def report(run: Annotated[Path, Argument(help="A run folder.")], plugins: Plugin
 
 @app.command()
 def export(
+    context: typer.Context,
     run: Annotated[Path, Argument(help="A run folder.")],
     out: Annotated[Path, Argument(help="Folder for trial-N/ and trial-N.yaml.")],
     trial: Annotated[int | None, Option(help="Any one trial.")] = None,
@@ -80,9 +80,7 @@ def export(
     plugins: Plugins = None,
 ) -> None:
     """Write the recipes and models of a run's trials."""
-    models = evomerge.export(
-        run, out, trial=trial, top=top, pareto=pareto, overwrite=overwrite, statistics=statistics, device=device
-    )
+    models = evomerge.export(**given(context))
     typer.echo("\n".join(map(str, models)))
     if top and len(models) < top:
         typer.echo(f"Only {len(models)} fully scored trials hold the guards. --trial exports any other.", err=True)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Plugins, PoolName, RayAddress, StudyDevice, Workers
+from evomerge.cli.options import Plugins, PoolName, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import default_comparison_folder
 from evomerge.printing import printable
 from evomerge.reporting.comparisons import comparison_tables, remarks
@@ -19,6 +19,7 @@ app = typer.Typer()
 
 @app.command()
 def compare(
+    context: typer.Context,
     study: Annotated[Path, Argument(help="The study file.")],
     out: Annotated[Path | None, Option(help="Folder for the results. [default: runs/STUDY_NAME-compare]")] = None,
     methods: Annotated[list[str] | None, Option(help="Names, with commas between. [default: all that fit]")] = None,
@@ -34,18 +35,8 @@ def compare(
     folder = out or default_comparison_folder(study)
     try:
         with status_line("checking the models and the data") as show:
-            comparison = evomerge.compare(
-                study,
-                folder,
-                methods=",".join(methods or ()),
-                trials=trials,
-                workers=workers,
-                seed=seed,
-                device=device,
-                pool=pool,
-                ray_address=ray_address,
-                on_progress=lambda activity: show(activity, activity),
-            )
+            options = given(context) | {"methods": ",".join(methods or ())}
+            comparison = evomerge.compare(**options, on_progress=lambda activity: show(activity, activity))
     except SearchInterrupted:
         typer.echo("Interrupted. The scores so far are kept; the same command resumes.", err=True)
         raise typer.Exit(130) from None

@@ -49,6 +49,7 @@ def of_code(study: Study, space: SearchSpace, evaluator: object, starts: Collect
         **{f"the code of the method {method.name}": method.version for method in methods if method.version},
         "code of the space": code_version(type(space)) or None,
         "code of the evaluator": code_version(type(evaluator)) or None,
+        "code of the sampler": code_version(study.search.sampler_class) or None,
     }
 
 

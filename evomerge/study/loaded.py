@@ -241,9 +241,7 @@ class LoadedStudy:
             self.notes.append(f"There is no refit, since it would undo {', '.join(unprotected)}, for want of audio.")
         self.calibration = self._plan(self._calibrations if is_needed else {}, self._factory.statistics, refits)
 
-    def _plan(
-        self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool
-    ) -> CalibrationPlan:
+    def _plan(self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool) -> CalibrationPlan:
         return CalibrationPlan(
             used, self.settings, self.file, self.checkpoints, self.evaluator, self.listed, into, refits
         )
