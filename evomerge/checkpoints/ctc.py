@@ -15,9 +15,9 @@ _NO_LETTER = re.compile(r"<.+>|\[.+\]|[| ]")
 """The blank, the word delimiter and their like, which tokenizers spell in several ways."""
 
 
-def is_speech_encoder(model: Checkpoint) -> bool:
+def is_speech_encoder(reference: Checkpoint) -> bool:
     """With or without a head."""
-    return model.family.is_ctc_encoder
+    return reference.family.is_ctc_encoder
 
 
 def has_head(model: Checkpoint) -> bool:

@@ -111,8 +111,7 @@ def test_a_faulty_description_is_refused(install, text, message):
 
 def test_the_core_names_no_model_type():
     """A file format may, since OpenAI's holds nothing but Whisper."""
-    words = {"clip", "glue", "dots", "align", "led", "opt", "git", "blip", "pe"}  # They are model types too.
-    model_types = set(CONFIG_MAPPING.keys()) - words
+    model_types = set(CONFIG_MAPPING.keys()) - {"clip"}  # It is also a parameter of some merge methods.
     named = {}
     for file in (ROOT / "evomerge").rglob("*.py"):
         strings = {node.value for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Constant)}

@@ -1,5 +1,6 @@
 """What a base with an adapter and a base with a task vector have in common."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,15 @@ from evomerge.checkpoints.views import View
 class DeltaCheckpoint(View):
     """A base with the changes that one file holds. Tied tensors that change differently become two."""
 
-    _file: WeightFile
-    _changes: Mapping[str, object]
-    """By tensor. Equal entries are the same change."""
+    @property
+    @abstractmethod
+    def _file(self) -> WeightFile:
+        """The file that holds the changes."""
+
+    @property
+    @abstractmethod
+    def _changes(self) -> Mapping[str, object]:
+        """By tensor. Equal entries are the same change."""
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:

@@ -169,9 +169,13 @@ class TaskVectorCheckpoint(DeltaCheckpoint):
         """Without `any_base`, the base must have the values of the one that the header records."""
         super().__init__(base)
         self.label = str(path)
-        self._file = WeightFile(path)
+        self._path = path
         self._header = header
         self._any_base = any_base
+
+    @cached_property
+    def _file(self) -> WeightFile:
+        return WeightFile(self._path)
 
     def _info(self, name: str) -> TensorInfo:
         info = self._origin.info(name)

@@ -54,5 +54,5 @@ FAMILY = Whisper(
 )
 
 
-def is_whisper(model: Checkpoint) -> bool:
-    return isinstance(model.family, Whisper)
+def is_whisper(reference: Checkpoint) -> bool:
+    return isinstance(reference.family, Whisper)
