@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, fields, replace
 from functools import cache, lru_cache, reduce
 from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -13,7 +14,6 @@ from pydantic import AfterValidator, ConfigDict
 from pydantic.dataclasses import dataclass
 
 from evomerge.checkpoints import families
-from evomerge.config.plugins import load_plugin, plugin_names
 from evomerge.errors import InputError
 
 if TYPE_CHECKING:
@@ -174,11 +174,15 @@ def known_families() -> dict[str, Family]:
     """The `FAMILY` of each module in `families`, the generic one first, and then those of installed plug-ins."""
     names = sorted((module.name for module in pkgutil.iter_modules(families.__path__)), key="generic".__ne__)
     found = {name: import_module(f"{families.__name__}.{name}").FAMILY for name in names}
-    for name in plugin_names("evomerge.families"):
-        family = load_plugin("evomerge.families", name)
-        if not isinstance(family, Family):
-            raise InputError(f"the plug-in '{name}' is not an instance of `evomerge.Family`. Mend it, or uninstall it.")
-        found[f"'{name}' (a plug-in)"] = family
+    for entry in sorted(entry_points(group="evomerge.families"), key=lambda entry: entry.name):
+        try:
+            family = entry.load()
+            if not isinstance(family, Family):
+                raise TypeError("it is not an instance of `evomerge.Family`")
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"the family '{entry.name}' fails to load ({cause}). Mend it, or uninstall it.") from None
+        found[entry.value] = family
     return found
 
 

@@ -14,13 +14,14 @@ from safetensors.torch import save_file
 import evomerge
 from evomerge import InputError, Recipe
 from evomerge.building.model_card import model_card
+from evomerge.checkpoints.family import family_of
 from evomerge.searching.outputs.card_scores import card_scores
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import ModelResult, SplitResult, Summary
 from tiny import record
 
 MARKDOWN = MarkdownIt().enable("table")
-BARE = SimpleNamespace(config={}, espnet=None, device="cpu")
+BARE = SimpleNamespace(config={}, family=family_of(), espnet=None, device="cpu")
 
 
 def soup(*models):
