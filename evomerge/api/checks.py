@@ -101,7 +101,7 @@ def _check_recipe(
     found = [*faults(recipe, merged, load), *filter(None, [failure])]
     blends = any(len(block.sources) > 1 for block in recipe.blocks().values())
     warnings = [*found, *(diagnostics.warnings() if diagnostics and blends else ())]
-    warnings += merge.doubts if kind == "recipe" else []
+    warnings += merge.lint if kind == "recipe" else []
     if recipe.is_fitted:
         warnings.append("The estimates leave out calibration and the refit, which may take far more.")
     return CheckReport(kind, *_size(merged), {}, [], diagnostics, estimates, warnings, found)

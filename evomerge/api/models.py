@@ -20,7 +20,8 @@ def save_task_vector(model: str | Path, out: str | Path, *, base: str | Path, ov
         raise InputError(f"{out}: a task vector is one file. End its name in .safetensors.")
     base = locate(str(base), [Path.cwd()])
     load = ModelLoader(base)
-    origin, tuned = load(base), load(str(model))
+    origin = load(base)
+    tuned = load(str(model))
     _ = origin.tensors, tuned.tensors  # An unreadable file is not a misfit.
     try:
         ModelCompatibilityAnalyzer().check(origin, [tuned])

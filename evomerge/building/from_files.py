@@ -21,7 +21,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.merged import MergedCheckpoint
-from evomerge.recipes.lint import doubts
+from evomerge.recipes.lint import lint
 from evomerge.recipes.recipe import Recipe
 
 _log = logging.getLogger("evomerge")
@@ -59,7 +59,8 @@ class FileMerge:
         _check_models(recipe, load)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
         planned = self._engine.build(unfitted.uncalibrated())
-        self.inputs, self.doubts = planned.files, doubts(recipe, load)
+        self.inputs = planned.files
+        self.lint = lint(recipe, load)
         self._sets: dict[str, CalibrationSet] = {}
         recipe.recalibrated(self._open_audio)
         if recipe.refit and not recipe.refit.corrections:
@@ -77,7 +78,7 @@ class FileMerge:
         blocks = [block for block in self._recipe.blocks().values() if block.strategy.calibrated]
         if bare := [m for block in blocks for m, c in zip(block.models, block.calibrations, strict=True) if not c]:
             _log.warning(identity_note(list(dict.fromkeys(bare))))
-        for note in self.doubts:
+        for note in self.lint:
             _log.warning(note)
         with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
             recipe = self._recipe.recalibrated(lambda model, given, _: self._stored(model, given, Path(scratch)))

@@ -9,7 +9,7 @@ from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.parameters import RESTRAIN
 
 
-def doubts(recipe: Recipe, load: Callable[[str], Checkpoint]) -> list[str]:
+def lint(recipe: Recipe, load: Callable[[str], Checkpoint]) -> list[str]:
     blocks = recipe.blocks().values()
     # `int8_mask` only saves memory in mergekit, so nobody expects an effect of it.
     used = {"int8_mask", *(parameter.name for block in blocks for parameter in block.strategy.parameters)}

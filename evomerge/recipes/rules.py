@@ -8,7 +8,8 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from evomerge.config.documents import Keys, Mistake, lower_keys
 from evomerge.strategies.parameters import Parameter, Value
 
-_SWITCH, _NUMBER = TypeAdapter(bool), TypeAdapter(FiniteFloat)
+_SWITCH = TypeAdapter(bool)
+_NUMBER = TypeAdapter(FiniteFloat)
 _SHARES = ("density", "gamma", "select_topk")
 
 

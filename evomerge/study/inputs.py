@@ -54,7 +54,7 @@ def of_code(study: Study, space: SearchSpace, evaluator: object, starts: Collect
 
 
 def of_domains(study: Study, data: Data, normalizers: Mapping[str, Normalizer]) -> dict[str, Any]:
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for name, domain in study.domains.items():
         digests = {split: sets[name].digest for split, sets in data.items() if name in sets}
         inputs |= {f"domains.{name}.{key}": value for key, value in (domain.model_dump() | digests).items()}

@@ -64,7 +64,7 @@ def test_a_recipe_gets_its_output_size_and_a_forecast_of_validation(family, tmp_
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["sum.yaml", "x", "y"]
 
 
-def test_a_study_gets_doubts_about_its_data_and_estimates_that_follow_its_limits(study, tmp_path, cli):
+def test_a_study_gets_warnings_about_its_data_and_estimates_that_follow_its_limits(study, tmp_path, cli):
     save_clips(tmp_path / "gappy.jsonl", ["a b", "[noise]", "c", ""], seed=9)
     changed = edited(study, tmp_path, str(study.parent / "i-dev.jsonl"), str(tmp_path / "gappy.jsonl"))
     report = evomerge.check(edited(changed, tmp_path, "seed: 0", "minutes: 600"))
