@@ -75,7 +75,9 @@ def test_the_tutorial_leads_from_trainer_folders_to_a_deployed_merge(cli, capsys
     printed = {}
     for program, *arguments in commands():
         if program == "evomerge":
-            status, printed[arguments[0]], errors = cli(*arguments)
+            command = arguments[0]
+            without_ray = ["--pool", "local"] if command == "search" else []
+            status, printed[command], errors = cli(*arguments, *without_ray)
             assert status == 0, errors
         else:
             subprocess.run([program, *arguments], check=True)
