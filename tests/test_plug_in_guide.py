@@ -1,6 +1,7 @@
 """The files of the guide to plug-ins are taken from the page itself, and run."""
 
 import ast
+import json
 import re
 import shlex
 import shutil
@@ -98,8 +99,7 @@ def test_a_refit_brings_a_merge_nearer_to_its_teachers(folder, tmp_path):
         return evomerge.merge(recipe, tmp_path / f"by-{len(teachers)}")
 
     plain, of_calls, of_both = merged(), merged("calls"), merged(*PARENTS)
-    print([[distance(folder, m, t) for t in PARENTS] for m in (plain, of_calls, of_both)])
-    assert distance(folder, of_calls, "calls") < distance(folder, plain, "calls") * 0.7
+    assert distance(folder, of_calls, "calls") < distance(folder, plain, "calls") / 3
     assert sum(distance(folder, of_both, t) for t in PARENTS) < sum(distance(folder, plain, t) for t in PARENTS)
 
 
@@ -111,7 +111,16 @@ def test_the_pages_commands_search_with_all_four_and_rebuild_the_winner(folder, 
         result = cli(command, *arguments, *["--trials", 6] * (command == "search"))
         assert result[0] == 0, result
     run = folder / "runs" / "study"
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["trials"], summary["failures"], summary["notes"]) == (6, [], [])
+    assert "regmean" in summary["baselines"]
+    assert any(finalist["refitted"] for finalist in summary["finalists"])
     assert same_files(folder / "rebuilt", run / "best")
+
+
+def test_rays_workers_get_the_files(folder, tmp_path):
+    summary = evomerge.search(folder / "study.yaml", tmp_path / "run", trials=3, workers=1, pool="ray")
+    assert (summary.trials, summary.failures) == (3, [])
 
 
 def test_the_package_needs_no_plug_in_files(folder, tmp_path, monkeypatch):

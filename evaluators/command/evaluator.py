@@ -84,7 +84,7 @@ class CommandEvaluator(Evaluator):
         self._travelling = [
             self._folder / name for name in _named_files(self._written, self._folder) if not os.path.isabs(name)
         ]
-        """A cluster's nodes get the files that are held as paths. What is named absolutely must be there already."""
+        """Only pickling reads it: a cluster's nodes get the files held as paths. Absolute ones must exist there."""
 
         self._travelling += [file for file in self.code_files().values() if file.is_relative_to(self._folder)]
         files = (self._folder / name for name in _named_files(self._written[1:], self._folder))

@@ -183,7 +183,7 @@ class PythonFile:
 class FilePlugin:
     """A plug-in that a loaded file defines."""
 
-    kind: type[Any]
+    kind: Any
     file: PythonFile
     version: str
 

@@ -117,7 +117,7 @@ class Evaluator(Plugin):
         """Raise InputError if the reference lacks something that decoding needs. Load no weights."""
 
     @staticmethod
-    def accepts(reference: Checkpoint) -> bool:
+    def accepts(reference: Checkpoint, /) -> bool:
         """Whether to use it for this model where no `kind` is named."""
         return False
 
