@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from evomerge.config.documents import Mistake
+from evomerge.config.documents import FieldError
 from evomerge.errors import InputError, suggest
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.registry import find_strategy
@@ -32,7 +32,7 @@ class Limits:
         place, values = self._find(module, "method", None)
         try:
             chosen = tuple(dict.fromkeys(find_strategy(str(value)).name for value in values))
-        except Mistake as mistake:
+        except FieldError as mistake:
             raise InputError(f"{place}: {mistake}") from None
         for method in set(chosen) - set(offered):
             raise InputError(f"{place}: {method} is not among the space's methods. Add it to `methods`.")

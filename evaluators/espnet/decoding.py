@@ -62,7 +62,7 @@ class Decoding:
 
     @property
     def digest(self) -> str:
-        """Of the files that it reads, wherever they lie, and of the prompt, which calibration hears too."""
+        """Of the files that it reads, wherever they lie, and of the prompt, which calibration uses too."""
         files = self._files | {key: self._given[key] for key in _FILES if key in self._given}
         prompt = [self.settings.get(key) for key in ("lang_sym", "task_sym")]
         return hash_values({name: hash_file(path) for name, path in files.items()}, prompt)

@@ -9,7 +9,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from evomerge.checkpoints.references import Reference
-from evomerge.config.documents import Mistake, Section, blame
+from evomerge.config.documents import FieldError, Section, blame
 from evomerge.errors import InputError
 from evomerge.files import find_path, hash_values
 from evomerge.speech.source import SourceEntry
@@ -17,7 +17,7 @@ from evomerge.speech.source import SourceEntry
 
 def _check_digest(digest: str) -> str:
     if not re.fullmatch("[0-9a-fA-F]{64}", digest):
-        raise Mistake("a SHA-256 has 64 hexadecimal digits. Copy all of it, or remove the key.")
+        raise FieldError("a SHA-256 has 64 hexadecimal digits. Copy all of it, or remove the key.")
     return digest
 
 
@@ -56,7 +56,7 @@ class Calibration(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not (self.audio or self.statistics):
-            raise Mistake("it names neither `audio` nor `statistics`. Add one.")
+            raise FieldError("it names neither `audio` nor `statistics`. Add one.")
         return self
 
     def located(self, folders: Sequence[Path]) -> Self:

@@ -1,5 +1,6 @@
 """`compare`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -35,8 +36,8 @@ def compare(
     folder = out or default_comparison_folder(study)
     try:
         with status_line("checking the models and the data") as show:
-            options = given(context) | {"methods": ",".join(methods or ())}
-            comparison = evomerge.compare(**options, on_progress=lambda activity: show(activity, activity))
+            call = partial(evomerge.compare, **given(context, "methods"), methods=",".join(methods or ()))
+            comparison = call(on_progress=lambda activity: show(activity, activity))
     except SearchInterrupted:
         typer.echo("Interrupted. The scores so far are kept; the same command resumes.", err=True)
         raise typer.Exit(130) from None

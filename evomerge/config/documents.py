@@ -52,7 +52,7 @@ _REMEDIES = {
 _ESCAPED = re.compile("[\x00-\x1f\x85\xa0\u2028\u2029]")
 
 
-class Mistake(ValueError):
+class FieldError(ValueError):
     """What a validator found wrong, and under which keys of its section."""
 
     def __init__(self, message: str, *keys: str | int) -> None:
@@ -93,11 +93,11 @@ class Section(BaseModel):
         content = lower_keys(content)
         for key in content:
             if key in cls.unsupported:
-                raise Mistake(f"this key is not supported. {cls.unsupported[key]}", key)
+                raise FieldError(f"this key is not supported. {cls.unsupported[key]}", key)
             if key not in cls.model_fields:
-                raise Mistake(_unknown(str(key), content[key], list(cls.model_fields)), key)
+                raise FieldError(_unknown(str(key), content[key], list(cls.model_fields)), key)
             if key in cls.never_blank and content[key] is None:
-                raise Mistake("it has no value. Give it one, or remove the key.", key)
+                raise FieldError("it has no value. Give it one, or remove the key.", key)
         return {key: value for key, value in content.items() if value is not None}
 
     @classmethod
@@ -108,7 +108,7 @@ class Section(BaseModel):
             error = failure.errors()[0]
             keys = error["loc"]
             cause = error.get("ctx", {}).get("error")
-            if isinstance(cause, Mistake):
+            if isinstance(cause, FieldError):
                 keys += cause.keys
                 message = str(cause)
             else:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar, runtime_ch
 from pydantic import Field, PositiveInt, PrivateAttr, field_validator
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.config.documents import Mistake, Section
+from evomerge.config.documents import FieldError, Section
 from evomerge.config.plugins import EVALUATORS, Plugin, check_attributes, load_plugin, plugin_names
 from evomerge.config.schemas import Described, choice
 from evomerge.errors import InputError
@@ -62,7 +62,9 @@ class EvaluatorOptions(Section):
     @classmethod
     def _check_command(cls, command: object) -> object:
         if isinstance(command, str):
-            raise Mistake("no shell reads it. Write the program and its arguments as a list: [python, decode.py, ...].")
+            raise FieldError(
+                "no shell reads it. Write the program and its arguments as a list: [python, decode.py, ...]."
+            )
         return command
 
     @property

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from evomerge.config.documents import Mistake
+from evomerge.config.documents import FieldError
 from evomerge.config.plugins import PythonFile, code_version
 from evomerge.config.schemas import Described, choice, matching
 from evomerge.errors import InputError, suggest
@@ -74,7 +74,7 @@ def _check_name(name: str) -> str:
         return name.lower()
     if not (":" in name and name.rpartition(":")[2].isidentifier()):
         remedy = f"{suggest(name, NORMALIZERS)} Write your own as FILE.py:FUNCTION."
-        raise Mistake(f"unknown normalizer '{name}'. {remedy}")
+        raise FieldError(f"unknown normalizer '{name}'. {remedy}")
     return name
 
 

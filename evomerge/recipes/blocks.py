@@ -6,7 +6,7 @@ from itertools import repeat
 from typing import Any
 
 from evomerge.calibration.settings import Calibration
-from evomerge.config.documents import Keys, Mistake
+from evomerge.config.documents import FieldError, Keys
 from evomerge.errors import InputError, suggest
 from evomerge.recipes.rules import Rule, parse_rules, value_for
 from evomerge.strategies.parameters import RESTRAIN, Parameter, Value
@@ -43,9 +43,9 @@ class Level:
                 if name in _CUSTOMARY and any(strategy.name in _LENIENT_METHODS for strategy in strategies):
                     continue
                 methods = " or ".join(dict.fromkeys(strategy.name for strategy in strategies))
-                raise Mistake(f"not a parameter of {methods}. {suggest(name, known)}", *keys)
+                raise FieldError(f"not a parameter of {methods}. {suggest(name, known)}", *keys)
             if of_model and not known[name].per_model:
-                raise Mistake("all models share this parameter. Move it to the `parameters` beside `models`.", *keys)
+                raise FieldError("all models share this parameter. Move it to the `parameters` beside `models`.", *keys)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def make_block(
     has_origin = strategy.base_role == "origin" or (strategy.base_role == "optional" and base is not None)
     if has_origin:
         if base is None:
-            raise Mistake(f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *keys)
+            raise FieldError(f"{strategy.name} needs `base_model`, the model that the others were tuned from.", *keys)
         anchor = models.pop(base, None)
         if anchor and anchor.calibration and models:
             models[base] = anchor
@@ -125,11 +125,11 @@ def make_block(
         count = f"exactly {strategy.model_count}" if strategy.model_count else f"at least {strategy.fewest_models}"
         base_too = " beside `base_model`" if has_origin else ", `base_model` included" * (strategy.base_role == "first")
         noun = "model" if strategy.model_count == 1 else "models"
-        raise Mistake(f"{strategy.name} merges {count} {noun}{base_too}, not {len(models)}.", *keys, listing)
+        raise FieldError(f"{strategy.name} merges {count} {noun}{base_too}, not {len(models)}.", *keys, listing)
 
     if layers and base and base not in layers and (has_origin or base in models):
         if len(set(layers.values())) > 1:
-            raise Mistake(f"the sources' layers differ, so list the base, {base}, with its own.", *keys, listing)
+            raise FieldError(f"the sources' layers differ, so list the base, {base}, with its own.", *keys, listing)
         layers[base] = next(iter(layers.values()))
 
     given = {name for level in (*(level for _, level in entries), *shared) for name in level.parameters}
@@ -155,11 +155,11 @@ def _checked_entries(strategy: MergeStrategy, entries: Sequence[tuple[str, Level
     for reference, level in entries:
         level.check_names([strategy], of_model=True)
         if level.calibration and not strategy.calibrated:
-            raise Mistake(
+            raise FieldError(
                 f"{strategy.name} uses no calibration. Remove it, or use regmean.", *level.keys, "calibration"
             )
         if models.setdefault(reference, level) is not level:
-            raise Mistake(f"{reference} is listed twice. Remove one entry.", *level.keys)
+            raise FieldError(f"{reference} is listed twice. Remove one entry.", *level.keys)
     return models
 
 
@@ -172,5 +172,5 @@ def _rules(parameter: Parameter, levels: Sequence[Level]) -> list[Rule]:
     if parameter.default is not None:
         rules.append(Rule("", (parameter.default,)))
     if not rules:
-        raise Mistake(f"`{name}` is missing. Add it under `parameters`.", *levels[0].keys)
+        raise FieldError(f"`{name}` is missing. Add it under `parameters`.", *levels[0].keys)
     return rules

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from evomerge.calibration.settings import CalibrationEntry
 from evomerge.checkpoints.layout import module_names
 from evomerge.checkpoints.references import Lora, Reference, as_entry
-from evomerge.config.documents import Mistake, Section, lower_keys
+from evomerge.config.documents import FieldError, Section, lower_keys
 from evomerge.config.schemas import Described, choice
 from evomerge.errors import suggest
 from evomerge.limits import LAYERS
@@ -29,7 +29,7 @@ WHOLE_MODEL = "default"
 
 def check_module_name(name: str, *keys: str | int) -> None:
     if name != WHOLE_MODEL and name not in module_names():
-        raise Mistake(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
+        raise FieldError(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
 
 
 def _lower_parameters(written: object) -> object:
@@ -79,7 +79,7 @@ class SourceEntry(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if len(self.layer_range) != 2 or not 0 <= self.layer_range[0] < self.layer_range[1] < 2**16:
-            raise Mistake(
+            raise FieldError(
                 f"write [FIRST, END], such as [0, 4] for the layers 0 to 3, not {self.layer_range}.", "layer_range"
             )
         return self
@@ -114,7 +114,7 @@ class SliceEntry(Section):
 
 def _check_depth(slices: list[SliceEntry]) -> list[SliceEntry]:
     if (depth := sum(len(piece.sources[0].layers) for piece in slices)) > LAYERS:
-        raise Mistake(f"they make {depth:,} layers, and the limit is {LAYERS:,}. Shorten them.")
+        raise FieldError(f"they make {depth:,} layers, and the limit is {LAYERS:,}. Shorten them.")
     return slices
 
 
@@ -142,5 +142,5 @@ class ModuleEntry(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.models is None) == (self.slices is None):
-            raise Mistake("a module needs either `models` or `slices`, and not both.")
+            raise FieldError("a module needs either `models` or `slices`, and not both.")
         return self

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from evomerge.calibration.settings import Calibration, Refit, Sha256
 from evomerge.checkpoints.references import Reference
 from evomerge.checkpoints.sources import locate
-from evomerge.config.documents import ANY_CASE, Keys, Mistake, Section, blame, format_yaml, lower_keys, read_yaml
+from evomerge.config.documents import ANY_CASE, FieldError, Keys, Section, blame, format_yaml, lower_keys, read_yaml
 from evomerge.files import write_text
 from evomerge.recipes.blocks import Block, BlockKey, Level, make_block
 from evomerge.recipes.entries import (
@@ -114,16 +114,18 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if [self.models, self.slices, self.modules].count(None) != 2:
-            raise Mistake("a recipe needs one of `models`, `slices` and `modules`, and only one.")
+            raise FieldError("a recipe needs one of `models`, `slices` and `modules`, and only one.")
         if self.tokenizer and self.tokenizer_source:
-            raise Mistake("`tokenizer` says this already. Remove one of the two.", "tokenizer_source")
+            raise FieldError("`tokenizer` says this already. Remove one of the two.", "tokenizer_source")
         if self.merge_method:
             find_strategy(self.merge_method, ("merge_method",))
         if self.is_fitted:
             # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.
             keys = [key for key in self.reshaping if self.refit or key != "tokenizer_source"]
             if keys:
-                raise Mistake(f"calibration and `refit` need models of one shape, so they cannot go with `{keys[0]}`.")
+                raise FieldError(
+                    f"calibration and `refit` need models of one shape, so they cannot go with `{keys[0]}`."
+                )
         return self
 
     @property
@@ -152,7 +154,7 @@ class Recipe(Section):
         strategies = {}
         for part, (keys, module) in parts.items():
             if not (method := module.merge_method or self.merge_method):
-                raise Mistake("`merge_method` is missing. `evomerge methods` lists them.", *keys)
+                raise FieldError("`merge_method` is missing. `evomerge methods` lists them.", *keys)
             strategies[part] = find_strategy(method, (*keys, "merge_method"))
         top = Level((), self.parameters)
         top.check_names(list(strategies.values()))
@@ -182,14 +184,14 @@ class Recipe(Section):
         for name, module in self.modules.items():
             check_module_name(name, "modules", name)
             if module.slices and name not in (WHOLE_MODEL, "encoder", "decoder"):
-                raise Mistake(
+                raise FieldError(
                     "slices are whole layers. Move them to `encoder` or `decoder`.", "modules", name, "slices"
                 )
         return {None if name == WHOLE_MODEL else name: (("modules", name), one) for name, one in self.modules.items()}
 
     def _sources(self, piece: SliceEntry, keys: Keys) -> list[tuple[str, Level]]:
         if not self.match_layers and len({len(source.layers) for source in piece.sources}) > 1:
-            raise Mistake("their ranges differ in length. Make them equal, or add `match_layers`.", *keys, "sources")
+            raise FieldError("their ranges differ in length. Make them equal, or add `match_layers`.", *keys, "sources")
         return [
             (source.model, Level((*keys, "sources", index), source.parameters, layers=source.layers))
             for index, source in enumerate(piece.sources)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from evomerge.config.documents import Keys, Mistake, lower_keys
+from evomerge.config.documents import FieldError, Keys, lower_keys
 from evomerge.strategies.parameters import Parameter, Value
 
 _SWITCH = TypeAdapter(bool)
@@ -49,7 +49,7 @@ def parse_rules(written: object, parameter: Parameter, keys: Keys) -> list[Rule]
     rules = []
     for item in map(lower_keys, items):
         if not isinstance(item, Mapping) or set(item) - {"filter"} != {"value"}:
-            raise Mistake(f"write each entry as {{filter: TEXT, value: VALUE}}, not {item!r}.", *keys)
+            raise FieldError(f"write each entry as {{filter: TEXT, value: VALUE}}, not {item!r}.", *keys)
         text = "" if item.get("filter") in (None, "*") else str(item["filter"])
         rules.append(Rule(text, _parse_knots(item["value"], parameter, keys), is_share))
     return rules
@@ -61,8 +61,8 @@ def _parse_knots(written: object, parameter: Parameter, keys: Keys) -> tuple[Val
         knots = tuple((_SWITCH if parameter.is_switch else _NUMBER).validate_python(item) for item in items)
     except ValidationError:
         expected = "true or false" if parameter.is_switch else "a number such as 0.5, or a list of numbers"
-        raise Mistake(f"expected {expected}, not {written!r}.", *keys) from None
+        raise FieldError(f"expected {expected}, not {written!r}.", *keys) from None
     low, high = parameter.limits
     if not all(low <= knot <= high for knot in knots):
-        raise Mistake(f"it must lie between {low} and {high}, not {written!r}.", *keys)
+        raise FieldError(f"it must lie between {low} and {high}, not {written!r}.", *keys)
     return knots

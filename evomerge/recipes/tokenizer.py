@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from evomerge.checkpoints.references import Reference
-from evomerge.config.documents import Mistake, Section
+from evomerge.config.documents import FieldError, Section
 
 KEYWORDS = ("union", "base")
 """Values of `source` that name no model."""
@@ -31,7 +31,9 @@ class RowSource(Section):
     def _check(self) -> Self:
         chosen = (self.token is not None) + (self.token_id is not None)
         if (bool(self.model), chosen) != {"zero": (False, 0), "model_token": (True, 1), None: (True, 0)}[self.kind]:
-            raise Mistake("write a model, {kind: zero}, or {kind: model_token, model: MODEL, token or token_id: ...}.")
+            raise FieldError(
+                "write a model, {kind: zero}, or {kind: model_token, model: MODEL, token or token_id: ...}."
+            )
         return self
 
 
@@ -55,7 +57,7 @@ class TokenEntry(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.force and not self.source:
-            raise Mistake("`force` needs a `source` whose row is to be forced. Add one.")
+            raise FieldError("`force` needs a `source` whose row is to be forced. Add one.")
         return self
 
 

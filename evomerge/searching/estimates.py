@@ -1,4 +1,4 @@
-"""What can be said of a study before it runs: doubts about its data, and estimates of its time and memory."""
+"""What can be said of a study before it runs: warnings about its data, and estimates of its time and memory."""
 
 import math
 import os

@@ -81,8 +81,8 @@ class Race:
         gaps = results.differences(candidate, self.incumbent, sample, self.proxy)
         # On a small sample one word can break a guard that all of dev would hold, so it gets the benefit of the doubt.
         unseen = {name: 1 - len(sample.indices[name]) / len(results.dev.indices[name]) for name in gaps}
-        doubts = {name: Difference(0, gap.standard_error * math.sqrt(unseen[name])) for name, gap in gaps.items()}
-        leeway = {guard: objective.difference(doubts, guard).standard_error for guard in objective.guards}
+        errors = {name: Difference(0, gap.standard_error * math.sqrt(unseen[name])) for name, gap in gaps.items()}
+        leeway = {guard: objective.difference(errors, guard).standard_error for guard in objective.guards}
         rates = {name: known[name] + gap.mean for name, gap in gaps.items()}
         excess = sum(objective.broken_guards(rates, results.base_rates, leeway).values())
         overall = objective.difference(gaps)

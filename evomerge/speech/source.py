@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from evomerge.config.documents import Mistake, Section, parse_yaml
+from evomerge.config.documents import FieldError, Section, parse_yaml
 from evomerge.config.schemas import Described, any_case, matching
 from evomerge.errors import InputError
 from evomerge.files import find_path
@@ -105,7 +105,7 @@ class DataSource(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.part is None) != (self.test_share is None):
-            raise Mistake(
+            raise FieldError(
                 "`part` and `test_share` go together here. For both parts, put `test_share` beside a domain's `data`."
             )
         return self

@@ -36,7 +36,7 @@ class RunFolder:
         self.best_model = path / "best"
         self.summary = path / "summary.json"
         self.interim = path / "interim.json"
-        """A summary of the standings while a search runs. `summary` is always that of `best/`."""
+        """A summary of the leaderboard while a search runs. `summary` is always that of `best/`."""
 
         self.report, self.tables, self.comparison = path / "report.html", path / "tables", path / "comparison.json"
         self.recipes = path / "recipes"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from evomerge.config.documents import Keys, Mistake
+from evomerge.config.documents import FieldError, Keys
 from evomerge.config.plugins import (
     STRATEGIES,
     check_classes,
@@ -102,13 +102,13 @@ def find_strategy(name: str, keys: Keys = ()) -> MergeStrategy:
         return known[name.lower()]
     if name.lower() not in _waiting():
         remedy = suggest(name, [*known, *_waiting()])
-        raise Mistake(
+        raise FieldError(
             f"unknown merge method '{name}'. {remedy} For one of your own, name its file as a plug-in.", *keys
         )
     try:
         return load_installed(name.lower())
     except InputError as error:
-        raise Mistake(str(error), *keys) from None
+        raise FieldError(str(error), *keys) from None
 
 
 def load_installed(name: str) -> MergeStrategy:

@@ -61,7 +61,7 @@ def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]
 def sparing_dev(
     calibrations: Mapping[str, Calibration], study: Study, data: Data, file: Path
 ) -> dict[str, Calibration]:
-    """Of a dev set, calibration may hear a half, and the other half judges. A dev set of one clip is not used."""
+    """Of a dev set, calibration may use a half, and the other half is scored. A dev set of one clip is not used."""
 
     def clips_of(source: DataSource) -> tuple[object, ...]:
         return source.located([file.parent]).path, source.part

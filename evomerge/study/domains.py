@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, model_validator
 
-from evomerge.config.documents import Mistake, Section, blame
+from evomerge.config.documents import FieldError, Section, blame
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import Evaluator
@@ -27,7 +27,7 @@ Data = Mapping[Split, Mapping[str, SpeechSet]]
 
 def _check_fraction(limit: float) -> float:
     if limit >= 1:
-        raise Mistake("rates are fractions here. Write 0.01 for one point.")
+        raise FieldError("rates are fractions here. Write 0.01 for one point.")
     return limit
 
 
@@ -82,13 +82,13 @@ class Domain(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not (self.dev or self.test or self.data):
-            raise Mistake("this domain has no data. Add a `dev` set.")
+            raise FieldError("this domain has no data. Add a `dev` set.")
         if self.data and (self.dev or self.test or self.data.part):
-            raise Mistake("this is split into dev and test. Remove it, or else `dev`, `test` and `part`.", "data")
+            raise FieldError("this is split into dev and test. Remove it, or else `dev`, `test` and `part`.", "data")
         if self.test_share and not self.data:
-            raise Mistake("it splits a domain's only set. Name that as `data`, or remove this key.", "test_share")
+            raise FieldError("it splits a domain's only set. Name that as `data`, or remove this key.", "test_share")
         if self.max_regression is not None and not (self.dev or self.data):
-            raise Mistake("a guard is held on the dev set. Add one.", "max_regression")
+            raise FieldError("a guard is held on the dev set. Add one.", "max_regression")
         if not self.data:
             return self
         share = {"test_share": self.test_share or _TEST_SHARE}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from evomerge.calibration.settings import CalibrationEntry
-from evomerge.config.documents import ANY_CASE, Mistake, Section, blame
+from evomerge.config.documents import ANY_CASE, FieldError, Section, blame
 from evomerge.config.plugins import SAMPLERS, PythonFile, load_file, load_plugin, plugin_names
 from evomerge.config.schemas import Described, choice
 from evomerge.errors import suggest
@@ -69,7 +69,7 @@ def _by_name(written: object) -> object:
     for item in written:
         for name, model in (item if isinstance(item, dict) else {str(item): None}).items():
             if models.setdefault(name, model) != model:
-                raise Mistake(f"two models have the name '{name}'. Rename one.")
+                raise FieldError(f"two models have the name '{name}'. Rename one.")
     return models
 
 
@@ -127,17 +127,17 @@ class SearchOptions(Section):
     def _refuse_groups(cls, written: object) -> object:
         is_nested = isinstance(written, list) and any(isinstance(one, list | dict) for one in written)
         if is_nested or isinstance(written, dict):
-            raise Mistake("list names here, as [target, retained], and their domains under the top-level `groups`.")
+            raise FieldError("list names here, as [target, retained], and their domains under the top-level `groups`.")
         return written
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.objectives and len(self.objectives) < 2:
-            raise Mistake("a trade-off needs two. Add one, or remove the key and set weights.", "objectives")
+            raise FieldError("a trade-off needs two. Add one, or remove the key and set weights.", "objectives")
         if self.sampler and self.sampler not in (known := plugin_names(SAMPLERS)):
-            raise Mistake(f"unknown sampler '{self.sampler}'. {suggest(self.sampler, known)}", "sampler")
+            raise FieldError(f"unknown sampler '{self.sampler}'. {suggest(self.sampler, known)}", "sampler")
         if self.sampler == "nsga2" and not self.objectives:
-            raise Mistake("it is for several `objectives`. Name them, or remove this key.", "sampler")
+            raise FieldError("it is for several `objectives`. Name them, or remove this key.", "sampler")
         return self.model_copy(update={"sampler": self.sampler or ("nsga2" if self.objectives else "cmaes")})
 
     @property
@@ -194,23 +194,27 @@ class Study(Section):
     def _check(self) -> Self:
         for name in self.models:
             if name in _RESERVED:
-                raise Mistake(f"the results use the name '{name}' themselves. Choose another.", "models", name)
+                raise FieldError(f"the results use the name '{name}' themselves. Choose another.", "models", name)
             for domain in self.models[name].domains or ():
                 if domain not in self.domains:
-                    raise Mistake(f"unknown domain '{domain}'. {suggest(domain, self.domains)}", "models", name)
+                    raise FieldError(f"unknown domain '{domain}'. {suggest(domain, self.domains)}", "models", name)
                 if not (self.domains[domain].dev or self.domains[domain].train):
-                    raise Mistake(f"'{domain}' has only a test set, which steers nothing. Remove it.", "models", name)
+                    raise FieldError(
+                        f"'{domain}' has only a test set, which steers nothing. Remove it.", "models", name
+                    )
         for name in self.keep or ():
             if name not in self.models:
-                raise Mistake(f"unknown model '{name}'. {suggest(name, self.models)}", "keep")
+                raise FieldError(f"unknown model '{name}'. {suggest(name, self.models)}", "keep")
         for name, model in (self.baselines or {}).items():
             if name in (REFERENCE, "winner") or (model and name in (*_RESERVED, *self.models)):
-                raise Mistake(f"the name '{name}' is taken. Choose another.", "baselines")
+                raise FieldError(f"the name '{name}' is taken. Choose another.", "baselines")
         if not any(domain.dev and domain.weight for domain in self.domains.values()):
-            raise Mistake("there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains")
+            raise FieldError(
+                "there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains"
+            )
         for name, group in self.groups.items():
             if name in self.domains:
-                raise Mistake("a domain has this name. Choose another.", "groups", name)
+                raise FieldError("a domain has this name. Choose another.", "groups", name)
             self._check_steering(group.domains, list(self.domains), "groups", name)
         self._check_steering(self.search.objectives or [], [*self.domains, *self.groups], "search", "objectives")
         return self
@@ -218,9 +222,9 @@ class Study(Section):
     def _check_steering(self, names: list[str], known: list[str], *keys: str) -> None:
         for name in names:
             if name not in known:
-                raise Mistake(f"unknown name '{name}'. {suggest(name, known)}", *keys)
+                raise FieldError(f"unknown name '{name}'. {suggest(name, known)}", *keys)
             if name in self.domains and not self.domains[name].dev:
-                raise Mistake(f"'{name}' has no dev set, and test sets never steer a search. Remove it here.", *keys)
+                raise FieldError(f"'{name}' has no dev set, and test sets never steer a search. Remove it here.", *keys)
 
     @property
     def objective(self) -> Objective:

@@ -45,7 +45,7 @@ def hold_out(data: Data, fitted: FittedAudio, domains: Mapping[str, Domain], fil
         if not dev[name].utterances or dev[name].wordless != whole.wordless:
             with blame(file, "domains", name, domains[name].key_of("dev")):
                 raise InputError(
-                    "calibration hears all of its speech, so none is left to judge by. Calibrate on other audio."
+                    "calibration uses all of its speech, so none is left to score. Calibrate on other audio."
                 )
     for name, whole in data["test"].items():
         used = fitted.among(whole) | in_dev(whole, data)
@@ -61,8 +61,8 @@ def hold_out(data: Data, fitted: FittedAudio, domains: Mapping[str, Domain], fil
     notes = []
     if lost := _losses(data["dev"], dev):
         notes.append(
-            f"Dev clips that calibration or the refit hears are left out of the dev figures: {lost}. "
-            "To judge on all of dev, give each domain other audio as `train`."
+            f"Dev clips that calibration or the refit uses are left out of the dev figures: {lost}. "
+            "To score all of dev, give each domain other audio as `train`."
         )
     if lost := _losses(data["test"], test):
         notes.append(f"Test clips that are in a dev set or in calibration audio are left out of test: {lost}.")
@@ -72,7 +72,7 @@ def hold_out(data: Data, fitted: FittedAudio, domains: Mapping[str, Domain], fil
 def score_on_all(data: Data, fitted: FittedAudio) -> HeldOut:
     """For a run that began before dev was held out. Its stored scores are of whole sets."""
     counts = {
-        "dev clips were heard by calibration or the refit": sum(len(fitted.among(one)) for one in data["dev"].values()),
+        "dev clips were used by calibration or the refit": sum(len(fitted.among(one)) for one in data["dev"].values()),
         "test clips are in a dev set": sum(len(in_dev(one, data)) for one in data["test"].values()),
     }
     notes = [

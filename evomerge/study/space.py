@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from evomerge.checkpoints.layout import module_names
-from evomerge.config.documents import ANY_CASE, Mistake, Section
+from evomerge.config.documents import ANY_CASE, FieldError, Section
 from evomerge.config.plugins import SEARCH_SPACES, Plugin, plugin_names
 from evomerge.config.schemas import Described, listing
 from evomerge.recipes.entries import WHOLE_MODEL, check_module_name
@@ -33,13 +33,13 @@ _Names = Annotated[
 
 def _number_or_name(written: object) -> object:
     if isinstance(written, dict | list):
-        raise Mistake(
+        raise FieldError(
             "write one value to a key, as `encoder/density: 0.2`. A range goes under `bounds`, as [LOW, HIGH]."
         )
     if isinstance(written, bool) or not isinstance(written, int | float | str):
-        raise Mistake(f"expected a number or a method's name, not {written!r}.")
+        raise FieldError(f"expected a number or a method's name, not {written!r}.")
     if isinstance(written, float) and not math.isfinite(written):
-        raise Mistake(f"expected a finite number, not {written}.")
+        raise FieldError(f"expected a finite number, not {written}.")
     return written
 
 

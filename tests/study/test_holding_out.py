@@ -65,7 +65,7 @@ def test_test_clips_that_are_in_dev_or_in_calibration_are_left_out(opened, tmp_p
 
 def test_calibration_on_a_copy_of_all_of_dev_or_on_test_is_refused(opened, tmp_path):
     (tmp_path / "copy.jsonl").write_text((tmp_path / "dev.jsonl").read_text())
-    with pytest.raises(InputError, match=r"domains\.fr\.dev: calibration hears all"):
+    with pytest.raises(InputError, match=r"domains\.fr\.dev: calibration uses all"):
         opened(", train: copy.jsonl")
     with pytest.raises(InputError, match="8 of its clips are in a test set"):
         opened(", train: test.jsonl")

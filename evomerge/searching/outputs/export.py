@@ -22,7 +22,8 @@ from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
-from evomerge.study.space import BASE, REFERENCE
+from evomerge.study.models import model_keys
+from evomerge.study.space import BASE
 from evomerge.tensors.device import choose_device
 
 _Pinned = TypeVar("_Pinned", Calibration, Refit)
@@ -35,9 +36,8 @@ def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None, device: 
     """
     recipe = recipe.with_refit(None if refit_of is None else Refit.parse(record.refits[refit_of]))
     pinned = recipe.recalibrated(lambda model, *_: Calibration.parse(record.calibrations[model]))
-    keys = {BASE: "base_model", REFERENCE: "reference"}
     names = named_models(pinned.model_copy(update={"pins": None}))
-    models = {name: record.inputs[keys.get(name, f"models.{name}")] for name in names}
+    models = {name: record.inputs[".".join(model_keys(name))] for name in names}
     pins = Pins.parse({"models": models, "device": device or record.inputs["device"]})
     return pinned.model_copy(update={"pins": pins}).renamed(lambda name, _: record.models[name])
 

@@ -22,7 +22,7 @@ models:
 
 # The search minimises the mean error rate on dev. Test sets are decoded only once the winner is fixed.
 # A domain with `data` is split into the two, by speaker where speakers are known. `test_share` is 0.5.
-# Calibration hears a domain's `train` audio, which needs no transcripts, or else half of dev, which is then not scored.
+# Calibration uses a domain's `train` audio, which needs no transcripts, or else half of dev, which is then not scored.
 # A domain may also have a `language`, a `weight` (1), a `metric` (wer or cer) and a `normalizer`.
 domains:
 {domains}
