@@ -10,20 +10,12 @@ from evomerge.evaluation.counts import Metric, align
 class Pair:
     """A reference's word over a hypothesis's, under the keys of `evaluate --json`. A gap is empty."""
 
-    reference: str
-    hypothesis: str
+    said: str
+    heard: str
 
     @property
     def mark(self) -> str:
-        return (
-            ""
-            if self.reference == self.hypothesis
-            else "D"
-            if not self.hypothesis
-            else "I"
-            if not self.reference
-            else "S"
-        )
+        return "" if self.said == self.heard else "D" if not self.heard else "I" if not self.said else "S"
 
 
 def aligned_pairs(reference: str, hypothesis: str, metric: Metric) -> list[Pair]:

@@ -39,7 +39,7 @@ def aligned_lines(utterance: "UtteranceErrors", width: int) -> Iterator[str]:
     yield _printable(f"{utterance.data}, {utterance.id}: {utterance.errors} error{'s' * (utterance.errors != 1)}")
     lines = list(_LABELS)
     for pair in utterance.alignment:
-        reference, hypothesis = map(_printable, (pair.reference, pair.hypothesis))
+        reference, hypothesis = map(_printable, (pair.said, pair.heard))
         size = max(cell_len(reference), cell_len(hypothesis), 1)
         if lines != list(_LABELS) and cell_len(lines[2]) + size > width:
             yield from map(str.rstrip, lines)

@@ -39,10 +39,7 @@ def test_none_only_splits_at_white_space():
 def test_an_alignment_holds_both_texts_and_the_errors_that_were_counted(reference, hypothesis, metric):
     pairs, edits = aligned_pairs(reference, hypothesis, metric), score(reference, hypothesis, (), none).edits(metric)
     join = (" " if metric == "wer" else "").join
-    assert (join(p.reference for p in pairs if p.reference), join(p.hypothesis for p in pairs if p.hypothesis)) == (
-        reference,
-        hypothesis,
-    )
+    assert (join(p.said for p in pairs if p.said), join(p.heard for p in pairs if p.heard)) == (reference, hypothesis)
     marks = [pair.mark for pair in pairs]
     assert [*map(marks.count, "SDI")] == [edits.substitutions, edits.deletions, edits.insertions]
 
