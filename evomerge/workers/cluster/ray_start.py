@@ -16,9 +16,8 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -26,10 +25,7 @@ from urllib.parse import urlsplit
 from evomerge.errors import InputError, RunError
 from evomerge.workers.cluster import reaper
 
-_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working directory, models and all.
-}
+_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _PRIVATE_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
@@ -37,6 +33,15 @@ _PRIVATE_SETTINGS = {
 }
 _WORKER_SETTINGS = {"THP_MEM_ALLOC_ENABLE": "1"}
 """PyTorch then asks for huge pages. With small ones, a quarter of decoding's time goes to page faults."""
+
+# Ray has no setting for these, or reads it only on import, which the calling program may have done before us.
+_PATCHES = {
+    "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # Under `uv run`, it would copy the working directory.
+    "utils.set_sigterm_handler": lambda _: None,
+    "worker.listen_error_messages": lambda *_: None,  # It prints them whatever `log_to_driver` says.
+}
+_PRIVATE_PATCHES = {"ray_constants.ENABLE_RAY_CLUSTER": False}
+_UNFIT = "Ray {} cannot be started safely ({}). Install a Ray that evomerge's requirements allow, or use --pool local."
 
 _OBJECT_STORE_BYTES = 256 * 2**20
 _LONGEST_TEMP_PATH = 24
@@ -82,67 +87,62 @@ def has_broken_down(ray: Any) -> bool:
 
 
 @contextmanager
-def running_ray(address: str | None) -> Iterator[ModuleType]:
+def running_ray(address: str | None) -> Iterator[Any]:
     """If the calling program has started Ray, that one, which is left running."""
     if is_running():
         yield sys.modules["ray"]
         return
-    with _environment(_SETTINGS), _cluster(address) if address else _private() as ray:
-        yield ray
+    with _environment(_SETTINGS if address else _SETTINGS | _PRIVATE_SETTINGS), ExitStack() as patches:
+        import ray
+
+        try:
+            for name, value in (_PATCHES if address else _PATCHES | _PRIVATE_PATCHES).items():
+                patches.enter_context(patch(f"ray._private.{name}", value))
+            # Workers put these in front one by one. But for a client's job, the working directory would come first.
+            paths = list(map(os.path.abspath, reversed(sys.path)))
+            job = ray.job_config.JobConfig(_py_driver_sys_path=paths, _client_job=True)
+        except (ImportError, AttributeError, TypeError) as error:
+            raise InputError(_UNFIT.format(ray.__version__, error)) from None
+        with _cluster(ray, job, address) if address else _private(ray, job):
+            yield ray
 
 
 @contextmanager
-def _cluster(address: str) -> Iterator[ModuleType]:
-    import ray
-
-    try:
+def _cluster(ray: Any, job: Any, address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
-            _init(ray, address=address, runtime_env={"env_vars": _WORKER_SETTINGS})
+            _init(ray, address=address, job_config=job, runtime_env={"env_vars": _WORKER_SETTINGS})
         except Exception as error:
             raise RunError(
                 f"the Ray cluster at {address} could not be joined ({type(error).__name__}: {error}). "
                 "Run this on one of its nodes, with the same Ray, Python and authentication token."
             ) from None
-        yield ray
-    finally:
-        ray.shutdown()
+        yield
 
 
 @contextmanager
-def _private() -> Iterator[ModuleType]:
-    with _environment(_PRIVATE_SETTINGS), _watched_folder() as home:
-        import ray
-        from ray._private import ray_constants
-
-        ray_constants.ENABLE_RAY_CLUSTER = False  # The calling program may have imported Ray before us.
+def _private(ray: Any, job: Any) -> Iterator[None]:
+    if (host := ray.util.get_node_ip_address()) not in ("127.0.0.1", "::1"):
+        raise InputError(_UNFIT.format(ray.__version__, f"it would listen on {host}"))
+    options = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES, "job_config": job}
+    variables = {"HOME": str(Path.home()), **_WORKER_SETTINGS}
+    with _watched_folder() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        variables = {"HOME": str(Path.home()), **_WORKER_SETTINGS}
         try:
             with _environment({"HOME": home, **reaper.marks(home)}), _sigterm_held_back():
-                _init(
-                    ray,
-                    address="local",
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": variables},
-                    _temp_dir=home,
-                )
-            yield ray
+                _init(ray, address="local", runtime_env={"env_vars": variables}, _temp_dir=home, **options)
+            yield
         finally:
             # They would not hear the SIGTERM that Ray sends them first, and then waits on.
-            with patch.object(subprocess.Popen, "terminate", subprocess.Popen.kill):
+            with patch("subprocess.Popen.terminate", subprocess.Popen.kill):
                 ray.shutdown()
 
 
 def _init(ray: Any, **options: Any) -> None:
-    """Ray would take over SIGTERM, in Python and in its compiled part, and print advice that is not for our users."""
-    ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    """Ray's compiled part takes over SIGTERM, and its warnings give advice that is not for our users."""
     handler = signal.getsignal(signal.SIGTERM)
-    with (
-        patch.object(ray._private.utils, "set_sigterm_handler"),
-        patch.object(ray._private.worker, "listen_error_messages"),  # It prints them whatever `log_to_driver` says.
-        warnings.catch_warnings(action="ignore"),
-    ):
+    with warnings.catch_warnings(action="ignore"):
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
