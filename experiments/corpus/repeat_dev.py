@@ -32,7 +32,7 @@ def repeated(clips: list[Utterance], times: int, folder: Path, rng: np.random.Ge
         for copy in range(1, times):
             path = Path("audio", f"{index:04}-{copy}.flac")
             soundfile.write(folder / path, noisy(speech, rng), RATE)
-            yield manifest_row(replace(clip, audio=path, offset=0.0, duration=None))
+            yield manifest_row(replace(clip, offset=0.0, duration=None)) | {"audio_filepath": str(path)}
 
 
 def main() -> None:

@@ -22,9 +22,10 @@ from unittest.mock import patch
 import evomerge
 from evomerge.files import hash_file, read_json
 from evomerge.searching.trials import TrialLog
-from evomerge.workers.cluster.nodes import Fleet
+from evomerge.workers.choice import PoolChoice
 from evomerge.workers.cluster.ray_start import running_ray
-from evomerge.workers.worker import Transcribe
+from evomerge.workers.pool import Pool
+from evomerge.workers.tasks import Transcribe
 from experiments.cluster.loopback import OWN_MOUNTS
 from experiments.faults.outcome import Outcome
 from experiments.speed.records import write_result
@@ -78,14 +79,14 @@ def starved_run(study: Path, folder: Path, only: Collection[str]) -> list[dict[s
             signal.raise_signal(signal.SIGTERM)
         shown.append(progress.trials)
 
-    def before_task(_: object, __: object, task: object) -> None:
+    def before_task(_: Pool, task: object, **__: object) -> None:
         if not isinstance(task, Transcribe):
             disk.before(f"a worker's {type(task).__name__}")
 
     with (
         patch.object(tempfile, "mkdtemp", _after(lambda *_, **named: disk.before_staging(**named), tempfile.mkdtemp)),
         patch.object(TrialLog, "append", _after(lambda *_: disk.before("a trial"), TrialLog.append)),
-        patch.object(Fleet, "send", _after(before_task, Fleet.send)),
+        patch.object(Pool, "submit", _after(before_task, Pool.submit)),
     ):
         while True:
             try:
@@ -125,7 +126,8 @@ def main() -> None:
             mount = ["sh", "-c", f'mount -t tmpfs -o size={_MEGABYTES}m none "$0" && exec "$@"', scratch]
             again = [sys.executable, "-m", "experiments.faults.full_disk", *sys.argv[1:], "--disk", scratch]
             sys.exit(subprocess.run([*OWN_MOUNTS, *mount, *again]).returncode)
-        stack.enter_context(running_ray(None))
+        if not PoolChoice.of(None).is_local:
+            stack.enter_context(running_ray(None))  # One serves all the searches.
         os.environ["EVOMERGE_HOME"] = str(scratch)
         if not (unbroken := args.unbroken):
             evomerge.search(args.study, unbroken := scratch / "unbroken")

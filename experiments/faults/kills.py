@@ -80,7 +80,7 @@ def _is_alive(process: psutil.Process) -> bool:
 def _actors(processes: Sequence[psutil.Process]) -> Iterator[psutil.Process]:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            if process.name().startswith(("ray::Worker", "ray::Guest", "ray::NodeFileCache")) and _is_alive(process):
+            if process.name().startswith(("ray::RayWorker", "ray::NodeFileCache")) and _is_alive(process):
                 yield process
 
 

@@ -1,4 +1,4 @@
-"""A study of the tests' small Whispers that goes through calibration, races, finalists and the refit in a minute.
+"""A study of small Whispers that goes through calibration, races, finalists and the refit in a minute.
 
 python -m experiments.faults.small_study FOLDER
 """
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import evomerge
-from tests.tiny import save_fine_tune, save_study, save_whisper
+from experiments.tiny_whisper import save_fine_tune, save_study, save_whisper
 
 
 def write_study(folder: Path, trials: int, workers: int) -> Path:

@@ -17,9 +17,12 @@ from evomerge.comparing.comparison import scoring_inputs
 from evomerge.comparing.methods import for_comparison
 from evomerge.recipes.recipe import Recipe
 from evomerge.scoring.intervals import Intervals
+from evomerge.scoring.proxies import ProxySelector
+from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import open_workspace
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.space import BASE, Start
+from evomerge.workers.choice import PoolChoice
 from experiments.methods.findings import in_points
 from experiments.speed.records import write_result
 
@@ -76,20 +79,15 @@ def main() -> None:
     loaded = LoadedStudy(args.study, {"workers": args.workers}, revise=partial(for_comparison, methods="ties"))
     planned, inputs = list(points(list(loaded.settings.models))), scoring_inputs(loaded, "curves")
     candidates = {(p.curve, p.x): loaded.candidate(Start(p.curve, {}, recipe=p.recipe)) for p in planned}
-    with open_workspace(loaded, args.run, None, inputs, [point.recipe for point in planned]) as work:
-
-        def tick() -> None:
-            if work.stop.is_set():
-                raise KeyboardInterrupt
-
+    with open_workspace(loaded, args.run, PoolChoice.of(None), inputs, [point.recipe for point in planned]) as work:
         dev, base = work.results.dev.only(list(loaded.settings.models)), loaded.baselines[BASE]
-        proxy = work.scorer.proxies(dev)[0] if args.screen else None
+        proxy = ProxySelector(work).proxy if args.screen else None
         sets = [dev.only([point.domain]) if point.domain else dev for point in planned]
-        work.scorer.complete([base], dev, proxy, None, tick)
-        entries = [(candidate, [own]) for candidate, own in zip(candidates.values(), sets, strict=True)]
-        for candidate, error in work.scorer.score(entries, proxy, base, tick):
-            if error:
-                raise RuntimeError(f"{candidate.label}: {error}")
+        work.scorer.complete([base], Whole(work.results, dev, proxy))
+        plans = [Whole(work.results, own, proxy) for own in sets]
+        for candidate, failure in work.scorer.run(zip(candidates.values(), plans, strict=True), base):
+            if failure:
+                raise RuntimeError(f"{candidate.label}: {failure}")
         rows, intervals = [], Intervals(loaded, work.results, proxy)
         for point, own in zip(planned, sets, strict=True):
             candidate = candidates[point.curve, point.x]

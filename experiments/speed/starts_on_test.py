@@ -17,14 +17,16 @@ from typing import Any
 from evomerge.evaluation.counts import Edits
 from evomerge.evaluation.paired import difference
 from evomerge.files import read_json
+from evomerge.scoring.fitter import place_statistics
+from evomerge.scoring.monitor import Monitor
 from evomerge.scoring.results import Results
-from evomerge.scoring.scorer import Scorer
+from evomerge.scoring.scorer import Scorer, Whole
 from evomerge.scoring.subsets import Subset
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.objective import Objective
-from evomerge.workers.cluster.ray_pool import WorkerPool
+from evomerge.workers.choice import PoolChoice
 from evomerge.workers.worker import WorkerConfig
 from experiments.speed.records import write_result
 
@@ -32,40 +34,40 @@ SHARES = (8, 16, 32, None)
 CLEAR_LEAD = 3.0
 """In standard errors."""
 
-Heard = dict[str, list[Edits]]
+DomainEdits = dict[str, list[Edits]]
 
 
-def winner_edits(loaded: LoadedStudy, out: Path) -> Heard:
+def winner_edits(loaded: LoadedStudy, out: Path) -> DomainEdits:
     folder = RunFolder(out / "run")
     if not (test := read_json(folder.summary)["best"]["test"]):
         raise SystemExit(f"The winner in {out} was not scored on test.")
     name = Path(test["utterances"]).name
-    edits: Heard = {}
+    edits: DomainEdits = {}
     for row in folder.read_results(name.partition(".")[0], "test"):
         unit = "words" if loaded.metrics[row["domain"]] == "wer" else "characters"
         edits.setdefault(row["domain"], []).append(Edits(**row[unit]))
     return edits
 
 
-def compare(objective: Objective, winner: Heard, other: Heard) -> dict[str, Any]:
+def compare(objective: Objective, winner: DomainEdits, other: DomainEdits) -> dict[str, Any]:
     """On the first utterances of each domain, as many as the other model has."""
     rates = {name: sum(e.errors for e in own) / sum(e.length for e in own) for name, own in other.items()}
     gap = objective.difference({name: difference(winner[name][: len(own)], own) for name, own in other.items()})
     return {"utterances": sum(map(len, other.values())), "mean": objective.mean(rates), "winner_gap": asdict(gap)}
 
 
-def against_starts(loaded: LoadedStudy, out: Path, winner: Heard) -> Iterator[tuple[str, dict[str, Any]]]:
+def against_starts(loaded: LoadedStudy, out: Path, winner: DomainEdits) -> Iterator[tuple[str, dict[str, Any]]]:
     folder = RunFolder(out / "run")
-    loaded.calibration.place(folder, loaded.device)
+    place_statistics(loaded, folder)
     starts = list(map(loaded.candidate, loaded.starts))
     results = Results(loaded, folder, Cache())
-    equipment = WorkerConfig(loaded.checkpoints, loaded.calibration.statistics, loaded.evaluator, loaded.device)
-    with closing(WorkerPool(equipment, None)) as workers:
-        scorer = Scorer(loaded, results, workers)
+    config = WorkerConfig(loaded.checkpoints, loaded.calibration.statistics, loaded.evaluator, loaded.device)
+    with closing(PoolChoice.of(None).open(config, None, None)) as pool:
+        scorer = Scorer(loaded, results, pool, Monitor())
         for start in starts:
             for share in SHARES:
                 sample = Subset("test", {name: own[:share] for name, own in results.test.indices.items()})
-                scorer.complete([start], sample, None, starts[0], lambda: None)
+                scorer.complete([start], Whole(results, sample), starts[0])
                 row = compare(loaded.objective, winner, results.edits(start, sample, None))
                 if -row["winner_gap"]["mean"] > CLEAR_LEAD * row["winner_gap"]["standard_error"]:
                     break
