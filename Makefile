@@ -1,19 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-lowest test-espnet lint install
+.PHONY: demo test test-lowest test-espnet lint install
 
 demo: install
 	$(BIN)/evomerge demo
 
 # Two test processes share the cores, so each one's Ray gets one.
-PYTEST := OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
-
 test: install
-	$(PYTEST) -m 'not slow'
-
-test-slow: install
-	$(PYTEST) -m slow
+	OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The core of the tests, which calls every dependency.
 CORE := tests/lower_bounds.py tests/config/test_documents.py tests/config/test_schemas.py tests/cli/test_commands.py \
@@ -24,7 +19,7 @@ CORE := tests/lower_bounds.py tests/config/test_documents.py tests/config/test_s
 	tests/evaluators/test_whisper.py::test_whisper_tiny_gives_the_transcripts_of_generate
 
 test-lowest: .venv-lowest/installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/python -m pytest -q -m 'not slow' $(CORE)
+	OMP_NUM_THREADS=1 .venv-lowest/bin/python -m pytest -q $(CORE)
 
 # ESPnet needs an older torch, so it has an environment of its own.
 test-espnet: .venv-espnet/installed

@@ -9,14 +9,15 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The long files go first, so that the test processes end together."""
-    items.sort(key=lambda item: item.path.parent.name != "searching")
+    items.sort(key=lambda item: item.path.parent.name not in ("cluster", "searching"))
 
 
 @pytest.fixture(scope="module", autouse=True)
 def home(tmp_path_factory):
-    """Each file of tests starts with an empty cache, and none touches the user's."""
+    """Each file of tests starts with an empty cache, and none touches the user's. A test that needs Ray asks for it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVOMERGE_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        patch.setenv("EVOMERGE_POOL", "local")
         patch.delenv("RAY_ADDRESS", raising=False)
         yield folder
 

@@ -1,4 +1,4 @@
-"""An evaluator plug-in that fails to order. `faults.json` says what befalls the n-th distinct candidate."""
+"""A toy recogniser that fails to order. `faults.json` says what befalls the n-th distinct candidate."""
 
 import json
 import os
@@ -7,25 +7,19 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from evomerge_evaluators.whisper import WhisperEvaluator
+from experiments.cluster.sleeper import Sleeper
 
 
-class Faulty(WhisperEvaluator):
-    def __init__(self, reference, options, device):
-        super().__init__(reference, options, device)
-        self.orders = Path(os.environ["FAULTS"])
-
-    def proxies(self, examples):
-        return []
-
+class Faulty(Sleeper):
     def load(self, candidate):
-        seen = self.orders / "seen"
-        with FileLock(self.orders / "lock"):
+        folder = Path(self._log).parent
+        seen = folder / "seen"
+        with FileLock(folder / "lock"):
             order = seen.read_text().split()
             if new := candidate.fingerprint not in order:
                 order.append(candidate.fingerprint)
                 seen.write_text(" ".join(order))
-        fault = json.loads((self.orders / "faults.json").read_text()).get(str(order.index(candidate.fingerprint)))
+        fault = json.loads((folder / "faults.json").read_text()).get(str(order.index(candidate.fingerprint)))
         if fault == "die once" and new:
             os._exit(1)
         if fault == "raise":
@@ -36,7 +30,7 @@ class Faulty(WhisperEvaluator):
         super().load(candidate)
 
     def transcribe(self, prepared, drafts):
-        with (self.orders / "batches").open("a") as batches:
+        with Path(self._log).with_name("batches").open("a") as batches:
             print(len(prepared), file=batches)
         if self.cramped and len(prepared) > 1:
             raise MemoryError

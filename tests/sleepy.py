@@ -8,14 +8,13 @@ import pytest
 import soundfile
 import yaml
 
-from evomerge.workers.cluster.ray_start import running_ray
 from experiments.cluster.sleeper import write_study
 from tiny import ROOT
 
 
 @contextmanager
 def sleepy(folder):
-    """With Ray running. Yields a function that saves the study, with other values for some top-level keys."""
+    """Yields a function that saves the study, with other values for some top-level keys."""
     usual = yaml.safe_load(write_study(folder, (0, 0), 64).read_text())
     generator = np.random.default_rng(1)
     for number, domain in enumerate(usual["domains"].values()):
@@ -30,8 +29,8 @@ def sleepy(folder):
         return folder / f"{name}.yaml"
 
     study.domains = usual["domains"]
+    study.evaluator = usual["evaluator"]
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", f"{folder}:{ROOT}")
-        with running_ray(None):
-            yield study
+        yield study

@@ -1,4 +1,4 @@
-"""A search that starts from regmean, on real Ray actors, and what can be rebuilt from it."""
+"""A search that starts from regmean, and what can be rebuilt from it."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def finished(family, study, tmp_path_factory):
     text = study.read_text().replace("  a:", "  fr:").replace(f"  b: {family}/b\n", models)
     text = text.replace("weight: 2", "max_regression: 0.9") + f"baselines: [regmean, {{joint: {family}/c}}]\nkeep: []\n"
     (folder / "study.yaml").write_text(text)
-    return folder / "run", evomerge.search(folder / "study.yaml", folder / "run", trials=TRIALS, workers=2)
+    return folder / "run", evomerge.search(folder / "study.yaml", folder / "run", trials=TRIALS)
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_a_run_with_another_seed_finds_statistics_baselines_and_the_pace_in_the_
     run, first = finished
     study = edited(run.parent / "study.yaml", tmp_path, "sample: 4", "sample: 4, refit: false")
     shutil.copytree(run.parent, tmp_path, ignore=shutil.ignore_patterns("run", "study.yaml"), dirs_exist_ok=True)
-    monkeypatch.setattr("evomerge.workers.cluster.ray_pool.running_ray", lambda _: pytest.fail("work was done twice"))
+    monkeypatch.setattr("evomerge.workers.local_pool.LocalPool.wait", lambda _: pytest.fail("work was done twice"))
     seen = []
     second = evomerge.search(study, tmp_path / "run", trials=1, seed=5, on_progress=seen.append)
     assert seen[-1].final_seconds is not None

@@ -1,4 +1,4 @@
-"""What befalls a search's files and its decoder. One Ray serves all these searches."""
+"""What befalls a search's files and its decoder."""
 
 import shutil
 import signal
@@ -7,7 +7,6 @@ import pytest
 
 import evomerge
 from evomerge import InputError, RunError
-from evomerge.workers.cluster.ray_start import running_ray
 from experiments.faults.outcome import Outcome
 from tones import save_tones
 
@@ -15,8 +14,8 @@ TRIALS = 6
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ray():
-    with pytest.MonkeyPatch.context() as patch, running_ray(None):
+def no_cache():
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVOMERGE_CACHE_GB", "0")
         yield
 
@@ -35,7 +34,6 @@ def search(toy, run, **options):
     return evomerge.search(toy / "study.yaml", run, trials=TRIALS, workers=1, **options)
 
 
-@pytest.mark.slow
 def test_a_passing_fault_or_a_rewritten_parent_stops_the_search_and_leaves_no_trace(toy, tmp_path):
     parent, whole = toy / "low.safetensors", (toy / "low.safetensors").read_bytes()
 

@@ -1,16 +1,14 @@
-"""Whole searches, on real Ray actors."""
+"""Whole searches on small Whispers."""
 
 import json
-import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from collections import defaultdict
+from itertools import pairwise
+from statistics import median
 
 import jiwer
-import optuna
 import psutil
 import pytest
 import torch
@@ -26,11 +24,6 @@ from tiny import edit_json, edited, record, same_files, stock_transcripts, weigh
 TRIALS = 22  # Five starts, the probes, one generation, and part of a second.
 
 
-def stored_trials(run):
-    study = optuna.load_study(study_name=None, storage=f"sqlite:///{run / 'study.db'}")
-    return [(trial.number, trial.state, trial.params, trial.value) for trial in study.trials]
-
-
 @pytest.fixture(scope="module")
 def finished(study, tmp_path_factory):
     """The run folder of an unbroken search, its summary, and what was seen while it ran."""
@@ -39,16 +32,11 @@ def finished(study, tmp_path_factory):
     def watch(progress):
         if not seen["progress"] or progress.trials != seen["progress"][-1].trials or progress.winner_fixed:
             seen["progress"].append(progress)
-            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            if progress.trials and not seen["sockets"]:
-                seen["sockets"] = [socket for process in processes for socket in process.net_connections()]
-                seen["homes"] = [p.environ().get("HOME") for p in processes if "Worker" in p.name()]
+            seen["memory"].append((progress.trials, psutil.Process().memory_info().rss))
         if not progress.winner_fixed:
             seen["files"] += [file.name for file in run.rglob("*")]
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("evomerge.scoring.scorer._FEW_WORKERS", 1)  # They work ahead, as many would.
-        return run, evomerge.search(study, run, trials=TRIALS, workers=2, on_progress=watch), seen
+    return run, evomerge.search(study, run, trials=TRIALS, on_progress=watch), seen
 
 
 def test_the_summary_has_the_winner_and_every_baseline(finished):
@@ -100,14 +88,10 @@ def test_no_candidate_is_written_and_no_test_set_decoded_before_the_winner_is_fi
     assert not [name for name in files if name.endswith((".test.jsonl", ".safetensors"))]
 
 
-def test_ray_stays_on_loopback_and_its_actors_have_the_real_home(finished):
-    seen = finished[2]
-    peers = {
-        socket.raddr.ip for socket in seen["sockets"] if socket.raddr and socket.raddr.port != 443
-    }  # 443: the hub.
-    assert peers
-    assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert seen["homes"] == [os.environ["HOME"]] * 2
+def test_memory_stays_flat(finished):
+    """Keeping each candidate's weights would add 3.4 MB a trial. A method's first use loads its kernel, once."""
+    memory = {trials: size for trials, size in finished[2]["memory"] if 5 <= trials < TRIALS}
+    assert median((memory[later] - memory[at]) / (later - at) for at, later in pairwise(memory)) < 1.7e6
 
 
 def test_progress_counts_trials_and_foresees_the_final_scoring(finished):
@@ -186,31 +170,6 @@ def test_a_second_search_in_the_same_folder_is_refused(finished, study):
         evomerge.search(study, finished[0])
 
 
-@pytest.mark.slow
-def test_ctrl_c_and_an_extension_end_like_an_unbroken_run(finished, study, tmp_path, monkeypatch):
-    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
-    run = tmp_path / "run"
-
-    command = [sys.executable, "-m", "evomerge", "search", study, "--out", run, "--trials", "900", "--workers", "1"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
-        next(line for line in process.stderr if re.search(r"\] [3-9] of 900", line))
-        os.killpg(process.pid, signal.SIGINT)  # The whole group, as a terminal does.
-        out, err = process.communicate(timeout=120)
-    assert process.returncode == 130
-    assert "winner" in out
-    assert "the same command resumes" in err
-    assert "Traceback" not in err
-    summary = json.loads((run / "summary.json").read_text())
-    assert (summary["complete"], summary["best"]["test"]) == (False, None)
-    assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "rebuilt"), run / "best")
-
-    evomerge.search(study, run, trials=TRIALS, workers=1)
-    assert stored_trials(run) == stored_trials(finished[0])
-    assert same_files(run / "best", finished[0] / "best")
-
-
-@pytest.mark.slow
 def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path, monkeypatch):
     sound = PerModuleSpace.recipe
 
@@ -229,7 +188,6 @@ def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path
     assert failure.reason.startswith("discarded before decoding: model.encoder.")
 
 
-@pytest.mark.slow
 def test_ctrl_c_before_the_base_is_scored_exports_the_first_trial(study, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
     pressed = []
@@ -246,7 +204,6 @@ def test_ctrl_c_before_the_base_is_scored_exports_the_first_trial(study, tmp_pat
     assert same_files(evomerge.merge(tmp_path / "run" / "best.yaml", tmp_path / "rebuilt"), tmp_path / "run" / "best")
 
 
-@pytest.mark.slow
 def test_the_base_wins_if_every_merge_breaks_a_guard_and_time_bounds_the_search(family, study, tmp_path, cli):
     # The base is the guard's perfect expert, and the only parent is the other domain's.
     text = study.read_text().replace("/base\n", "/b\n").replace(f"  b: {family}/b\n", "")

@@ -99,7 +99,6 @@ def test_a_recipe_to_start_from_may_name_only_the_models_of_the_study(study):
 
 
 @pytest.mark.parametrize("free", ["decoder/lambda: [0.7, 0.9]", "decoder/method: [linear, task_arithmetic]"])
-@pytest.mark.slow
 def test_a_space_with_one_free_dimension_is_searched(free, study, tmp_path):
     fix = {"method": "task_arithmetic", "weight": 0.25, "lambda": 1}
     space = {"kind": "per_module", "fix": fix, "bounds": yaml.safe_load(free)}

@@ -6,6 +6,7 @@ from evomerge import InputError, RunError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.merging.engine import MergeEngine
 from evomerge.study.loaded import LoadedStudy
+from sleepy import sleepy
 from tiny import ROOT, edited, merge_tensors, record, same_files
 
 MEDIAN = (ROOT / "tests" / "median_method.py").read_text()
@@ -122,19 +123,19 @@ def test_a_resume_would_notice_an_edit_to_a_method_that_only_a_starting_recipe_h
     assert [key for key in after if after[key] != before[key]] == ["the code of the method median"]
 
 
-@pytest.mark.slow
-def test_a_studys_plugin_reaches_the_actors_beside_our_unusual_methods(file, study, tmp_path, cli):
-    space = "plugins: my_median.py\nspace: {methods: [median, boosted_tsv_m, pcb, karcher]}\nbaselines: []\nsearch:"
-    study, run = edited(study, tmp_path, "search:", space), tmp_path / "run"
-    summary = evomerge.search(study, run, trials=12, workers=1)
-    assert (summary.trials, summary.failures) == (12, [])
+def test_a_studys_plugin_reaches_the_actors_beside_our_unusual_methods(file, tmp_path, cli):
+    with sleepy(tmp_path) as save:
+        space = {"methods": ["median", "boosted_tsv_m", "pcb", "karcher"]}
+        study, run = save("own", plugins=file.name, space=space, baselines=[]), tmp_path / "run"
+        summary = evomerge.search(study, run, trials=12, workers=1, pool="ray")
+        assert (summary.trials, summary.failures) == (12, [])
 
-    evomerge.unload_method("median")
-    assert cli("export", run, tmp_path / "out", "--trial", 0)[0] == 2
-    assert cli("export", run, tmp_path / "out", "--trial", 0, "--plugin", file)[0] == 0
-    assert "merge_method: median" in (tmp_path / "out" / "trial-0.yaml").read_text()
-    assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "rebuilt"), run / "best")
+        evomerge.unload_method("median")
+        assert cli("export", run, tmp_path / "out", "--trial", 0)[0] == 2
+        assert cli("export", run, tmp_path / "out", "--trial", 0, "--plugin", file)[0] == 0
+        assert "merge_method: median" in (tmp_path / "out" / "trial-0.yaml").read_text()
+        assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "rebuilt"), run / "best")
 
-    file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
-    with pytest.raises(InputError, match="the code of the method median"):
-        evomerge.search(study, run, trials=12)
+        file.write_text(MEDIAN.replace("* scale", "* scale * 2"))
+        with pytest.raises(InputError, match="the code of the method median"):
+            evomerge.search(study, run, trials=12)

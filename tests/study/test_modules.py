@@ -71,7 +71,6 @@ def baseline(loaded, name):
     return loaded.engine.build(loaded.baseline_recipes[name])
 
 
-@pytest.mark.slow
 def test_a_search_from_a_pre_trained_base_exports_what_it_scored(root, folder):
     study = write_study(folder, root / "pre-trained", root / "a", root / "reordered")
     summary = evomerge.search(study, folder / "run", trials=9, workers=1)

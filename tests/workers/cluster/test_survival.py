@@ -1,6 +1,7 @@
 """The fault benchmarks, in short: whatever befalls a search, it ends as the unbroken one does."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -26,9 +27,11 @@ needs_mounts = pytest.mark.skipif(not can_mount(), reason="it cannot mount file 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    """The study, its run folder, and the states that it went through."""
+    """The study, its run folder, and the states that it went through. It ran on the local pool."""
     study = write_study(folder := tmp_path_factory.mktemp("survival"), trials=16, workers=1)
-    states = Search(study, folder / "run").finish()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVOMERGE_POOL", "local")
+        states = Search(study, folder / "run").finish()
     assert {"calibrating", "racing", "refitting"} <= {activity.split()[0] for _, activity in states}
     return study, folder / "run", states
 
@@ -57,11 +60,10 @@ def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_p
 
 
 @needs_mounts
-@pytest.mark.slow
 def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_path):
     study, run, _ = unbroken
     with Cluster(hidden=[study.parent, tmp_path]) as cluster:
-        search, first, depots = Search(study, tmp_path / "run", cluster), None, []
+        search, first, caches = Search(study, tmp_path / "run", cluster), None, []
         for trials, activity in search.states():
             if not first and "waiting for workers" in search.lines[-1]:
                 cluster.add(gigabytes=1)
@@ -72,22 +74,22 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
                 assert hash_file(sent) == hash_file(study.parent / "a" / "model.safetensors")
                 cluster.kill(first)
                 second = cluster.add(cores=2)
-            if trials >= 12 and not depots:  # The refit will need a new one.
-                depots = [process for process in cluster.processes() if process.cmdline()[:1] == ["ray::NodeFileCache"]]
-                for depot in depots:
-                    depot.kill()
+            if trials >= 12 and not caches:  # The refit will need a new one.
+                caches = [process for process in cluster.processes() if process.cmdline()[:1] == ["ray::NodeFileCache"]]
+                for cache in caches:
+                    cache.kill()
                 workers = [process for process in cluster.processes() if "RayWorker" in process.name()]
         assert search.process.wait() == 0, search.lines[-5:]
         assert "".join(search.lines).count("has joined.") == 2
         assert "".join(search.lines).count("A node gets no worker: one needs about") == 1
-        assert (len(depots), len(workers)) == (1, 1)  # The study asks for one worker in all.
+        assert (len(caches), len(workers)) == (1, 1)  # The study asks for one worker in all.
         assert not list(second.glob("cache/searches/tree-*"))
     assert Outcome.of(tmp_path / "run") == Outcome.of(run)
 
 
 def assert_a_full_disk_does_no_harm(study, result, sites, *options):
     command = [sys.executable, "-m", "experiments.faults.full_disk", study, result, *options, "--only", *sites]
-    subprocess.run(command, cwd=ROOT, check=True)
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"EVOMERGE_POOL": "local"}, check=True)
     outcome = json.loads(result.read_text())
     faults = outcome.pop("faults")
     assert {fault["site"] for fault in faults} == set(sites)
@@ -104,7 +106,6 @@ def test_a_full_disk_spares_the_best_model_and_the_run(tmp_path, monkeypatch):
 
 
 @needs_mounts
-@pytest.mark.slow
 def test_a_full_disk_spares_the_refit_and_an_earlier_winner(unbroken, tmp_path):
     study, run, _ = unbroken
     assert_a_full_disk_does_no_harm(study, tmp_path / "out.json", ["a worker's Correct", "run/best"], "--unbroken", run)
