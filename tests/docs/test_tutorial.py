@@ -68,6 +68,7 @@ def shrink_the_models_and_data():
 
 def test_the_tutorial_leads_from_trainer_folders_to_a_deployed_merge(cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EVOMERGE_POOL", "local")
     lay_out_the_demo, deploy = blocks("python")
     exec(lay_out_the_demo, {})
     shrink_the_models_and_data()
@@ -75,9 +76,7 @@ def test_the_tutorial_leads_from_trainer_folders_to_a_deployed_merge(cli, capsys
     printed = {}
     for program, *arguments in commands():
         if program == "evomerge":
-            command = arguments[0]
-            without_ray = ["--pool", "local"] if command == "search" else []
-            status, printed[command], errors = cli(*arguments, *without_ray)
+            status, printed[arguments[0]], errors = cli(*arguments)
             assert status == 0, errors
         else:
             subprocess.run([program, *arguments], check=True)
