@@ -68,7 +68,6 @@ def shrink_the_models_and_data():
 
 def test_the_tutorial_leads_from_trainer_folders_to_a_deployed_merge(cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("EVOMERGE_POOL", "local")
     lay_out_the_demo, deploy = blocks("python")
     exec(lay_out_the_demo, {})
     shrink_the_models_and_data()
