@@ -74,14 +74,14 @@ def test_a_plug_in_s_method_is_offered():
 
 
 def test_the_examples_in_the_docs_and_the_demo_are_valid(schemas):
-    """An example may be a part of a file."""
+    """An example may be a part of a file. One with plug-ins has names that the plain schema does not know."""
     examples = [(DEMO, (DEMO / "study.yaml").read_text())]
     for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         examples += [(page, text) for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
     assert len(examples) > 10
     for page, text in examples:
         found = [faults(schemas[kind], LEAST[kind] | parsed(text)) for kind in READERS]
-        assert not all(found) or "median" in text or "kind: RayJob" in text, (page, found)
+        assert not all(found) or "plugins:" in text or "kind: RayJob" in text, (page, found)
 
 
 @needs_shared
