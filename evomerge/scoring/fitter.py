@@ -1,6 +1,6 @@
 """A run's statistics and corrections: computed on its workers, kept in its folder and pinned in its record."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from evomerge.calibration.corrections import Corrections
@@ -15,7 +15,7 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunWriter
 from evomerge.study.loaded import LoadedStudy
 from evomerge.workers.pool import Pool
-from evomerge.workers.tasks import Calibrate, Correct
+from evomerge.workers.tasks import Calibrate, Correct, Task
 
 
 def place_statistics(study: LoadedStudy, folder: RunFolder) -> dict[Path, str]:
@@ -44,17 +44,10 @@ class Fitter:
         keys = place_statistics(study, self._folder)
         models = {plan.statistics[name].path: name for name in plan.audio}
 
-        def compute(missing: list[Path]) -> Iterator[Path]:
-            tasks = (
-                Calibrate(model=models[path], audio=plan.audio[models[path]].prepare(), writes=path) for path in missing
-            )
-            for job in self._pool.run(tasks, self._monitor.tick):
-                study.file_guard.check()
-                if job.failure:
-                    raise type(job.failure)(f"{job.task.model} could not be calibrated: {job.failure}")
-                yield plan.statistics[job.task.model].path
+        def task(path: Path) -> Task:
+            return Calibrate(model=models[path], audio=plan.audio[models[path]].prepare(), writes=path)
 
-        provide(keys, compute)
+        self._provide(keys, task, "{} could not be calibrated: ")
         pinned = {}
         for name, calibration in plan.given.items():
             statistics = plan.statistics[name]
@@ -73,21 +66,27 @@ class Fitter:
         file = self._folder.statistics_name(key)
         path = self._folder.path.resolve() / file
 
-        def compute(missing: list[Path]) -> Iterator[Path]:
-            tasks = (
-                Correct(model=key, recipe=recipe, audio=[one.prepare() for one in audio], writes=path) for _ in missing
-            )
-            for job in self._pool.run(tasks, self._monitor.tick):
-                study.file_guard.check()
-                if job.failure:
-                    raise job.failure
-                yield path
+        def task(path: Path) -> Task:
+            return Correct(model=key, recipe=recipe, audio=[one.prepare() for one in audio], writes=path)
 
-        provide({path: key}, compute)
+        self._provide({path: key}, task, "")
         pin = _pin("corrections", file, Corrections(path), self._writer.record.refits.get(trial, {}))
         self._writer.pin_refit(trial, refit.model_dump(exclude_none=True) | pin)
         recipe = recipe.with_refit(refit.model_copy(update={**pin, "corrections": str(path)}))
         return Candidate(f"{candidate.label}, refitted", recipe, study.engine.build(recipe).fingerprint)
+
+    def _provide(self, keys: Mapping[Path, str], task: Callable[[Path], Task], preface: str) -> None:
+        """The `preface` of an error has a place for the task's model."""
+
+        def compute(missing: list[Path]) -> Iterator[Path]:
+            for job in self._pool.run(map(task, missing), self._monitor.tick):
+                self._study.file_guard.check()
+                if job.failure:
+                    raise type(job.failure)(f"{preface.format(job.task.model)}{job.failure}")
+                assert job.task.writes
+                yield job.task.writes
+
+        provide(keys, compute)
 
 
 def _pin(key: str, name: str | None, file: FittedFile, earlier: dict[str, object]) -> dict[str, object]:

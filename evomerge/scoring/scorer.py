@@ -68,6 +68,10 @@ class _Entry:
     has_ended: bool = False
     failure: Failure | None = None
 
+    def raise_failure(self) -> None:
+        if self.failure and self.request:
+            raise type(self.failure)(f"{self.request.candidate.label} could not be scored: {self.failure}")
+
 
 class Scorer:
     """Takes candidates through their plans on a pool, and adds the transcripts to the results."""
@@ -103,6 +107,8 @@ class Scorer:
         The `neighbour` is a model that has been scored. Its transcripts are the drafts.
         """
         for entry in self._ended(plans, neighbour):
+            if entry.request and entry.request.candidate is not entry.candidate:
+                entry.raise_failure()  # That of the incumbent, which the plan needed too.
             if entry.failure and not isinstance(entry.failure, Discarded):
                 self._check_health(neighbour, entry.failure)
             yield entry.candidate, entry.failure
@@ -111,8 +117,7 @@ class Scorer:
         """For candidates without which the run cannot go on."""
         distinct = {candidate.fingerprint: candidate for candidate in candidates}.values()
         for entry in self._ended(((candidate, plan) for candidate in distinct), neighbour):
-            if entry.failure:
-                raise type(entry.failure)(f"{entry.candidate.label} could not be scored: {entry.failure}")
+            entry.raise_failure()
 
     def _ended(self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate | None) -> Iterator[_Entry]:
         """In the order given. The next candidate is drawn only when a worker is free for it."""
@@ -120,14 +125,15 @@ class Scorer:
         entries: deque[_Entry] = deque()
         try:
             while True:
-                self._monitor.tick()
                 running = sum(not entry.has_ended for entry in entries)
-                if running < max(1, self._pool.size) and (drawn := next(waiting, None)):
-                    entries.append(_Entry(*drawn))
-                elif running:
-                    self._pool.wait()
-                else:
+                drawn = next(waiting, None) if running < max(1, self._pool.size) else None
+                if not (drawn or running):
                     return
+                self._monitor.tick()
+                if drawn:
+                    entries.append(_Entry(*drawn))
+                else:
+                    self._pool.wait()
                 self._measure()
                 for entry in entries:
                     self._advance(entry, neighbour)

@@ -199,20 +199,20 @@ class FinalistSelector:
         return self.leaderboard.admit(number, candidate, refitted)
 
     def _admit_earlier(self) -> None:
-        """Earlier finalists count from the outset, in case this command stops before the schedule reaches them."""
+        """Earlier finalists count from the outset, in case this command stops before the schedule reaches them.
+
+        All are read before any is admitted, since whoever leads when a command stops is exported.
+        """
         results, record, trials = self._results, self._writer.record, self._log.trials
-
-        def admit(number: int | None, candidate: Candidate, refitted: bool = False) -> None:
-            if not results.missing(candidate, results.dev):
-                self.leaderboard.admit(number, candidate, refitted)
-
         if results.missing(results.base, results.guarded):
             return
-        admit(None, results.base)
-        for number in record.finalists:
-            admit(number, trials[number].candidate)
+        earlier: list[tuple[int | None, Candidate, bool]] = [(None, results.base, False)]
+        earlier += [(number, trials[number].candidate, False) for number in record.finalists]
         for number in record.refitted_finalists:
-            admit(number, self._workspace.fitter.refit(number, trials[number].candidate), refitted=True)
+            earlier.append((number, self._workspace.fitter.refit(number, trials[number].candidate), True))
+        scored = [entry for entry in earlier if not results.missing(entry[1], results.dev)]
+        for entry in scored:
+            self.leaderboard.admit(*entry)
 
     def _announce(self, activity: str) -> None:
         self._workspace.monitor.activity = activity

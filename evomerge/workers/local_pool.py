@@ -1,6 +1,6 @@
 """The pool in the caller's own process, for debuggers, tests and machines without Ray."""
 
-import pickle
+from copy import deepcopy
 from dataclasses import replace
 
 import psutil
@@ -41,5 +41,5 @@ class LocalPool(Pool):
         self.has_started = True
         self.size = 1
         self.lanes = allocation.lanes
-        # An evaluator may count on getting a pickled copy, as it does in any other pool.
-        return Worker(replace(config, evaluator=pickle.loads(pickle.dumps(config.evaluator))), allocation)
+        # An evaluator may count on getting a copy of its own, as in any other pool.
+        return Worker(replace(config, evaluator=deepcopy(config.evaluator)), allocation)

@@ -71,11 +71,12 @@ class Pool(ABC):
         jobs: list[Job] = []
         try:
             while True:
-                tick()
-                if len(jobs) < max(1, self.size) and (task := next(waiting, None)):
-                    jobs.append(self.submit(task))
-                elif not jobs:
+                task = next(waiting, None) if len(jobs) < max(1, self.size) else None
+                if not (task or jobs):
                     return
+                tick()
+                if task:
+                    jobs.append(self.submit(task))
                 else:
                     self.wait()
                 for job in [job for job in jobs if job.has_ended]:

@@ -72,6 +72,31 @@ def test_a_refitted_winner_is_rebuilt_after_a_move_from_the_runs_own_files(finis
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "out"), run / "best")
 
 
+def test_a_resumption_that_is_cut_short_leaves_a_refitted_winner_in_place(finished, tmp_path):
+    run, study = shutil.copytree(finished[0], tmp_path / "run"), finished[0].parent / "study.yaml"
+    [stored] = [run / finalist.dev.utterances for finalist in finished[1].finalists if finalist.refitted]
+    rows = map(json.loads, stored.read_text().splitlines())
+    stored.write_text("".join(json.dumps({**row, "hypothesis": row["reference"]}) + "\n" for row in rows))
+    assert evomerge.search(study, run, trials=TRIALS).best.refitted
+    winner = shutil.copytree(run / "best", tmp_path / "winner")
+
+    pressed = []
+
+    def press_once(_):
+        if not pressed:
+            pressed.append(signal.raise_signal(signal.SIGINT))
+
+    with pytest.raises(evomerge.SearchInterrupted):
+        evomerge.search(study, run, trials=TRIALS, on_progress=press_once)
+    assert same_files(run / "best", winner)
+    [refit] = json.loads((run / "run.json").read_text())["refits"].values()
+    content = (run / refit["corrections"]).read_bytes()
+    (run / refit["corrections"]).write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(evomerge.InputError, match="is not the file that this run's trials used"):
+        evomerge.search(study, run, trials=TRIALS)
+    assert same_files(run / "best", winner)
+
+
 def test_the_best_trial_is_refitted_by_the_models_that_have_audio(finished, tmp_path, monkeypatch):
     run, summary = finished
     [place] = [place for place, finalist in enumerate(summary.finalists) if finalist.refitted]

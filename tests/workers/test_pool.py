@@ -74,6 +74,16 @@ def test_an_error_is_tried_once_more_and_then_becomes_a_typed_failure(error, kin
     assert (type(job.failure), str(job.failure), log.read_text()) == (kind, text, "x 1\n" * 2)
 
 
+def test_finished_work_is_not_lost_to_a_limit_that_passed_meanwhile(pool, log):
+    def check_limit():
+        assert not (log.exists() and jobs)
+
+    jobs = []
+    for job in pool.run([Echo(model="x", log=log)], check_limit):
+        jobs.append(job)
+    assert jobs[0].done
+
+
 def test_a_full_disk_halts_the_work_and_blames_no_task(pool, log):
     with pytest.raises(Halted, match="No space left"):
         run(pool, Echo(model="x", clips=[1], log=log, error=OSError(28, "No space left on device")))

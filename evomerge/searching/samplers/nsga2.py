@@ -1,4 +1,4 @@
-"""The sampler for several objectives: NSGA-II's subset, with offspring that suit a few dozen trials.
+"""The sampler for several objectives: NSGA-II's selection, with offspring that suit a few dozen trials.
 
 The usual operators redraw a coordinate or two from the whole range. Good merges lie close together, and what is between
 two of them is mostly good too. So a child lies on the line through two survivors, and takes a step as CMA-ES would.

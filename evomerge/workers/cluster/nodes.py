@@ -129,7 +129,7 @@ class Cluster:
                 raise
 
     def replace(self, slot: WorkerSlot) -> None:
-        if slot.actor:
+        if slot.actor and not (self._is_private and has_broken_down(self._ray)):
             self._ray.kill(slot.actor)
         slot.actor = slot.starting = slot.model = None
         slot.is_warm = False
