@@ -118,6 +118,23 @@ def test_the_pages_commands_search_with_all_four_and_rebuild_the_winner(folder, 
     assert same_files(folder / "rebuilt", run / "best")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("self.model, forward,", "self.model, lambda _, one: forward(self.model, one),", "reached no linear layer"),
+        ("def layer_inputs", "def layer_input", "has no `layer_inputs`"),
+        ("GramRecorder(self.model)", "GramRecorder(self.model.model)", "Record and run the whole model"),
+        ("[Transcript(self.tok", "[str(self.tok", "one `Transcript(text)` for each clip"),
+    ],
+)
+def test_a_newcomers_mistake_in_an_evaluator_is_named(old, new, message, folder, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("evomerge.config.plugins._from_files", [])
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("runs"))
+    (copy / "evaluator.py").write_text(FILES["evaluator.py"].replace(old, new))
+    _, out, err = cli("search", copy / "study.yaml", "--out", tmp_path / "run", "--trials", 1, "--pool", "local")
+    assert message in " ".join((out + err).split())
+
+
 def test_rays_workers_get_the_files(folder, tmp_path):
     summary = evomerge.search(folder / "study.yaml", tmp_path / "run", trials=3, workers=1, pool="ray")
     assert (summary.trials, summary.failures) == (3, [])

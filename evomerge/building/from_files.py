@@ -52,6 +52,7 @@ class FileMerge:
         With `trusts_files`, stored statistics and corrections are not compared with the audio that it names.
         """
         self._trusts_files = trusts_files
+        self._warned: set[str] = set()
         self._recipe = recipe
         self._load = load
         self._device = device
@@ -109,7 +110,9 @@ class FileMerge:
             try:
                 return CalibrationSet(calibration, self._evaluator)
             except InputError as error:
-                _log.warning(f"A stored file is used without being compared with the audio beside it: {error}")
+                if str(error) not in self._warned:
+                    _log.warning(f"A stored file is used without being compared with the audio beside it: {error}")
+                self._warned.add(str(error))
         return None
 
     def _check_corrections(self, given: Refit) -> None:

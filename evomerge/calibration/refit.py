@@ -65,7 +65,9 @@ def refit(
             evaluator.trace(teacher, own.clips, corrections, settings.catch_up)
             for teacher, own in zip(teachers, audio, strict=True)
         ]
+        stops = 0
         while stop := list(filter(None, pool.map(_next_sums, traces))):
+            stops += 1
             if not (names := [name for name in stop[0].targets if merge.is_merged(name)]):
                 continue
             system = engine.weighted_sum((sums.gram.double() for sums in stop), emphases)
@@ -76,6 +78,10 @@ def refit(
             solved = engine.solve(torch.cat(targets), system).split([len(target) for target in targets])
             # Rounded now, so that later layers make up for it. A correction is small beside its weight.
             corrections |= {n: delta.bfloat16().contiguous() for n, delta in zip(names, solved, strict=True)}
+    if not stops:
+        raise InputError(
+            "the evaluator's `trace` reached no linear layer. Have `forward` call the model that it is given."
+        )
     records = [record for own in audio for record in own.records]
     write_corrections(corrections, Origin(model=merge.refit_key, clips=records), path)
     return path

@@ -84,6 +84,10 @@ def calibrate(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, pat
     evaluator.load(model)
     with fixed_order():
         grams = evaluator.layer_inputs(audio.clips)
+        unknown = [name for names in grams for name in names if name not in model.tensors]
+        if unknown or not grams:
+            found = f"{unknown[0]}, which {model.label} lacks" if unknown else "no layer"
+            raise InputError(f"the evaluator's `layer_inputs` recorded {found}. Record and run the whole model.")
         if not all(gram.isfinite().all() for gram in grams.values()):
             raise InputError(f"{model.label} computes NaN or infinity. Use a checkpoint that is not broken.")
         write_statistics(grams, path, Origin(model=model.fingerprint, clips=audio.records))

@@ -187,7 +187,7 @@ def _kind_of(reference: Checkpoint) -> str:
         )
     raise InputError(
         f"{reference.label} is a {reference.config.get('model_type')} model, which no evaluator can score. "
-        "Decode with your own program (`evaluator: {command: [...]}`)."
+        "Load the file of one that can (--plugin), or decode with your own program (`evaluator: {command: [...]}`)."
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript, in_batches
 from evomerge.speech.audio import Waveform
 from evomerge.speech.pauses import split_at_pauses
@@ -52,6 +53,8 @@ def transcribe(
             transcripts += evaluator.screen(batch[0], batch[1], proxy)
         else:
             transcripts += evaluator.transcribe(*batch)
+    if len(transcripts) != len(pieces) or not all(isinstance(one, Transcript) for one in transcripts):
+        raise InputError(f"{type(evaluator).__name__} must return a list with one `Transcript(text)` for each clip.")
     following = iter(transcripts)
     return [_joined(list(islice(following, len(clip)))) for clip in clips]
 

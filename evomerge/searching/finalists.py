@@ -107,6 +107,9 @@ class FinalistSelector:
             if isinstance(error, Halted) or is_disk_full(error):
                 raise
             self.notes.append(f"The refit of trial {number} failed: {error}")
+        plan = self._study.calibration
+        if len(plan.teachers) > 1 and not plan.teachers_of(self._log.trials[number].candidate.recipe):
+            self.notes.append(f"Trial {number} is not refitted, since it uses only one model that has audio.")
         if number in self._writer.record.lost_refits:
             self.notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
 

@@ -135,7 +135,9 @@ class SearchOptions(Section):
         if self.objectives and len(self.objectives) < 2:
             raise FieldError("a trade-off needs two. Add one, or remove the key and set weights.", "objectives")
         if self.sampler and self.sampler not in (known := plugin_names(SAMPLERS)):
-            raise FieldError(f"unknown sampler '{self.sampler}'. {suggest(self.sampler, known)}", "sampler")
+            raise FieldError(
+                f"unknown sampler '{self.sampler}'. {suggest(self.sampler, known)} Yours goes in `plugins`.", "sampler"
+            )
         if self.sampler == "nsga2" and not self.objectives:
             raise FieldError("it is for several `objectives`. Name them, or remove this key.", "sampler")
         return self.model_copy(update={"sampler": self.sampler or ("nsga2" if self.objectives else "cmaes")})

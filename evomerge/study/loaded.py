@@ -39,6 +39,7 @@ _NO_LIMITS = {"fix": None, "bounds": None}
 _LEFT_OUT = "clips left out"
 """The input that a run lacks if it began before dev was held out."""
 
+_NO_STATISTICS = "The evaluator has no `layer_inputs`, so regmean uses identity statistics, and merges less well."
 _NO_AUDIO = (
     "No model has calibration audio, so regmean, often the best method, is left out. To use it, name each model after "
     "its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
@@ -229,7 +230,9 @@ class LoadedStudy:
         self._calibrates = self.space.calibrates or any(block.strategy.calibrated for block in blocks)
         is_needed = self._calibrates or "regmean" in self.baseline_recipes
         uncalibrated = [name for name in self.settings.models if name not in self._calibrations]
-        if is_needed and uncalibrated:
+        if is_needed and not isinstance(self.evaluator, SupportsStatistics):
+            self.notes.append(_NO_STATISTICS)
+        elif is_needed and uncalibrated:
             self.notes.append(identity_note(uncalibrated))
         if not (is_needed or self.settings.space.methods) and isinstance(self.evaluator, SupportsStatistics):
             self.notes.append(_NO_AUDIO)

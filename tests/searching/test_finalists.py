@@ -161,6 +161,15 @@ def test_a_refit_that_is_far_too_late_is_given_up_and_offered(stage):
     assert selector.notes[0].startswith("There was no time to refit trial 0.")
 
 
+def test_a_leader_with_one_teacher_is_not_refitted_and_the_run_says_so(stage, loaded, monkeypatch):
+    teachers = {name: (Teacher(model=name, audio="clips.jsonl"), None) for name in ("a", "unused")}
+    monkeypatch.setattr(loaded.calibration, "teachers", teachers)
+    monkeypatch.setattr(loaded.calibration, "refit_cost", lambda *_: 0)
+    selector, _ = stage.opened(500)
+    selector.refit()
+    assert selector.notes == ["Trial 0 is not refitted, since it uses only one model that has audio."]
+
+
 def test_teachers_count_as_they_do_in_the_merge(loaded, monkeypatch):
     audio = {name: (Teacher(model=name, audio="clips.jsonl"), None) for name in ("a", "b", "c", "base")}
     monkeypatch.setattr(loaded.calibration, "teachers", audio)
