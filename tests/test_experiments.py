@@ -7,6 +7,13 @@ import sys
 from tiny import ROOT
 
 SCRIPTS = sorted((ROOT / "experiments").rglob("*.py"))
+PREAMBLE = """\
+import sys
+from unittest.mock import MagicMock
+
+sys.path.append("experiments/speed")  # The user's own loop is run as a script, beside its space.
+sys.modules.update(dict.fromkeys(["faster_whisper", "onnxruntime", "piper"], MagicMock()))  # Installed by hand.
+"""
 
 
 def imported_packages(script):
@@ -22,8 +29,7 @@ def test_no_script_imports_the_tests():
 
 
 def test_every_script_can_be_imported():
-    """But for those of ESPnet, which has an environment of its own."""
     modules = [".".join(script.relative_to(ROOT).with_suffix("").parts) for script in SCRIPTS]
-    program = "import " + ", ".join(name for name in modules if not name.startswith("experiments.espnet"))
+    program = PREAMBLE + "import " + ", ".join(modules)
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
