@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -18,11 +20,11 @@ WHISPER = "openai/whisper-tiny"
 
 
 @cache
-def whisper_files():
+def whisper_files() -> Path:
     return Path(snapshot_download(WHISPER, allow_patterns=["*.json", "merges.txt"]))
 
 
-def save_whisper(folder, seed=0, files=None, **changes):
+def save_whisper(folder: Path, seed: int = 0, files: Path | None = None, **changes: Any) -> Path:
     """A random Whisper, 16 wide and two layers deep, with the tokenizer and configs of `files` or of whisper-tiny."""
     files = files or whisper_files()
     sizes = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
@@ -36,7 +38,7 @@ def save_whisper(folder, seed=0, files=None, **changes):
     return folder
 
 
-def save_fine_tune(base, folder, seed, scale=0.15):
+def save_fine_tune(base: Path, folder: Path, seed: int, scale: float = 0.15) -> Path:
     """A copy of a model folder with noise on every weight."""
     shutil.copytree(base, folder)
     generator = torch.Generator().manual_seed(seed)
@@ -45,11 +47,11 @@ def save_fine_tune(base, folder, seed, scale=0.15):
     return folder
 
 
-def weights(folder):
+def weights(folder: Path) -> dict[str, torch.Tensor]:
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
-def save_clips(manifest, texts, seed=0, **fields):
+def save_clips(manifest: Path, texts: Iterable[str], seed: int = 0, **fields: Any) -> Path:
     """A manifest of half-second noises with these transcripts."""
     manifest.parent.mkdir(parents=True, exist_ok=True)
     generator = np.random.default_rng(seed)
@@ -62,10 +64,10 @@ def save_clips(manifest, texts, seed=0, **fields):
     return manifest
 
 
-_PROCESSORS = {}
+_PROCESSORS: dict[str, WhisperProcessor] = {}
 
 
-def stock_processor(model):
+def stock_processor(model: Path | str) -> WhisperProcessor:
     """Loading one takes a second, so folders with the same files share it."""
     others = ("config.json", "generation_config.json", "evomerge.json")
     files = [file for file in sorted(Path(model).glob("*")) if file.suffix in (".json", ".txt")]
@@ -75,7 +77,9 @@ def stock_processor(model):
     return _PROCESSORS[key]
 
 
-def stock_transcripts(model, manifest, language, max_new_tokens, **options):
+def stock_transcripts(
+    model: Path | str, manifest: Path, language: str | None, max_new_tokens: int, **options: Any
+) -> list[str]:
     """What Transformers alone makes of a manifest's clips, which must be at 16 kHz. `options` go to `generate`."""
     processor = stock_processor(model)
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
@@ -87,7 +91,7 @@ def stock_transcripts(model, manifest, language, max_new_tokens, **options):
     return processor.batch_decode(tokens, skip_special_tokens=True)
 
 
-def save_study(family, folder):
+def save_study(family: Path, folder: Path) -> Path:
     """Each domain's references are one fine-tune's own transcripts, so that fine-tune is its perfect expert."""
     for seed, (domain, expert, split) in enumerate((d, e, s) for d, e in ["fa", "ib"] for s in ("dev", "test")):
         manifest = save_clips(folder / f"{domain}-{split}.jsonl", [""] * 5, seed)

@@ -9,10 +9,12 @@ from tiny import ROOT
 SCRIPTS = sorted((ROOT / "experiments").rglob("*.py"))
 PREAMBLE = """\
 import sys
+from importlib.machinery import ModuleSpec
 from unittest.mock import MagicMock
 
 sys.path.append("experiments/speed")  # The user's own loop is run as a script, beside its space.
-sys.modules.update(dict.fromkeys(["faster_whisper", "onnxruntime", "piper"], MagicMock()))  # Installed by hand.
+for name in ("faster_whisper", "onnxruntime", "piper"):  # These are installed by hand.
+    sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None))
 """
 
 

@@ -147,7 +147,7 @@ def price(loaded: LoadedStudy, replay: Path, out: Path, threads: int) -> None:
 
     started = perf_counter()
     model.load_state_dict(loop.merge(trial["parameters"]), strict=False)
-    loaded = perf_counter()
+    built = perf_counter()
     rates = loop.rates(loop.transcribe(model, loop.clips, tried[0]["batch_size"]))
     ended = perf_counter()
 
@@ -163,8 +163,8 @@ def price(loaded: LoadedStudy, replay: Path, out: Path, threads: int) -> None:
     }
     record = {
         "seconds_per_trial": ended - started,
-        "merge_seconds": loaded - started,
-        "score_seconds": ended - loaded,
+        "merge_seconds": built - started,
+        "score_seconds": ended - built,
         "dtype": tried[0]["dtype"],
         "batch_size": tried[0]["batch_size"],
         "clips": len(loop.clips),

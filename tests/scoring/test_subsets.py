@@ -11,7 +11,7 @@ LENGTHS = st.lists(st.integers(0, 50), min_size=1, max_size=80).filter(any)
 @given(st.dictionaries(st.text(max_size=2), LENGTHS, min_size=1, max_size=8), st.integers(1, 64), st.integers(0, 9))
 def test_samples_grow_and_have_words_from_every_domain(lengths, size, seed):
     samples = Samples(lengths, size, seed)
-    screening, finals = samples.for_round(3), samples.for_finalists()
+    screening, finals = samples.for_round(3), samples.for_finalists
     assert screening == Samples(lengths, size, seed).for_round(3)
     assert screening[-1] == samples.pool == finals[0]
     assert len(set(finals[-1].keys)) == sum(map(len, lengths.values()))
