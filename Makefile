@@ -6,9 +6,10 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/evomerge demo
 
-# Two test processes share the cores, so each one's Ray gets one.
+# Three test processes keep two cores busy while some wait for Ray. Each one's Ray gets one core, at full priority.
 test: install
-	OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' RAY_worker_niceness=0 \
+		$(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The core of the tests, which calls every dependency.
 CORE := tests/lower_bounds.py tests/config/test_documents.py tests/config/test_schemas.py tests/cli/test_commands.py \
