@@ -72,6 +72,7 @@ class Schedule:
     def _play(self, points: Sequence[Start], slack: float, lead: float = _PROMISING) -> list[Trial]:
         """One round: race the points against the incumbent, record them as trials, and promote the best."""
         first, end = self._next_trial, self._next_trial + len(points)
+        # Those that are neither stored already nor past the limit of trials.
         due = points[len(self._log.trials) - first : max(0, (self._budget.trials or end) - first)]
         if points and (first < len(self._log.trials) or (due and self._has_time())):
             self._check_proxy()
@@ -95,7 +96,7 @@ class Schedule:
         self._budget.note_trials(len(log.trials))
         failures = []
         ended = workspace.scorer.run(self._entries(points, race), race.incumbent)
-        for start, (candidate, failure) in zip(points, ended, strict=False):
+        for start, (candidate, failure) in zip(points, ended, strict=False):  # Fewer end if time runs out.
             outcome = None if failure else race.outcome(candidate)
             reason = str(failure) if failure else None
             log.append(

@@ -62,7 +62,7 @@ def checked(sampler: Sampler, starts: Sequence[Start], dimensions: Sequence[Dime
         if isinstance(dimension, Continuous) and isinstance(given, Real) and 0 <= float(given) <= 1:
             return float(given)
         if not isinstance(dimension, Continuous) and given in dimension.choices:
-            return str(given)
+            return dimension.choices[dimension.choices.index(given)]
         allowed = "a number from 0 to 1" if isinstance(dimension, Continuous) else f"one of {dimension.choices}"
         raise InputError(f"the sampler {sampler.name} gives {dimension.name} the value {given!r}. Make it {allowed}.")
 
