@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest test-espnet lint install
+.PHONY: demo test test-slow test-lowest test-espnet lint install
 
 demo: install
 	$(BIN)/evomerge demo
 
 # Three test processes keep two cores busy while some wait for Ray. Each one's Ray gets one core, at full priority.
+PYTEST := OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' RAY_worker_niceness=0 \
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
 test: install
-	OMP_NUM_THREADS=1 RAY_OVERRIDE_RESOURCES='{"CPU": 1}' RAY_worker_niceness=0 \
-		$(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 # The core of the tests, which calls every dependency.
 CORE := tests/lower_bounds.py tests/config/test_documents.py tests/config/test_schemas.py tests/cli/test_commands.py \

@@ -60,6 +60,7 @@ def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_p
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_path):
     study, run, _ = unbroken
     with Cluster(hidden=[study.parent, tmp_path]) as cluster:
