@@ -60,7 +60,8 @@ def _print_data(sets: Sequence["SetReport"]) -> None:
     for one in sets:
         counts = (one.speakers, len(one.unreadable), one.clips_in_dev, one.speakers_in_dev)
         known = ("-" if count is None else str(count) for count in counts)
-        rows.append([f"{one.domain} {one.split}", str(one.utterances), f"{one.hours:.2f}", *known])
+        name = f"{one.domain} {one.split}" + " (audio only)" * one.unlabelled
+        rows.append([name, str(one.utterances), f"{one.hours:.2f}", *known])
     header = ["set", "clips", "hours", "speakers", "unreadable", "clips in dev", "speakers in dev"]
     print_table(TextTable("Data", header, rows))
     for one in sets:

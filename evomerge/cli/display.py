@@ -74,7 +74,8 @@ def describe(progress: Progress) -> str:
     lines = [f"[{_clock(progress.seconds)}] {progress.trials}{limit} trials done; {printable(progress.activity)}"]
     if progress.best is not None:
         base = "" if progress.base is None else f", base {percent(progress.base)}%"
-        lines.append(f"best so far {percent(progress.best)}% on dev{base}")
+        measure = " disagreement with model labels" if progress.model_labelled else ""
+        lines.append(f"best so far {percent(progress.best)}%{measure} on dev{base}")
     final = "?" if progress.final_seconds is None else _clock(progress.final_seconds)
     if progress.overtime:
         lines.append(f"past the time limit, finishing what the results need; final scoring adds {final}")

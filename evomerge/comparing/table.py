@@ -70,6 +70,7 @@ class Tabulator:
             trials=trials,
             metrics=dict(self._study.metrics),
             splits={name: splits[name] for name in self._study.settings.domains},
+            model_labelled=self._study.labellers,
             sizes=sizes,
             columns=self._columns,
             entrants=[self._entrant(entry, rates, lowest) for entry, rates in zip(entries, own, strict=True)],

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
 from evomerge.speech.languages import find_language
 from evomerge.speech.pauses import has_speech
-from evomerge.speech.readers.missing_values import SILENCE, is_noise_manifest, transcribed
+from evomerge.speech.readers.missing_values import SILENCE, NoTranscripts, is_noise_manifest, transcribed
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
 
@@ -33,25 +34,30 @@ class SpeechSet:
         evaluator: Evaluator,
         normalize: Normalizer,
         thorough: bool = False,
+        may_be_unlabelled: bool = False,
     ) -> None:
         """Refuses missing files, and bad clips among the first.
 
         If it is `thorough` it decodes all, and leaves the bad ones in `clips.faults` for the caller to report.
+        If it `may_be_unlabelled`, speech that has no transcript at all is accepted, and awaits `label`.
         """
         source = DataSource.of(source)
-        listed = read_data(source.model_copy(update={"blank_text": "silence"}), language)
-        self.utterances = transcribed(listed, source)
+        lack = None
+        try:
+            listed = read_data(source.model_copy(update={"blank_text": "silence"}), language)
+            self.utterances = transcribed(listed, source)
+        except NoTranscripts as error:
+            if not may_be_unlabelled or source.blank_text == "silence":
+                raise
+            lack = error
+            self.utterances = listed = read_data(source, language, labelled=False)
         self.untranscribed = len(listed) - len(self.utterances)
         """How many clips are left out for want of a transcript."""
 
         check_languages(self.utterances, evaluator)
         self._evaluator = evaluator
         self.normalize = normalize
-        self._likely_language = likely_language(self.utterances)
-        self.lengths = [
-            len(normalize_reference(one.text, normalize, self._language(index)))
-            for index, one in enumerate(self.utterances)
-        ]
+        self._measure_references()
         self.clips = Clips(self.utterances)
         marks = iter(self.clips.skim())
         self._marks = [None if index in self.clips.faults else next(marks) for index in range(len(self))]
@@ -59,8 +65,22 @@ class SpeechSet:
             self.clips.inspect_all()
         else:
             self.clips.refuse_faults()
-        if source.blank_text != "silence" and is_noise_manifest(self.utterances):
-            self._refuse_speech()
+
+        # Speech that is still to be transcribed is listed just as noise is. Only its sound tells them apart.
+        is_blank = lack or (source.blank_text != "silence" and is_noise_manifest(self.utterances))
+        self.unlabelled = bool(is_blank) and (source.columns.ignores_text or self._sounds_like_speech())
+        """Whether it came as audio alone. Its references, once it has any, are model-labelled."""
+
+        if lack and not self.unlabelled:
+            raise InputError(
+                f"{lack} A model would label the clips, but they do not sound like speech. If they are, say "
+                "`columns: {text: none}`."
+            )
+        if self.unlabelled and not may_be_unlabelled:
+            raise InputError(
+                f"{self.utterances[0].place}: every transcript of the set is empty, but its clips sound like "
+                f"speech. Transcribe them. {SILENCE}"
+            )
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -68,7 +88,7 @@ class SpeechSet:
     @property
     def wordless(self) -> bool:
         """Such a set, of noise say, has no words to divide by. Its rate is that of insertions to clips."""
-        return not any(self.lengths)
+        return not (self.unlabelled or any(self.lengths))
 
     @property
     def digest(self) -> str:
@@ -87,8 +107,14 @@ class SpeechSet:
         rest.clips = self.clips.only(kept)
         return rest
 
-    def prepare(self, index: int) -> Any:
-        audio = self.clips.read(index, self._evaluator.sample_rate)
+    def label(self, texts: Sequence[str]) -> None:
+        """Take a model's transcripts, one for each clip, as the references."""
+        self.utterances = [replace(one, text=text) for one, text in zip(self.utterances, texts, strict=True)]
+        self._measure_references()
+
+    def prepare(self, index: int, speed: float = 1.0) -> Any:
+        """At another `speed` the pitch changes too, as a tape's does."""
+        audio = self.clips.read(index, round(self._evaluator.sample_rate / speed))
         return pieces.prepare(self._evaluator, audio, self.utterances[index].language)
 
     def compared(self, index: int, hypothesis: str) -> tuple[str, str]:
@@ -100,16 +126,18 @@ class SpeechSet:
         scored = score(reference, transcript.text, transcript.tokens, self.normalize, self._language(index))
         return scored.per_clip() if self.wordless else scored
 
-    def _refuse_speech(self) -> None:
-        """Manifests of speech that is still to be transcribed look just like those of noise."""
+    def _measure_references(self) -> None:
+        self._likely_language = likely_language(self.utterances)
+        self.lengths = [
+            len(normalize_reference(one.text, self.normalize, self._language(index)))
+            for index, one in enumerate(self.utterances)
+        ]
+
+    def _sounds_like_speech(self) -> bool:
         rate = self._evaluator.sample_rate
         examined = list(self.clips.sounds)[:_EXAMINED_CLIPS]
         spoken = [index for index in examined if has_speech(self.clips.read(index, rate), rate)]
-        if 2 * len(spoken) > len(examined):
-            raise InputError(
-                f"{self.utterances[spoken[0]].place}: every transcript of the set is empty, but its clips sound like "
-                f"speech. Transcribe them. {SILENCE}"
-            )
+        return 2 * len(spoken) > len(examined)
 
     def _language(self, index: int) -> str | None:
         own = self.utterances[index].language

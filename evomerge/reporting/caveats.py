@@ -29,11 +29,15 @@ def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
 
 
 def _losses(summary: Summary) -> Iterator[str]:
-    """Each domain and group is judged on test, or for want of that on dev."""
+    """Each domain and group is judged on test, or for want of that on dev if that has transcripts."""
     base, judged = summary.baselines.get("base"), set(summary.out_of_domain)
     for split in reversed(SPLITS):
         if (result := getattr(base, split, None)) and result.contrast:
-            changes = {name: change for name, change in result.contrast.parts.items() if name not in judged}
+            changes = {
+                name: change
+                for name, change in result.contrast.parts.items()
+                if name not in judged and not summary.is_model_labelled(name, split)
+            }
             if lost := ", ".join(f"{name} ({bounds(change)})" for name, change in changes.items() if change.sign > 0):
                 yield f"It has FORGOTTEN some: on {split} it is worse than the base, beyond noise, in {lost}."
             judged |= changes.keys()
@@ -55,7 +59,8 @@ def _drop(summary: Summary) -> Iterator[str]:
         return
     base = summary.baselines.get("base")
     beside = f", and the base's by {points(base.drop)}" if base and base.drop is not None else ""
-    yield f"From dev to test the winner's mean changes by {points(own)} points{beside}."
+    where = ", over the domains whose dev set has transcripts," if summary.model_labelled else ""
+    yield f"From dev to test{where} the winner's mean changes by {points(own)} points{beside}."
 
 
 def _small_dev(summary: Summary) -> Iterator[str]:

@@ -1,14 +1,16 @@
 """A comparison of methods as tables of text."""
 
-from evomerge.reporting.tables import Figure, TextTable, metric_names, percent, resampling
+from evomerge.reporting.tables import Figure, TextTable, disagreement_note, measure_names, percent, resampling
 from evomerge.store.comparison import Comparison, Entrant, Estimate
 
 
 def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
     """By the name of their files."""
     entrants = comparison.entrants
-    unit = f"{metric_names(comparison.metrics.values())}, %"
     untested = [domain for domain, split in comparison.splits.items() if split == "dev"]
+    labelled = [domain for domain in untested if domain in comparison.model_labelled]
+    metrics = [metric for domain, metric in comparison.metrics.items() if domain not in labelled]
+    unit = f"{measure_names(metrics, bool(labelled))}, %"
     trials = comparison.trials
     methods = {entrant.name for entrant in entrants if entrant.kind != "baseline"}
 
@@ -22,6 +24,7 @@ def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
         *[f"Each method was tuned on dev with {trials} trial{'s' * (trials > 1)}."] * bool(trials),
         *["* The model breaks a guard on dev."] * any(entrant.broken_guards for entrant in entrants),
         *[f"For want of a test set, {', '.join(untested)} is measured on dev, which flatters tuning."] * bool(untested),
+        *[disagreement_note(labelled)] * bool(labelled),
     ]
     return {
         "comparison": TextTable(
@@ -34,6 +37,7 @@ def comparison_tables(comparison: Comparison) -> dict[str, TextTable]:
             title=f"{unit}, by domain",
             header=["model", *comparison.splits, "dev mean", "settings"],
             rows=[[name(e), *map(percent, e.domains.values()), percent(e.dev), _settings(e)] for e in entrants],
+            note=disagreement_note(comparison.model_labelled) if comparison.model_labelled else None,
         ),
     }
 

@@ -21,6 +21,7 @@ from evomerge.searching.samplers.labels import BY_SAMPLERS
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
+from evomerge.store.summary import Summary
 
 
 def write_report(folder: RunFolder) -> Path:
@@ -48,7 +49,7 @@ def write_report(folder: RunFolder) -> Path:
         modules=composition(recipe, summary.parents, record.depths) if recipe else [],
         recipe=format_yaml(recipe.content()) if recipe else None,
         importances=importances(trials),
-        starting_points=_starting_points(trials),
+        starting_points=_starting_points(summary, trials),
         align=aligned_pairs,
         commands=_commands(folder, record, len(trials), is_exported=not is_interim),
         record=record,
@@ -69,7 +70,7 @@ def _environment() -> Environment:
     )
 
 
-def _starting_points(trials: Sequence[Trial]) -> TextTable:
+def _starting_points(summary: Summary, trials: Sequence[Trial]) -> TextTable:
     rows = []
     for trial in trials:
         if trial.candidate.label not in BY_SAMPLERS:
@@ -77,7 +78,7 @@ def _starting_points(trials: Sequence[Trial]) -> TextTable:
             rows.append([Figure(str(trial.number)), trial.candidate.label, percent(trial.value), utterances])
     return TextTable(
         title="Starting points and probes, on dev",
-        header=["trial", "what", "estimated mean, %", "utterances"],
+        header=["trial", "what", f"estimated {'disagreement' if summary.model_labelled else 'mean'}, %", "utterances"],
         rows=rows,
         note="A probe changes the best starting point. An estimate includes what a guard seems broken by.",
     )

@@ -86,7 +86,8 @@ def progress(summary: Summary, trials: Sequence[Trial]) -> Figure | None:
         axes.scatter(summary.best.seconds / 60, 100 * summary.best.dev.mean, label="winner", **_WINNER)
     if base and base.mean is not None:
         axes.axhline(100 * base.mean, color="black", linestyle="--", linewidth=1, label="base")
-    axes.set(xlabel="minutes", ylabel="mean error rate on dev, %", xlim=(0, None))
+    measure = "disagreement" if summary.model_labelled else "error rate"
+    axes.set(xlabel="minutes", ylabel=f"mean {measure} on dev, %", xlim=(0, None))
     figure.legend(loc="outside right upper")
     return figure
 

@@ -76,8 +76,16 @@ def bounds(change: Change | None) -> Figure:
     return Figure(f"{points(change.mean)} [{', '.join(ends.values()) or 'unknown'}]", {"": points(change.mean), **ends})
 
 
-def metric_names(metrics: Iterable[str]) -> str:
-    return " and ".join(sorted({metric.upper() for metric in metrics}, reverse=True))
+def measure_names(metrics: Iterable[str], with_disagreement: bool) -> str:
+    names = sorted({metric.upper() for metric in metrics}, reverse=True)
+    return " and ".join(names + ["disagreement with model labels"] * with_disagreement)
+
+
+def disagreement_note(domains: Iterable[str]) -> str:
+    return (
+        f"Dev is model-labelled in {', '.join(domains)}. Figures that rest on it are disagreement with those labels, "
+        "not error rates, and they flatter the model that made the labels."
+    )
 
 
 def resampling(sizes: Mapping[str, SetSize]) -> str:
@@ -107,7 +115,7 @@ def _contrasts(summary: Summary) -> TextTable | None:
     parts = [*sizes, *next(iter(contrasts.values())).groups]
     return TextTable(
         title="The winner less each baseline on test, in points, with 95% intervals",
-        header=["baseline", *(_heading(summary, part, False) for part in parts), "mean"],
+        header=["baseline", *(_heading(summary, part, "test") for part in parts), "mean"],
         rows=[[name, *(bounds(one.parts[p]) for p in parts), bounds(one.mean)] for name, one in contrasts.items()],
         note=f"Below zero the winner is better. {resampling(sizes)}",
         totals=1,
@@ -117,6 +125,9 @@ def _contrasts(summary: Summary) -> TextTable | None:
 def _front(summary: Summary) -> TextTable | None:
     if not summary.pareto:
         return None
+    notes = ["The fully scored trials that hold the guards, and that no other matches or beats in every objective."]
+    if summary.model_labelled:
+        notes.append(disagreement_note(summary.model_labelled))
     return TextTable(
         title="The Pareto front on dev, %",
         header=["trial", *summary.objectives, "mean"],
@@ -125,15 +136,17 @@ def _front(summary: Summary) -> TextTable | None:
             for one in summary.front
             if one.dev
         ],
-        note="The fully scored trials that hold the guards, and that no other matches or beats in every objective.",
+        note="\n".join(notes),
         totals=1,
     )
 
 
-def _heading(summary: Summary, part: str, with_metric: bool) -> str:
+def _heading(summary: Summary, part: str, split: Split, with_metric: bool = False) -> str:
     if part in summary.groups:
-        return f"{part} (group)"
-    remarks = [summary.metrics[part].upper()] * with_metric + ["out of domain"] * (part in summary.out_of_domain)
+        remarks = ["group"]
+    else:
+        remarks = [summary.metrics[part].upper()] * with_metric + ["out of domain"] * (part in summary.out_of_domain)
+    remarks += ["model-labelled"] * summary.is_model_labelled(part, split)
     return f"{part} ({', '.join(remarks)})" if remarks else part
 
 
@@ -157,9 +170,15 @@ def _rates(summary: Summary, split: Split) -> TextTable | None:
     notes = ["* breaks the guard"] * any(result.broken_guards for result in results.values())
     if untested := [domain for domain in summary.sizes.get("dev", ()) if domain not in winner.domains]:
         notes.append(f"For want of a test set, the mean and the groups leave out {', '.join(untested)}.")
+    transcribed = [domain for domain in winner.domains if not summary.is_model_labelled(domain, split)]
+    has_labels = len(transcribed) < len(winner.domains)
+    measures = measure_names((summary.metrics[domain] for domain in transcribed), has_labels)
+    if has_labels:
+        notes.append(disagreement_note(summary.model_labelled))
+    headings = [_heading(summary, part, split, with_metric=len(metrics) > 1) for part in winner.parts]
     return TextTable(
-        title=f"{split.capitalize()} {metric_names(metrics)}, %",
-        header=["model", *(_heading(summary, p, len(metrics) > 1) for p in winner.parts), "mean", "sub", "del", "ins"],
+        title=f"{split.capitalize()} {measures}, %",
+        header=["model", *headings, "mean", "sub", "del", "ins"],
         rows=rows,
         note="\n".join(notes) or None,
         totals=4,

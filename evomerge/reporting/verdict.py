@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evomerge.printing import printable
 from evomerge.reporting.caveats import caveats
-from evomerge.reporting.tables import bounds, percent, trial_name
+from evomerge.reporting.tables import bounds, disagreement_note, percent, trial_name
 from evomerge.store.summary import SPLITS, Split, Summary
 
 
@@ -52,6 +52,10 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
     twins = [name for name, result in results.items() if result.utterances == winner.utterances]
     if twins and split == "dev" and summary.best.trial is not None:
         yield f"It is the same model as the baseline {twins[0]}: the search found NO BETTER one."
+    if split == "dev" and summary.model_labelled:
+        yield disagreement_note(summary.model_labelled)
+        yield "So dev does not tell whether the winner is more accurate than a baseline. Only a test set can."
+        return
     results = {name: result for name, result in results.items() if name not in twins}
     if not results:
         return

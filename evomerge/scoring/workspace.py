@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from evomerge.errors import InputError, RunError, is_disk_full
 from evomerge.recipes.recipe import Recipe
 from evomerge.scoring.decoder_check import check_decoder
 from evomerge.scoring.fitter import Fitter, place_statistics
+from evomerge.scoring.labels import Labeller
 from evomerge.scoring.monitor import Monitor
 from evomerge.scoring.results import Results
 from evomerge.scoring.scorer import Scorer
@@ -35,20 +37,24 @@ class Workspace:
         self.results = Results(study, folder, Cache())
         self.scorer = Scorer(study, self.results, pool, self.monitor)
         self.fitter = Fitter(study, folder, writer, pool, self.monitor)
-        lengths = {name: data.lengths for name, data in study.data["dev"].items()}
-        self.samples = Samples(lengths, study.options.sample, study.options.seed)
+
+    @cached_property
+    def samples(self) -> Samples:
+        """They go by the references' lengths, so every dev set must have its labels by now."""
+        lengths = {name: data.lengths for name, data in self.study.data["dev"].items()}
+        return Samples(lengths, self.study.options.sample, self.study.options.seed)
 
 
 @contextmanager
 def open_workspace(
     study: LoadedStudy, out: Path, choice: PoolChoice, inputs: Mapping[str, Any], kept: Sequence[Recipe]
 ) -> Iterator[Workspace]:
-    """The baselines and the `kept` recipes are scored however odd their weights."""
+    """The baselines and the `kept` recipes are scored however odd their weights. Unlabelled dev sets get labels."""
     folder = RunFolder(out)
     file_guard = study.file_guard
     Cache()  # A wrong size for it is refused before the folder is made.
     place_statistics(study, folder)
-    kept = [*kept, *study.baseline_recipes.values()]
+    kept = [*kept, *study.baseline_recipes.values(), *study.unmerged.values()]
     config = WorkerConfig(study.checkpoints, study.calibration.statistics, study.evaluator, study.device, kept)
     with (
         full_disk_explained(out),
@@ -62,6 +68,7 @@ def open_workspace(
             for note in study.notes:
                 logging.getLogger("evomerge").warning(note)
             try:
+                Labeller(study, folder, pool, workspace.monitor).label(inputs)
                 yield workspace
             finally:
                 pool.close()

@@ -27,7 +27,7 @@ def data_warnings(study: LoadedStudy, sets: Sequence[SetReport]) -> list[str]:
     for report in sets:
         name, split, data = report.domain, report.split, study.listed[report.split][report.domain]
         counts = {
-            "have an empty transcript": data.lengths.count(0),
+            "have an empty transcript": 0 if data.unlabelled else data.lengths.count(0),
             "repeat the audio of another": len(data) - len(set(data.clips.sounds.values())),
         }
         found += [f"{name} {split}: {n} of {len(data)} clips {fault}." for fault, n in counts.items() if n]

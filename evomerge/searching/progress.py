@@ -27,3 +27,6 @@ class Progress:
 
     overtime: bool
     """The time limit has passed, but the first trial, the base or a refit is still being scored."""
+
+    model_labelled: bool = False
+    """Whether some dev set has only audio. `base` and `best` then count disagreement with a model's labels."""

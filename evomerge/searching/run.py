@@ -160,5 +160,6 @@ class _Search:
             winner_fixed=self._is_winner_fixed,
             final_seconds=None if self._final_work is None else budget.estimate(self._final_work - done),
             overtime=not self._is_winner_fixed and budget.seconds_left == 0,
+            model_labelled=bool(workspace.study.labellers),
         )
         self._listener(progress)

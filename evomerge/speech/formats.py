@@ -17,7 +17,7 @@ from evomerge.speech.readers.kaldi import read_kaldi
 from evomerge.speech.readers.lhotse import read_lhotse
 from evomerge.speech.readers.librispeech import SUFFIX, find_transcripts, read_librispeech
 from evomerge.speech.readers.manifest_text import PAST_THE_LIMIT, read_manifest_text
-from evomerge.speech.readers.missing_values import transcribed
+from evomerge.speech.readers.missing_values import NoTranscripts, transcribed
 from evomerge.speech.readers.nemo import read_nemo
 from evomerge.speech.readers.parquet import find_shards, read_parquet
 from evomerge.speech.readers.tables import first_rows, read_csv
@@ -54,6 +54,9 @@ def read_data(source: DataSource | Path | str, language: str | None = None, labe
     try:
         listed = (one for path in source.paths() for one in _read(path, source, labelled))
         utterances = list(_named_apart(_within_limits(listed)))
+    except NoTranscripts as error:
+        is_true_of_all = all(_lacks_transcripts(path, source) for path in source.paths())
+        raise (error if is_true_of_all else InputError(str(error))) from None
     except OSError as error:
         raise InputError(f"{error.filename or source.path}: {error.strerror}. Check the path.") from None
     if not utterances:
@@ -111,13 +114,24 @@ def _kind_of_table(path: Path) -> Format:
 
 
 def _read(path: Path, source: DataSource, labelled: bool) -> Iterable[Utterance]:
+    if labelled and source.columns.ignores_text:
+        raise NoTranscripts(f"{path}: it needs transcripts, which `text: none` ignores. Remove that from `columns`.")
     kind = source.format or recognise(path)
     if path.is_dir() and (kind in _FILES_ONLY or (kind == "audio" and labelled)) and (sets := _sets_in(path)):
         raise InputError(f"{path} is not itself a data set. Name one in it: {', '.join(sets):.400}.")
-    if kind in _WITHOUT_COLUMNS and source.columns != Columns():
+    columnless = Columns(text=source.columns.text) if source.columns.ignores_text else Columns()
+    if kind in _WITHOUT_COLUMNS and source.columns != columnless:
         raise InputError(f"{path}: the format {kind} has no columns. Remove `columns`, or state another `format`.")
     named_audio = not (source.columns.audio or "1").isdecimal()
     return _READERS["csv" if kind == "fleurs" and named_audio else kind](path, source, labelled)
+
+
+def _lacks_transcripts(path: Path, source: DataSource) -> bool:
+    try:
+        next(iter(_read(path, source, labelled=True)), None)
+    except NoTranscripts:
+        return True
+    return False
 
 
 def _sets_in(folder: Path) -> list[str]:

@@ -59,6 +59,10 @@ class Columns(Section):
     end: str | None = None
     """The second of the file at which the clip ends."""
 
+    @property
+    def ignores_text(self) -> bool:
+        return (self.text or "").lower() == "none"
+
 
 class DataSource(Section):
     """Where a data set lies, how to read it, and which part of it to use."""

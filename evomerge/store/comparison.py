@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from evomerge.store.summary import Change, Frozen, SetSize, Split
 
 Column = Literal["in-domain", "out-of-domain", "retained"]
@@ -47,6 +49,9 @@ class Comparison(Frozen):
     metrics: dict[str, str]
     splits: dict[str, Split]
     """On which each domain's rate is measured: dev only if it has no test set."""
+
+    model_labelled: dict[str, list[str]] = Field(default_factory=dict)
+    """As in a search's summary."""
 
     sizes: dict[str, SetSize]
     columns: dict[Column, list[str]]

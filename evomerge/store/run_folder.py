@@ -40,6 +40,7 @@ class RunFolder:
 
         self.report, self.tables, self.comparison = path / "report.html", path / "tables", path / "comparison.json"
         self.recipes = path / "recipes"
+        self.labels = path / "labels.json"
         self._ledger_file = path / ".written.json"
         self.ledger = Ledger(path, self._ledger_file)
         """Of the results that users read and may edit. `best/` has its own."""
@@ -129,7 +130,7 @@ class RunFolder:
         write_text(self.path / self.results_name(fingerprint, part), text)
 
     def _sweep(self) -> None:
-        for path in (*self._results, self.interim, self._record, self._ledger_file):
+        for path in (*self._results, self.interim, self.labels, self._record, self._ledger_file):
             sweep(self.path, path.name)
         for part in ("best", "recipes", "screening", "statistics", "tables", "utterances"):
             sweep(self.path / part, "*")
@@ -142,7 +143,7 @@ class RunFolder:
         return files
 
     def _begin(self, inputs: Mapping[str, Any]) -> RunRecord:
-        names = ["utterances", "decoder.json", *(["recipes"] if "command" in inputs else [])]
+        names = ["utterances", "decoder.json", self.labels.name, *(["recipes"] if "command" in inputs else [])]
         for path in (*self._results, self.interim, self.tables, *(self.path / name for name in names)):
             if path.exists():
                 raise InputError(f"{path} exists, and is not part of a run. Move it, or use another --out.")

@@ -101,7 +101,7 @@ class ModelResult(Frozen):
     dev: SplitResult | None = None
     test: SplitResult | None = None
     drop: float | None = None
-    """Test less dev, as the mean over the domains that have both."""
+    """Test less dev, as the mean over the domains that have both, with transcripts."""
 
 
 class FailedTrial(Frozen):
@@ -157,6 +157,12 @@ class Summary(Frozen):
     out_of_domain: list[str] = []
     """The domains that have only a test set."""
 
+    model_labelled: dict[str, list[str]] = {}
+    """The domains whose dev set has only audio, with the models that labelled it.
+
+    Their dev rates, and their share of every dev mean, are disagreement with those labels, and no error rates.
+    """
+
     groups: dict[str, list[str]] = {}
     objectives: list[str] = []
     """The study's, or else the domains that have a dev set."""
@@ -173,6 +179,10 @@ class Summary(Frozen):
     def contrasts(self) -> dict[str, Contrast]:
         """By baseline."""
         return {name: one.test.contrast for name, one in self.baselines.items() if one.test and one.test.contrast}
+
+    def is_model_labelled(self, part: str, split: Split) -> bool:
+        """Whether the rate of this domain or group rests on a model's labels."""
+        return split == "dev" and any(domain in self.model_labelled for domain in self.groups.get(part, [part]))
 
     def is_winner(self, baseline: str) -> bool:
         """Whether a baseline that was scored on test is the same model as the winner."""

@@ -50,7 +50,7 @@ class Domain(Section):
     never_blank: ClassVar[tuple[str, ...]] = ("dev", "test", "data", "train", "max_regression")
 
     dev: SourceEntry | None = None
-    """The data that steers the search."""
+    """The data that steers the search. If it has only audio, the domain's own parent or the base labels it."""
 
     test: SourceEntry | None = None
     """Data that is decoded only after the winner is fixed."""
@@ -127,6 +127,9 @@ class SetReport:
     speakers_in_dev: int | None
     """Of a test set: those who speak in its own domain's dev set too. Other corpora may use the same ids."""
 
+    unlabelled: bool
+    """Whether it has only audio, which a model will label."""
+
 
 class BadData(InputError):
     """An error in a study's data, with the report on all its sets."""
@@ -178,7 +181,14 @@ def open_data(
             if source := getattr(domain, split):
                 with blame(file, "domains", name, domain.key_of(split)):
                     source = source.located([file.parent])
-                    data[split][name] = SpeechSet(source, domain.language, evaluator, normalizers[name], thorough)
+                    data[split][name] = SpeechSet(
+                        source,
+                        domain.language,
+                        evaluator,
+                        normalizers[name],
+                        thorough,
+                        may_be_unlabelled=split == "dev",
+                    )
     with with_survey(data, thorough):
         _check_data(domains, file, data)
     sets = {f"{name} {split}": one for split in SPLITS for name, one in data[split].items()}
@@ -207,6 +217,7 @@ def survey(data: Data) -> list[SetReport]:
                     unreadable=[fault for _, fault in sorted(one.clips.faults.items())],
                     clips_in_dev=len(in_dev(one, data)) if split == "test" else None,
                     speakers_in_dev=len(speakers & steering) if speakers and steering else None,
+                    unlabelled=one.unlabelled,
                 )
             )
     return reports

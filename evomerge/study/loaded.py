@@ -30,7 +30,7 @@ from evomerge.study.holding_out import hold_out, score_on_all
 from evomerge.study.models import StudyModels
 from evomerge.study.modules import default_modules, statistics_notes
 from evomerge.study.own_decoding import own_letters, own_prompts
-from evomerge.study.pairing import pair, pair_by_exact_name
+from evomerge.study.pairing import labellers_of, labelling_note, pair, pair_by_exact_name
 from evomerge.study.space import BASE, SearchSpace, SpaceOptions, Start, movable
 from evomerge.study.start_recipes import missing_method_notes, read_recipe, starts_from
 from evomerge.tensors.device import choose_device
@@ -52,6 +52,7 @@ class LoadedStudy:
     - what was asked: `file`, `settings`, `options` (the `search` section), `objective`, `device`;
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
+    - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
     - what to score: `space`, `modules`, `starts`, `candidate()`, `baseline_recipes`, `baselines`;
     - for the run's record: `inputs()`, `own_decoding`, `file_guard`, `notes`.
     """
@@ -76,6 +77,7 @@ class LoadedStudy:
         self._open_models()
         self._pair_parents_with_domains()
         self._open_data(thorough)
+        self._choose_labellers()
         self._check_parents()
         self._open_own_space()
         self._choose_starts()
@@ -128,6 +130,7 @@ class LoadedStudy:
             **inputs.of_code(self.settings, self.space, self.evaluator, self._start_recipes),
             **{f"calibration of {name}": digest for name, digest in calibrations.items()},
             "audio of the refit": {name: audio.digest for name, (_, audio) in self.calibration.teachers.items()},
+            **{f"domains.{name}.labellers": models for name, models in self.labellers.items()},
             "parents that keep their share": self._pairing.kept or None,
             **({_LEFT_OUT: self._left_out} if self._holds_out else {}),
             **inputs.of_domains(self.settings, self.data, self._normalizers),
@@ -176,6 +179,15 @@ class LoadedStudy:
         sets = {**self.listed["test"], **self.listed["dev"]}
         self.metrics = {name: domain.metric or usual_metric(sets[name].utterances) for name, domain in domains.items()}
 
+    def _choose_labellers(self) -> None:
+        self.labellers: dict[str, list[str]] = {}
+        for name, data in self.listed["dev"].items():
+            if data.unlabelled:
+                with blame(self.file, "domains", name, "dev"):
+                    self.labellers[name] = labellers_of(name, self.settings, self._pairing)
+        if self.labellers:
+            self.notes.append(labelling_note(self.labellers))
+
     def _check_parents(self) -> None:
         """They must descend from the base in the modules that are merged. Another may have been grafted on."""
         chosen = self.settings.space.modules
@@ -213,6 +225,7 @@ class LoadedStudy:
 
     def _choose_baselines(self) -> None:
         built_in = built_in_baselines(self.settings, self._models, self._factory, self._calibrations)
+        self.unmerged = {name: built_in[name] for name in (BASE, *self.settings.models)}
         chosen = self.settings.baselines
         if chosen is None:
             chosen = {name: None for name in built_in if name != "regmean" or self.space.calibrates}

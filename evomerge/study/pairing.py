@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from evomerge.errors import InputError
 from evomerge.speech.languages import find_language
 from evomerge.study.file import Study
+from evomerge.study.space import BASE
 
 _WORD = re.compile(r"[^\W\d_]+\d*|\d+")
 
@@ -50,6 +52,22 @@ def pair_by_exact_name(study: Study) -> Pairing:
     """As a run did that began before dev was held out."""
     domains = {parent: [parent] if parent in _with_audio(study) else [] for parent in study.models}
     return Pairing(domains, study.keep or [], [])
+
+
+def labellers_of(domain: str, study: Study, pairing: Pairing) -> list[str]:
+    """The models that label a dev set that has only audio: the domain's parents, or for want of any the base."""
+    parents = [parent for parent, own in pairing.domains.items() if domain in own]
+    if not parents and study.domains[domain].weight:
+        raise InputError(
+            "it has no transcripts, and no model is known to be tuned for it, so there is none to label it. List "
+            f"{domain} under that model's `domains`, or make it only a guard with `weight: 0`, or transcribe it."
+        )
+    return parents or [BASE]
+
+
+def labelling_note(labellers: Mapping[str, Sequence[str]]) -> str:
+    pairs = ", ".join(f"{domain} by {' and '.join(models)}" for domain, models in labellers.items())
+    return f"Dev sets that have only audio are model-labelled: {pairs}."
 
 
 def _uncovered(study: Study, domains: Mapping[str, list[str]]) -> list[str]:

@@ -40,6 +40,11 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         "The model was chosen on these sets, so they flatter it.",
         *_table(summary, own.dev, "dev"),
     ]
+    if summary.model_labelled:
+        paragraphs.append(
+            "Model-labelled sets have no transcripts. Their figures, and their share of the mean, are disagreement "
+            "with the labels of a parent or the base, not error rates, and they flatter the model that made the labels."
+        )
     conditions = {
         key: _public(key.rpartition(".")[2], value)
         for key, value in record.inputs.items()
@@ -78,8 +83,12 @@ def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
     for name, baseline in summary.baselines.items():
         if result := getattr(baseline, split):
             results.append((literal(_baseline_name(name)), result))
+    measures = {
+        domain: "disagreement (model-labelled)" if summary.is_model_labelled(domain, split) else metric.upper()
+        for domain, metric in summary.metrics.items()
+    }
     yield table(
-        ["Errors, %", *(f"{literal(domain)} {summary.metrics[domain].upper()}" for domain in own.domains), "Mean"],
+        ["Errors, %", *(f"{literal(domain)} {measures[domain]}" for domain in own.domains), "Mean"],
         [
             [name, *(_percent(r.domains[d]) + "†" * (d in r.broken_guards) for d in own.domains), _percent(r.mean)]
             for name, r in results

@@ -76,6 +76,7 @@ class Summariser:
                 for subset in (results.dev, results.test)
             },
             out_of_domain=[name for name, domain in settings.domains.items() if not domain.dev],
+            model_labelled=self._study.labellers,
             groups=self._study.objective.groups,
             objectives=self._study.objective.aims,
             pareto=[finalists.index(finalist) for finalist in pareto_front(self._ranking)],
@@ -139,6 +140,7 @@ class Summariser:
         dev = self._split_result(candidate, self._results.dev)
         test = self._split_result(candidate, self._results.test) if tested else None
         drops = {d: test.domains[d] - dev.domains[d] for d in dev.domains if d in test.domains} if dev and test else {}
+        drops = {domain: drop for domain, drop in drops.items() if domain not in self._study.labellers}
         return ModelResult(dev=dev, test=test, drop=self._study.objective.mean(drops))
 
     def _baseline(self, candidate: Candidate) -> ModelResult:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evomerge.errors import InputError
+from evomerge.speech.readers.missing_values import NoTranscripts
 from evomerge.speech.readers.nemo import read_nemo
 from evomerge.speech.readers.parquet import read_parquet
 from evomerge.speech.readers.tables import read_csv
@@ -14,6 +15,7 @@ from evomerge.speech.utterance import Utterance
 
 _READERS = {".csv": read_csv, ".jsonl": read_nemo, ".parquet": read_parquet}
 METADATA = tuple(f"metadata{suffix}" for suffix in _READERS)
+_TEXT_FILES = (".txt", ".lab", ".trn", ".stm", ".srt", ".vtt", ".textgrid", ".json", ".jsonl", ".csv", ".tsv")
 
 
 def find_metadata(folder: Path) -> list[Path]:
@@ -30,7 +32,10 @@ def read_audiofolder(path: Path, source: DataSource, labelled: bool) -> Iterator
 def read_bare_audio(path: Path, source: DataSource, labelled: bool) -> Iterator[Utterance]:
     """One file, or all in a folder and below it."""
     if labelled:
-        raise InputError(f"{path} is audio, not a manifest with transcripts. Name one, such as a CSV of `audio,text`.")
+        nearby = path.rglob("*") if path.is_dir() else map(path.with_suffix, _TEXT_FILES)
+        may_have_text = any(file.suffix.lower() in _TEXT_FILES and file.is_file() for file in nearby)
+        refusal = InputError if may_have_text else NoTranscripts
+        raise refusal(f"{path} is audio, not a manifest with transcripts. Name one, such as a CSV of `audio,text`.")
     folder = path if path.is_dir() else path.parent
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         name = file.relative_to(folder)

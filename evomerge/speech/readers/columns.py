@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from evomerge.errors import InputError
-from evomerge.speech.readers.missing_values import is_gap
+from evomerge.speech.readers.missing_values import NoTranscripts, is_gap
 from evomerge.speech.recordings import Recording
 from evomerge.speech.source import Columns
 from evomerge.speech.utterance import Utterance
@@ -27,6 +27,9 @@ _USUAL = {
     "duration": "duration dur",
     "end": "end end_time stop stop_time",
 }
+_NO_TEXT = "accent age channel channels corpus dataset gender num_samples sample_rate sampling_rate sex shard_id split"
+"""Usual columns that are not read, and are never transcripts."""
+
 _TIMES = ("offset", "duration", "end")
 _IGNORED = "none"
 _LONGEST_NAME = 200
@@ -58,6 +61,13 @@ def find_columns(names: Sequence[str], columns: Columns, cut: bool) -> dict[str,
     return found
 
 
+def may_hold_text(names: Iterable[str], columns: Columns) -> bool:
+    """Whether any of these columns is not known to hold something else."""
+    usual = " ".join([_NO_TEXT, *(own for role, own in _USUAL.items() if role != "text")]).split()
+    named = columns.model_dump(exclude_none=True, exclude={"text"}).values()
+    return not set(map(_plain, filter(None, names))) <= set(map(_plain, [*usual, *named]))
+
+
 def choose_columns(names: Sequence[str], columns: Columns, cut: bool, labelled: bool, place: str) -> dict[str, int]:
     found = find_columns(names, columns, cut)
     named = columns.model_dump(exclude_none=True)
@@ -71,7 +81,12 @@ def choose_columns(names: Sequence[str], columns: Columns, cut: bool, labelled: 
         elif named.get(role, _IGNORED).lower() != _IGNORED:
             raise InputError(f"{place}: `{named[role]}` is missing. {has} Correct `columns`.")
         elif role in ("audio", "text"):
-            raise InputError(f"{place}: `{role}` is missing. {has} Name it with `columns: {{{role}: NAME}}`.")
+            missing = f"{place}: `{role}` is missing. {has} Name it with `columns: {{{role}: NAME}}`."
+            if role == "audio":
+                raise InputError(missing)
+            if may_hold_text(names, columns):
+                raise InputError(f"{missing} For a dev set that has only audio, write `columns: {{text: none}}`.")
+            raise NoTranscripts(missing)
     if "offset" in found and "offset" not in named and (onset := [n for n in names if _plain(n) == "onset"]):
         raise InputError(
             f"{place}: beside `{onset[0]}`, an offset may be where a clip ends. Say which is which, as in "

@@ -9,6 +9,7 @@ from evomerge.errors import InputError
 from evomerge.speech.archives import ArkEntry
 from evomerge.speech.readers.columns import utterance_of
 from evomerge.speech.readers.manifest_text import read_keyed_lines
+from evomerge.speech.readers.missing_values import NoTranscripts
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile, Channels, Command, Recording
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -20,6 +21,9 @@ _PROMPT = re.compile(r"<([a-z]{2,3}|nolang)>\s*<(?:asr|transcribe|st_\w+)>")
 _TIMESTAMP = re.compile(r"<(?:\d+\.\d+|notimestamps)>")
 """OWSM's transcripts begin with the language and the task, and have times among their words."""
 
+_TEXT_FILE = re.compile("text|txt|trans|trn|stm", re.IGNORECASE)
+"""In the name of a file that may hold transcripts."""
+
 _Table = dict[str, tuple[str, str]]
 """By id, the rest of its line and the place."""
 
@@ -28,6 +32,8 @@ def read_kaldi(path: Path, source: DataSource, labelled: bool) -> Iterator[Utter
     folder = path if path.is_dir() else path.parent
     scp = path if path.suffix.lower() == ".scp" else folder / "wav.scp"
     recordings = _read_table(scp)
+    if labelled and not any(_TEXT_FILE.search(file.name) for file in folder.iterdir()):
+        raise NoTranscripts(f"{folder / 'text'}: No such file or directory. Add it, with a transcript for each clip.")
     texts = _read_table(folder / "text") if labelled else {}
     segments, speakers, languages = (
         _read_table(folder / name) if (folder / name).exists() else {} for name in ("segments", "utt2spk", "utt2lang")

@@ -10,6 +10,7 @@ from evomerge.errors import InputError
 from evomerge.speech.readers.columns import label_of, language_of, transcript_of
 from evomerge.speech.readers.json_objects import read_records
 from evomerge.speech.readers.kaldi import command_folder
+from evomerge.speech.readers.missing_values import NoTranscripts
 from evomerge.speech.recordings import AudioFile, Channels, Command, Recording
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -98,7 +99,9 @@ def read_lhotse(path: Path, source: DataSource, labelled: bool) -> Iterator[Utte
         cut = _parse(record, place)
         whole = cut.recording
         if labelled and not cut.supervisions:
-            raise InputError(f"{place}: the cut has no supervision, and so no transcript. Remove it.")
+            is_supervised = any(other.get("supervisions") for _, other in read_records(path))
+            refusal = InputError if is_supervised else NoTranscripts
+            raise refusal(f"{place}: the cut has no supervision, and so no transcript. Remove it.")
         for supervision in cut.supervisions or [_Supervision(id=cut.id, start=0, duration=cut.duration)]:
             # It may pass the cut's ends, and then stands in the neighbouring cut too. Its text covers all of it.
             start = cut.start + supervision.start

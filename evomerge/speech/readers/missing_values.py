@@ -27,6 +27,10 @@ _GAPS = {
 _NO_TIMES = _NO_NAMES | {"NA", "nan"}
 
 
+class NoTranscripts(InputError):
+    """The refusal of a set that has no transcript, and nothing that may be one under another name."""
+
+
 def is_gap(value: object, role: str) -> bool:
     if isinstance(value, str):
         return bool(_BLANK.fullmatch(value)) or value.strip() in _GAPS.get(role, _NO_TIMES)
@@ -40,7 +44,9 @@ def transcribed(utterances: list[Utterance], source: DataSource) -> list[Utteran
         return utterances
     gaps = f"{missing[0].place}: `text` has no value, so"
     if len(missing) == len(utterances):
-        raise InputError(f"{gaps} this clip cannot be scored, nor can any other of the set. Transcribe them. {SILENCE}")
+        raise NoTranscripts(
+            f"{gaps} this clip cannot be scored, nor can any other of the set. Transcribe them. {SILENCE}"
+        )
     logging.getLogger("evomerge").warning(
         f"{gaps} this clip is left out ({len(missing)} of {len(utterances)} in all). {SILENCE}"
     )

@@ -6,11 +6,21 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from evomerge.errors import InputError
 from evomerge.files import find_path
 from evomerge.speech.archives import Tar, TarMember
-from evomerge.speech.readers.columns import Row, choose_columns, label_of, text_of, utterance_of, with_offsets
+from evomerge.speech.readers.columns import (
+    Row,
+    choose_columns,
+    label_of,
+    may_hold_text,
+    text_of,
+    utterance_of,
+    with_offsets,
+)
 from evomerge.speech.readers.json_objects import read_records
 from evomerge.speech.readers.manifest_text import read_manifest_text
+from evomerge.speech.readers.missing_values import NoTranscripts
 from evomerge.speech.recordings import AudioFile
 from evomerge.speech.source import DataSource
 from evomerge.speech.utterance import Utterance
@@ -43,7 +53,11 @@ def _rows(path: Path, source: DataSource, labelled: bool, cut: bool) -> Iterator
         if (keys := tuple(record)) not in layouts:
             # NeMo reads no time but `offset`, so its manifests may carry others that mean something else.
             own = any(key.lower() in ("audio_filepath", "audio_filename") for key in keys)
-            layouts[keys] = choose_columns(keys, source.columns, cut or own, labelled, place)
+            try:
+                layouts[keys] = choose_columns(keys, source.columns, cut or own, labelled, place)
+            except NoTranscripts as error:
+                all_keys = {key for _, other in read_records(path) for key in other}
+                raise (InputError(str(error)) if may_hold_text(all_keys, source.columns) else error) from None
         row = {role: record[keys[index]] for role, index in layouts[keys].items()}
         if isinstance(row["audio"], dict):
             row["audio"] = row["audio"].get("path")
