@@ -29,8 +29,8 @@ _log = logging.getLogger("evomerge")
 
 def identity_note(models: list[str]) -> str:
     return (
-        f"No calibration audio for {', '.join(models)}: regmean uses identity statistics there, and merges less well. "
-        "To mend that, add `calibration: MANIFEST` to each model's entry. It needs no transcripts."
+        f"No calibration audio for {', '.join(models)}: regmean estimates their statistics from their weights. "
+        "For a better merge, add `calibration: MANIFEST` to each model's entry. It needs no transcripts."
     )
 
 

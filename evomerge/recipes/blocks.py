@@ -9,7 +9,7 @@ from evomerge.calibration.settings import Calibration
 from evomerge.config.documents import FieldError, Keys
 from evomerge.errors import InputError, suggest
 from evomerge.recipes.rules import Rule, parse_rules, value_for
-from evomerge.strategies.parameters import RESTRAIN, Parameter, Value
+from evomerge.strategies.parameters import Parameter, Value
 from evomerge.strategies.strategy import MergeStrategy, Settings
 
 Rules = Mapping[str, Sequence[Rule]]
@@ -134,7 +134,7 @@ def make_block(
 
     given = {name for level in (*(level for _, level in entries), *shared) for name in level.parameters}
     # Leaving it out, and not just off, keeps the identities under which such a recipe's scores are stored.
-    parameters = [p for p in strategy.parameters if format > 1 or p.name in given or p is not RESTRAIN]
+    parameters = [p for p in strategy.parameters if format >= p.since or p.name in given]
     per_model = [parameter for parameter in parameters if parameter.per_model]
     return Block(
         strategy,

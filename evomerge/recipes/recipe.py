@@ -48,8 +48,8 @@ class Recipe(Section):
     unsupported: ClassVar[Mapping[str, str]] = {"chat_template": "Remove it: the template comes with the tokenizer."}
 
     format: Literal[1, 2] = 2
-    """The version of this format. In 1, `restrain` is off, `linear` averages only the models that it lists, and an
-    adapter of one name of a tied weight changes both."""
+    """The version of this format. In 1, `restrain` and `prior` are off, `linear` averages only the models that it
+    lists, and an adapter of one name of a tied weight changes both."""
 
     merge_method: MethodName | None = None
     """`evomerge methods` lists them."""

@@ -54,11 +54,13 @@ class Parameter:
     in_search: Value | None = None
     """What a search sets it to, if it is not searched and its default is there only to agree with other tools."""
 
+    since: int = 1
+    """The format of recipes that brought it in. An earlier one has it only if it gives it."""
+
     @property
     def is_switch(self) -> bool:
         return isinstance(self.default, bool)
 
 
 LAMBDA = Parameter("lambda", "scale of the merged task vector", 1.0, search=SearchRange(0.3, 1, 2))
-RESTRAIN = Parameter("restrain", "depart from the published rule for parents that it would ruin", True)
-"""A recipe of format 1 has it only if it gives it."""
+RESTRAIN = Parameter("restrain", "depart from the published rule for parents that it would ruin", True, since=2)

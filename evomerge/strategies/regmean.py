@@ -1,10 +1,11 @@
-"""A method that looks at data: what each model's layers receive on its own audio."""
+"""A method that looks at what each model's layers receive: on its own audio, or as its task vector shows."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from evomerge.checkpoints.family import family_of, matches
 from evomerge.errors import InputError
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.parents import Chunk, Parents
@@ -19,10 +20,14 @@ class RegMean(MergeStrategy):
         Δ = (Σ wᵢτᵢHᵢ)(Σ Hᵢ)⁻¹
 
     Directions that no audio reaches get the soup. A base that has audio adds its aG to the second sum alone.
+
+    Training moves a layer only within the span of its inputs, so Tᵢ = τᵢᵀτᵢ, scaled to a mean diagonal of 1, estimates
+    Gᵢ from all the clips that the model was trained on. A measured Gᵢ gets `prior` times Tᵢ added. A model without
+    audio has Tᵢ + I/N in its place, or with no `prior` the identity.
     """
 
     name = "regmean"
-    summary = "Give each linear layer the weights that best reproduce every model on its own calibration audio."
+    summary = "Give each linear layer the weights that best reproduce every model on that model's own inputs."
     base_role = "origin"
     calibrated = True
     parameters = (
@@ -31,6 +36,7 @@ class RegMean(MergeStrategy):
         Parameter(
             "ridge", "pull towards the soup", 0.03, limits=(1e-4, 1e9), search=SearchRange(0.001, 0.03, 1, log=True)
         ),
+        Parameter("prior", "how much the inputs that a task vector shows count", 0.3, limits=(0, 1e3), since=2),
         Parameter("lambda", "scale of the merged task vector", 1.0, search=SearchRange(0.5, 1, 1.5)),
     )
 
@@ -43,27 +49,53 @@ class RegMean(MergeStrategy):
         emphases = settings.each("emphasis")
         scales = [weight * emphasis for weight, emphasis in zip(settings.each("weight"), emphases, strict=True)][:count]
         total = sum(emphases[:count])
+        prior = settings.shared.get("prior", 0)
 
         def summed(chunk: Chunk) -> Tensor:
             return engine.weighted_sum(map(chunk.tau, range(count)), scales)
 
-        if all(gram is None for gram in parents.grams):
+        if all(gram is None for gram in parents.grams) and not (prior and _is_linear(parents)):
             return parents.map(lambda chunk: chunk.base + summed(chunk) * (scale / total))
         layer = parents.in_one()
+        identity = partial(torch.eye, parents.shape[1], device=engine.device)
 
-        def response(index: int) -> Tensor:
-            """τG."""
-            if (gram := parents.grams[index]) is None:
-                return layer.tau(index)
-            return parents.remember(
-                "response", lambda: engine.product(layer.tau(index), gram).to(layer.base.dtype), index
-            )
+        def with_estimate(index: int) -> Tensor:
+            tau, measured = layer.tau(index), parents.grams[index]
+            estimate = engine.product(tau.T, tau)
+            estimate = (estimate * (len(estimate) / (float(estimate.trace()) or 1))).to(tau.dtype)
+            return estimate + identity() / count if measured is None else measured + estimate * prior
+
+        def gram(index: int) -> Tensor | None:
+            """None for the identity."""
+            if not prior or index == count:
+                return parents.grams[index]
+            return parents.remember(("gram", prior, count), partial(with_estimate, index), index)
 
         ridge = settings.shared["ridge"] / count
-        target = engine.weighted_sum(map(response, range(count)), scales).double() + summed(layer).double() * ridge
-        identity = partial(torch.eye, parents.shape[1], device=engine.device)
-        system = engine.weighted_sum(
-            (identity() if gram is None else gram for gram in parents.grams), emphases
-        ).double()
+        system, responses = None, []
+        for index, emphasis in enumerate(emphases):
+            own = gram(index)
+            term = (identity() if own is None else own) * emphasis
+            system = term if system is None else system + term
+            if index < count:
+                responses.append(_response(parents, layer, index, own, ("response", prior, count)))
+        assert system is not None
+        system = system.double()
         system.diagonal().add_(ridge * total)
+        target = engine.weighted_sum(responses, scales).double() + summed(layer).double() * ridge
         return layer.base + (engine.solve(target, system) * scale).to(layer.base.dtype)
+
+
+def _response(parents: Parents, layer: Chunk, index: int, gram: Tensor | None, key: tuple[object, ...]) -> Tensor:
+    """τG."""
+    if gram is None:
+        return layer.tau(index)
+    return parents.remember(key, lambda: parents.engine.product(layer.tau(index), gram).to(layer.base.dtype), index)
+
+
+def _is_linear(parents: Parents) -> bool:
+    """As far as a tensor's name and shape tell, where no statistics do."""
+    common = family_of()
+    is_table = matches((*common.roles["embedding"], *common.inputs), parents.name)
+    is_table |= parents.name.rpartition(".")[0].endswith(common.token_layers)
+    return len(parents.shape) == 2 and parents.name.endswith("weight") and not is_table

@@ -39,7 +39,7 @@ _NO_LIMITS = {"fix": None, "bounds": None}
 _LEFT_OUT = "clips left out"
 """The input that a run lacks if it began before dev was held out."""
 
-_NO_STATISTICS = "The evaluator has no `layer_inputs`, so regmean uses identity statistics, and merges less well."
+_NO_STATISTICS = "The evaluator has no `layer_inputs`, so regmean estimates statistics from the weights alone."
 _NO_AUDIO = (
     "No model has calibration audio, so regmean, often the best method, is left out. To use it, name each model after "
     "its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
