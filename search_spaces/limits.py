@@ -19,6 +19,7 @@ class Limits:
     def __init__(self, options: SpaceOptions, models: int) -> None:
         self._models = models
         self.kept = options.kept
+        self._guarded = options.guarded
         self._given: dict[str, tuple[str, Sequence[float | str]]] = {}
         self._spellings: dict[str, None] = {}
         fixed = {key: [value] for key, value in (options.fix or {}).items()}
@@ -66,7 +67,7 @@ class Limits:
     def _keeping(self, parameter: Parameter, usual: SearchRange, owner: str | None) -> SearchRange:
         """A kept parent stays as it starts, and no other parent may outweigh it. Slerp's `t` is a share too.
 
-        Nor may the whole merge shrink to suit the other parents' dev sets.
+        Nor may the whole merge shrink to suit the other parents' dev sets. Otherwise, under a guard, it may vanish.
         """
         if owner in self.kept or (self.kept and parameter.name == "t" and parameter.limits == (0, 1)):
             centre = usual.at(0.5, self._models)
@@ -75,6 +76,8 @@ class Limits:
             return replace(usual, high=usual.centre)
         if 0 < len(self.kept) < self._models and parameter.name == "lambda":
             return replace(usual, low=usual.centre)
+        if self._guarded and parameter.name == "lambda" and not usual.log:
+            return replace(usual, low=0)
         return usual
 
     def _find(self, module: str, parameter: str, owner: str | None) -> tuple[str, Sequence[float | str]]:

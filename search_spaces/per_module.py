@@ -47,7 +47,9 @@ class PerModuleSpace(SearchSpace):
             all_strategies() if options.methods == ALL_METHODS else map(find_strategy, options.methods or _USUAL)
         )
         if options.methods in (None, ALL_METHODS):
-            strategies = [s for s in strategies if self._fits(s) and (calibrated or not s.calibrated)]
+            strategies = [
+                s for s in strategies if self._fits(s) and (calibrated or options.estimates or not s.calibrated)
+            ]
         if options.methods is None and set(options.kept) & set(calibrated):
             # Dev cannot tell what a method does to a kept parent, and only these heed its audio.
             strategies = [s for s in strategies if s.calibrated] or strategies
@@ -62,7 +64,9 @@ class PerModuleSpace(SearchSpace):
         self._limits = Limits(options, len(parents))
         self._methods = {module: self._limits.methods(module, list(self._strategies)) for module in self._modules}
         self._strategies = {n: s for n, s in self._strategies.items() if any(n in m for m in self._methods.values())}
-        self.calibrates = any(strategy.calibrated for strategy in self._strategies.values())
+        self.calibrates = bool(calibrated or options.methods) and any(
+            strategy.calibrated for strategy in self._strategies.values()
+        )
         # The decoder goes first: its candidates share an encoder, and are the cheaper.
         stages = {module: "encoder" if module.startswith("encoder") else "decoder" for module in self._modules}
         in_turn = sorted(stages.items(), key=lambda item: item[1])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutput
 
 from evomerge.calibration.grams import GramRecorder
-from evomerge.calibration.protocols import Grams, LayerResidual
+from evomerge.calibration.protocols import Grams, LayerResidual, Transcription
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.families.whisper import is_whisper
 from evomerge.checkpoints.families.whisper.prompt import GENERATION, PROMPT_KEYS
@@ -37,6 +37,8 @@ from .attention import Encoded
 from .decoding import decode, detect_language
 from .drafts import runaway_period
 from .encoding import encode
+from .expected_errors import ErrorCounter
+from .forcing import Forcing, forced_logits
 from .prompts import Prompts
 from .sketch import Sketcher
 from .tracing import Tracer
@@ -163,6 +165,7 @@ class WhisperEvaluator(Evaluator):
         self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
         self._beams: int = options.beam_size or self._generation.num_beams or 1
+        self._counter = ErrorCounter(self._tokenizer)
         self._sketcher: tuple[str, Sketcher] | None = None
         self._calibration_prompt = Prompt(forced.language)
         """A model's statistics are known by its weights, so they must not depend on its own generation config."""
@@ -218,15 +221,29 @@ class WhisperEvaluator(Evaluator):
         return self._transcripts(decoded)
 
     @torch.inference_mode()
+    def expected_errors(
+        self, prepared: Sequence[Prepared], references: Sequence[str], proxy: Fidelity | None
+    ) -> list[float]:
+        fidelity, rules = proxy or _EXACT, self._prompts.rules
+        model, encoded = self._resident.model(fidelity.dtype), self._encode(prepared, fidelity)
+        spelt = [self._tokenizer.encode(f" {text}".rstrip(), add_special_tokens=False) for text in references]
+        prompts = self._prompts_for(model, prepared, encoded, self._forced)
+        texts = [
+            Transcription(prompt, own[: self._prompts.room - 1]) for prompt, own in zip(prompts, spelt, strict=True)
+        ]
+        logits = forced_logits(model, model.get_parameter, encoded, texts, rules.suppressed)
+        return self._counter.counts(logits, [[*text.tokens, rules.end] for text in texts])
+
+    @torch.inference_mode()
     def layer_inputs(self, prepared: Sequence[Prepared]) -> Grams:
         model = self._resident.model()
         recorder, encoded = GramRecorder(model, lambda name: name != "proj_out.weight"), []
         for clip in prepared:
             with recorder.recording(partial(_counted_rows, clip)):
                 encoded.append(encode(model.get_encoder(), torch.tensor(clip.features)))
-        for clip, audio, tokens in zip(prepared, encoded, self._pseudo_labels(prepared, encoded), strict=True):
+        for clip, audio, text in zip(prepared, encoded, self._pseudo_labels(model, prepared, encoded), strict=True):
             with recorder.recording(partial(_counted_rows, clip)):
-                fed = torch.tensor([tokens], device=self._device)
+                fed = torch.tensor([text.prompt + text.tokens], device=self._device)
                 model.get_decoder()(input_ids=fed, encoder_hidden_states=audio.states[None], use_cache=False)
         return recorder.grams
 
@@ -238,8 +255,17 @@ class WhisperEvaluator(Evaluator):
         catch_up: float,
     ) -> Iterator[LayerResidual]:
         template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
-        tracer = Tracer(self._resident.model(), corrections, teacher, catch_up)
-        return tracer.trace(template, clips, partial(self._pseudo_labels, prepared))
+        model = self._resident.model()
+        return Tracer(model, corrections, teacher, catch_up).trace(
+            template, clips, partial(self._pseudo_labels, model, prepared)
+        )
+
+    def forcing(self, examples: Sequence[Prepared]) -> Forcing:
+        # Gradients would vanish in float16.
+        is_fast = fast_half_precision(self._device) == torch.bfloat16
+        model = self._resident.model(torch.bfloat16 if is_fast else torch.float32)
+        template = torch.tensor(_template(examples).features)
+        return Forcing(model, template, self._prompts.rules.suppressed, partial(self._pseudo_labels, model))
 
     def _decode(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], beams: int) -> list[list[int]]:
         """What `generate` gives for each clip alone."""
@@ -266,15 +292,17 @@ class WhisperEvaluator(Evaluator):
         hypothesis = tokens[tokens.index(self._generation.no_timestamps_token_id) + 1 :]
         return list(takewhile(lambda token: token != self._prompts.rules.end, hypothesis))
 
-    def _pseudo_labels(self, prepared: Sequence[Prepared], encoded: Sequence[Encoded]) -> list[list[int]]:
-        """Prompts, and what the model decodes after them."""
+    @torch.inference_mode()
+    def _pseudo_labels(
+        self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded]
+    ) -> list[Transcription]:
         # The study's token limit and beams have no say, so that a recipe alone gives the same weights.
         rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
-        model, size = self._resident.model(), self.batch_size
+        size = self.batch_size
         prompts, decoded = self._prompts_for(model, prepared, encoded, self._calibration_prompt), []
         for batch, starts in zip(in_batches(encoded, size), in_batches(prompts, size), strict=True):
             decoded += decode(model, batch, starts, [()] * len(batch), rules)
-        return [prompt + tokens for prompt, tokens in zip(prompts, decoded, strict=True)]
+        return list(map(Transcription, prompts, decoded))
 
     def _encode(self, prepared: Sequence[Prepared], fidelity: Fidelity) -> list[Encoded]:
         encoder = self._resident.model(fidelity.dtype).get_encoder()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from evomerge.calibration.protocols import LayerResidual
+from evomerge.calibration.protocols import LayerResidual, Transcription
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.tensors.products import attend, linear
 
@@ -73,9 +73,9 @@ class Tracer:
         self._readers = of_merge, lambda name: teacher.read(name).to(model.device, torch.float32)
 
     def trace(
-        self, template: Tensor, clips: Sequence[Tensor], transcribe: Callable[[list[Encoded]], list[list[int]]]
+        self, template: Tensor, clips: Sequence[Tensor], transcribe: Callable[[list[Encoded]], list[Transcription]]
     ) -> Iterator[LayerResidual]:
-        """`transcribe` gives the tokens, prompts included, that both decoders are to read."""
+        """`transcribe` gives what both decoders are to read."""
         encoder, decoder = self._model.get_encoder(), self._model.get_decoder()
         sizes, views, frames = self._lay_out(Sketcher(encoder, template), clips)
 
@@ -91,7 +91,8 @@ class Tracer:
         audio = self._norm(f"{_ENCODER}layer_norm", x)
         audio_views = views[1:]
 
-        texts = transcribe([Encoded(audio.merge[view.indices], view.bias) for view in audio_views])
+        written = transcribe([Encoded(audio.merge[view.indices], view.bias) for view in audio_views])
+        texts = [text.prompt + text.tokens for text in written]
         sizes, words = [len(text) for text in texts], _Rows(slice(None))
         tokens = torch.tensor([token for text in texts for token in text])
         positions = torch.cat([torch.arange(size) for size in sizes])

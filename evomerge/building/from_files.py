@@ -12,7 +12,7 @@ import torch
 from evomerge.calibration.audio import CalibrationSet
 from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.fitted import provide
-from evomerge.calibration.protocols import SupportsRefit
+from evomerge.calibration.protocols import SupportsDistillation, SupportsRefit
 from evomerge.calibration.refit import corrections_key, refit
 from evomerge.calibration.settings import Calibration, Refit
 from evomerge.calibration.statistics import Statistics, calibrate, statistics_key
@@ -67,6 +67,8 @@ class FileMerge:
         if recipe.refit and not recipe.refit.corrections:
             if not isinstance(self._evaluator, SupportsRefit):
                 raise InputError("this kind of model cannot be refitted. Remove `refit`.")
+            if recipe.refit.steps and not isinstance(self._evaluator, SupportsDistillation):
+                raise InputError("this kind of model cannot be distilled. Remove `steps` from `refit`.")
             self._refit_audio = [
                 CalibrationSet(teacher.calibration, self._evaluator) for teacher in recipe.refit.teachers
             ]
@@ -149,7 +151,7 @@ class FileMerge:
     def _corrected(self, recipe: Recipe, given: Refit, scratch: Path) -> Refit:
         path = Path(given.corrections or scratch / "corrections.safetensors")
         if not given.corrections:
-            merge = self._engine.build(recipe)
+            merge = self._engine.build(recipe.to_correct())
 
             def compute(path: Path) -> Path:
                 teachers = [self._load(teacher.model) for teacher in given.teachers]

@@ -1,5 +1,6 @@
 """The file in which a refit keeps what it adds to a merge's weights."""
 
+import uuid
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,7 +10,9 @@ import torch
 
 from evomerge.calibration.fitted import FittedFile, Origin, write_fitted
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
+from evomerge.files import hash_values
 
 _FORMAT = 1
 _NO_WEIGHTS = ("format", "recipe")
@@ -23,6 +26,22 @@ class Correctable(Checkpoint):
 
     @abstractmethod
     def is_merged(self, name: str) -> bool: ...
+
+
+class Corrected(View):
+    """A merge with corrections that are still being computed."""
+
+    def __init__(self, merge: Checkpoint, corrections: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(merge)
+        self._corrections = corrections
+        self._mark = uuid.uuid4().hex
+
+    def read(self, name: str) -> torch.Tensor:
+        tensor, correction = super().read(name), self._corrections.get(name)
+        return tensor if correction is None else tensor.to(correction.device, torch.float32) + correction
+
+    def identity(self, name: str) -> str:
+        return hash_values(self._mark, name) if name in self._corrections else super().identity(name)
 
 
 class Corrections(FittedFile):

@@ -1,8 +1,8 @@
-"""What an evaluator offers for statistics and for the refit. Both are optional."""
+"""What an evaluator offers for statistics, the refit and distillation. Each is optional."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -48,3 +48,32 @@ class SupportsRefit(Protocol):
         include the share `catch_up` of what earlier layers have left. Several traces advance in threads at once, so
         none may change the loaded model.
         """
+
+
+class Transcription(NamedTuple):
+    """What a decoder is given for one clip, and what it writes after that, without the end."""
+
+    prompt: list[int]
+    tokens: list[int]
+
+
+class Forced(Protocol):
+    """A loaded model that can be taken along given tokens. Its methods are called from several threads at once."""
+
+    trained: Sequence[str]
+    """The weights that distillation may change. `encode` must not depend on them."""
+
+    def encode(self, prepared: Sequence[Any]) -> Sequence[Any]: ...
+
+    def transcribe(self, prepared: Sequence[Any], encoded: Sequence[Any], /) -> Sequence[Transcription]: ...
+
+    def logits(self, encoded: Sequence[Any], texts: Sequence[Transcription], weights: Mapping[str, Tensor]) -> Tensor:
+        """A row for each token of each text, and one for its end. `weights` replace the loaded ones, with gradients."""
+
+
+@runtime_checkable
+class SupportsDistillation(Protocol):
+    """An evaluator that can serve a refit's `steps`. It needs the methods of `SupportsRefit` too."""
+
+    def forcing(self, examples: Sequence[Any]) -> Forced:
+        """For the loaded model, until the next load. `examples` are prepared clips like those that it will get."""

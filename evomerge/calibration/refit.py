@@ -19,6 +19,7 @@ from torch import Tensor
 
 from evomerge.calibration.audio import CalibrationSet, PreparedAudio
 from evomerge.calibration.corrections import Correctable, write_corrections
+from evomerge.calibration.distillation import distil
 from evomerge.calibration.fitted import Origin
 from evomerge.calibration.protocols import LayerResidual, SupportsRefit
 from evomerge.calibration.settings import Refit
@@ -78,10 +79,12 @@ def refit(
             solved = engine.solve(torch.cat(targets), system).split([len(target) for target in targets])
             # Rounded now, so that later layers make up for it. A correction is small beside its weight.
             corrections |= {n: delta.bfloat16().contiguous() for n, delta in zip(names, solved, strict=True)}
-    if not stops:
-        raise InputError(
-            "the evaluator's `trace` reached no linear layer. Have `forward` call the model that it is given."
-        )
+        if not stops:
+            raise InputError(
+                "the evaluator's `trace` reached no linear layer. Have `forward` call the model that it is given."
+            )
+        if settings.steps:
+            corrections = distil(merge, corrections, settings, teachers, audio, evaluator, pool)
     records = [record for own in audio for record in own.records]
     write_corrections(corrections, Origin(model=merge.refit_key, clips=records), path)
     return path

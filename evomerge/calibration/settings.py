@@ -8,9 +8,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
+from evomerge.checkpoints.layout import module_names
 from evomerge.checkpoints.references import Reference
 from evomerge.config.documents import FieldError, Section, blame
-from evomerge.errors import InputError
+from evomerge.errors import InputError, suggest
 from evomerge.files import find_path, hash_values
 from evomerge.speech.source import SourceEntry
 
@@ -108,6 +109,16 @@ class Teacher(Section):
         return Calibration(audio=self.audio, language=self.language, clips=self.clips)
 
 
+_Share = Annotated[float, Field(ge=0, le=10)]
+
+
+def _check_modules(share: float | dict[str, float]) -> float | dict[str, float]:
+    for name in share if isinstance(share, dict) else ():
+        if name not in (known := [*module_names(), "default"]):
+            raise FieldError(f"unknown module '{name}'. {suggest(name, known)}", name)
+    return share
+
+
 class Refit(Section):
     """The correction of a merge's linear layers, so that it follows each teacher on that teacher's audio."""
 
@@ -120,6 +131,12 @@ class Refit(Section):
     ridge: Annotated[float, Field(ge=1e-4, le=1e9)] = 0.2
     """The pull towards the uncorrected merge."""
 
+    steps: Annotated[int, Field(ge=0, le=100_000)] = 0
+    """Of distillation, with which it ends."""
+
+    share: Annotated[_Share | dict[str, _Share], AfterValidator(_check_modules)] = 1.0
+    """How much of the corrections is added: one number, or one for each module that is not to have all."""
+
     corrections: str | None = None
     """Used if the file is there, and else computed from the teachers' audio."""
 
@@ -129,7 +146,13 @@ class Refit(Section):
     def key(self, merge: str, teachers: Sequence[str]) -> str:
         """Given the fingerprints of the models, a hash of all that stored corrections must have been made for."""
         audio = [(t.clips, t.emphasis, [one.language or t.language for one in t.audio]) for t in self.teachers]
-        return hash_values(merge, teachers, audio, self.catch_up, self.ridge)
+        return hash_values(merge, teachers, audio, self.catch_up, self.ridge, *filter(None, [self.steps]))
+
+    def share_in(self, modules: Sequence[str]) -> float:
+        """For a tensor of these modules, the most specific first."""
+        if not isinstance(self.share, dict):
+            return self.share
+        return next((self.share[module] for module in (*modules, "default") if module in self.share), 1.0)
 
     def located(self, folders: Sequence[Path], file: Path | None) -> Self:
         """With absolute paths. The audio is needed only if the corrections are not found."""

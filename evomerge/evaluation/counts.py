@@ -14,6 +14,8 @@ from evomerge.speech.utterance import Utterance
 Metric = Literal["wer", "cer"]
 MetricName = Annotated[Metric, ANY_CASE]
 
+_PARTS = 10_000
+
 
 @dataclass(frozen=True)
 class Edits:
@@ -45,6 +47,13 @@ class Scored:
 
     def edits(self, metric: Metric) -> Edits:
         return self.words if metric == "wer" else self.characters
+
+    def expecting(self, errors: float) -> "Scored":
+        """With expected errors in place of its own. They and the lengths are counted in parts, which keeps the rate."""
+        words, characters = (
+            Edits(round(errors * _PARTS), length=own.length * _PARTS) for own in (self.words, self.characters)
+        )
+        return Scored("", (), words, characters)
 
     def per_clip(self) -> "Scored":
         return replace(self, words=replace(self.words, length=1), characters=replace(self.characters, length=1))

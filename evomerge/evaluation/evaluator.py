@@ -19,6 +19,8 @@ from evomerge.speech.audio import Waveform
 
 _Item = TypeVar("_Item")
 
+EXPECTED = "expected-errors"
+
 
 def in_batches(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
@@ -163,6 +165,25 @@ class SupportsProxies(Protocol):
 
     def screen(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]], proxy: Any) -> list[Transcript]:
         """As `transcribe`, by a pickled copy of one of the proxies."""
+
+
+@runtime_checkable
+class SupportsExpectedErrors(Protocol):
+    """An evaluator that can tell, without decoding, how many errors a model is likely to make. Races go by that."""
+
+    def expected_errors(self, prepared: Sequence[Any], references: Sequence[str], proxy: Any) -> list[float]:
+        """For each clip, along its normalised reference. `proxy` is one of the evaluator's own, or None."""
+
+
+@dataclass(frozen=True)
+class Expected(Proxy):
+    """Expected errors in place of decoding, at the fidelity of another proxy or else in full."""
+
+    within: Proxy | None
+
+    @property
+    def name(self) -> str:
+        return f"{EXPECTED}-{self.within.name}" if self.within else EXPECTED
 
 
 def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str = "cpu") -> Evaluator:

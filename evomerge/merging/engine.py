@@ -11,6 +11,7 @@ from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.ctc import has_head
+from evomerge.checkpoints.layout import layout_of
 from evomerge.checkpoints.prompts import agreed_prompt
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
@@ -78,7 +79,8 @@ class MergeEngine:
             raise InputError("calibration needs models of one shape, so it cannot go with `tokenizer_source`.")
         if not recipe.reference and not recipe.vocabulary:
             _check_tokenizer_is_kept(inputs[0], originals)
-        used = list(dict.fromkeys([*inputs, *teachers]))
+        fitted = self.build(recipe.refitted_at) if recipe.refitted_at else None
+        used = list(dict.fromkeys([*inputs, *teachers, *(fitted.inputs if fitted else ())]))
         self._analyzer.check_descriptions(
             inputs[0], dict.fromkeys(used, frozenset()) | free_keys(recipe, blocks, models)
         )
@@ -104,12 +106,14 @@ class MergeEngine:
         planned = partial(MergedCheckpoint, described, used, plans, ties, self._tensors, self._memo)
         if not recipe.refit:
             return planned()
-        key = recipe.refit.key(planned().fingerprint, [teacher.fingerprint for teacher in teachers])
+        key = recipe.refit.key((fitted or planned()).fingerprint, [teacher.fingerprint for teacher in teachers])
         if not recipe.refit.corrections:
             return planned(key)
         corrections = Corrections(Path(recipe.refit.corrections))
         corrections.check(key, shapes)
-        return planned(key, corrections)
+        places = layout_of(names, reference.family).places
+        merged = [name for name in corrections.tensors if name in plans and plans[name].step]
+        return planned(key, corrections, {name: recipe.refit.share_in(places[name].modules) for name in merged})
 
     def _prompted(self, reference: Checkpoint, recipe: Recipe, blocks: Iterable[Block]) -> Checkpoint:
         """A merge forces the language and task on which its parents agree. The base has a say only if it is alone."""

@@ -92,7 +92,9 @@ class MergedCheckpoint(View, Correctable):
         memo: Memo,
         refit_key: str = "",
         corrections: Corrections | None = None,
+        shares: Mapping[str, float] | None = None,
     ) -> None:
+        """`shares` says, for each tensor that is corrected, how much of its correction is added."""
         super().__init__(reference)
         self.label = "the merge"
         self.device = engine.device
@@ -103,6 +105,7 @@ class MergedCheckpoint(View, Correctable):
         self._engine = engine
         self._memo = memo
         self._corrections = corrections
+        self._shares = shares or {}
         self._scope_identities: dict[Hashable, str] = {}
         self._surveys: dict[Hashable, dict[Hashable, Any]] = {}
 
@@ -141,8 +144,8 @@ class MergedCheckpoint(View, Correctable):
         identity = plan.identity
         if plan.step and plan.step.strategy.whole_model and not plan.is_copy:
             identity = hash_values(identity, self._scope_identity(plan.step.scope))
-        if self._corrections and name in self._corrections.tensors:
-            return hash_values(identity, name, self._corrections.digest)
+        if self._corrections and (share := self._shares.get(name)):
+            return hash_values(identity, name, self._corrections.digest, *[share] * (share != 1))
         return identity
 
     def is_merged(self, name: str) -> bool:
@@ -162,8 +165,9 @@ class MergedCheckpoint(View, Correctable):
         plan = self._plan(name)
         result, tensors = self._factor(plan, *plan.factors) if plan.factors else self._compute(plan)
         result = result.to(plan.info.dtype)
-        if self._corrections and (correction := self._corrections.tensors.get(name)) is not None:
-            result = (self._engine.widen(result) + self._engine.widen(correction)).to(plan.info.dtype)
+        if self._corrections and (share := self._shares.get(name)):
+            correction = self._engine.widen(self._corrections.tensors[name]) * share
+            result = (self._engine.widen(result) + correction).to(plan.info.dtype)
         if not self._engine.is_finite(result):
             raise InputError(
                 f"the merged {name} overflows {plan.info.dtype}. Use smaller weights or a wider `out_dtype`."

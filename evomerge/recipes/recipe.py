@@ -99,6 +99,9 @@ class Recipe(Section):
     refit: Refit | None = None
     """Corrects the merge on its parents' audio."""
 
+    refitted_at: "Recipe | None" = None
+    """Another merge of the same models, for which the corrections are computed. They are then added to this one."""
+
     pins: Pins | None = None
     """Written with an export, so that the recipe gives that model or none."""
 
@@ -119,6 +122,10 @@ class Recipe(Section):
             raise FieldError("`tokenizer` says this already. Remove one of the two.", "tokenizer_source")
         if self.merge_method:
             find_strategy(self.merge_method, ("merge_method",))
+        if self.refitted_at and not self.refit:
+            raise FieldError("there is no `refit` to compute there. Add one, or remove this.", "refitted_at")
+        if self.refitted_at and (self.refitted_at.refit or self.refitted_at.pins or self.refitted_at.reshaping):
+            raise FieldError("it must be a plain merge. Keep `refit` and `pins` at the top level.", "refitted_at")
         if self.is_fitted:
             # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.
             keys = [key for key in self.reshaping if self.refit or key != "tokenizer_source"]
@@ -202,7 +209,12 @@ class Recipe(Section):
         return self.reference or self.base_model or block.base or block.models[0]
 
     def with_refit(self, refit: Refit | None) -> Self:
-        return self.model_copy(update={"refit": refit})
+        return self.model_copy(update={"refit": refit, "refitted_at": refit and self.refitted_at})
+
+    def to_correct(self) -> "Recipe":
+        """The merge for which its refit computes corrections."""
+        assert self.refit
+        return (self.refitted_at or self).with_refit(self.refit.model_copy(update={"corrections": None}))
 
     def uncalibrated(self) -> Self:
         return self.recalibrated(lambda *_: None)

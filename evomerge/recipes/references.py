@@ -46,8 +46,9 @@ def _model_references(content: Content) -> Iterator[tuple[Content, str, Keys]]:
 
 
 def _sections(content: Content) -> list[tuple[Keys, Content]]:
-    """The slices, the modules, and then the recipe itself."""
+    """The slices, the modules, the recipe itself, and then the same of the merge at which it is refitted."""
     parts: list[tuple[Keys, Content]] = [(("modules", name), one) for name, one in content.get("modules", {}).items()]
     parts.append(((), content))
     slices = [((*keys, "slices", n), one) for keys, part in parts for n, one in enumerate(part.get("slices", ()))]
-    return [*slices, *parts]
+    inner = _sections(content["refitted_at"]) if "refitted_at" in content else []
+    return [*slices, *parts, *((("refitted_at", *keys), section) for keys, section in inner)]

@@ -58,8 +58,10 @@ class Fitter:
         self._writer.pin_calibrations(pinned)
 
     def refit(self, trial: int, candidate: Candidate) -> Candidate:
-        study = self._study
-        refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe))
+        """With the settings that the run has had for this trial, if it has refitted it before."""
+        study, earlier = self._study, self._writer.record.refits.get(trial, {})
+        steps = earlier.get("steps", 0) if earlier else study.calibration.steps
+        refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe), steps=steps)
         recipe = candidate.recipe.with_refit(refit)
         audio = [study.calibration.teachers[teacher.model][1] for teacher in refit.teachers]
         key = corrections_key(study.engine.build(recipe), audio, study.device)
@@ -70,7 +72,7 @@ class Fitter:
             return Correct(model=key, recipe=recipe, audio=[one.prepare() for one in audio], writes=path)
 
         self._provide({path: key}, task, "")
-        pin = _pin("corrections", file, Corrections(path), self._writer.record.refits.get(trial, {}))
+        pin = _pin("corrections", file, Corrections(path), earlier)
         self._writer.pin_refit(trial, refit.model_dump(exclude_none=True) | pin)
         recipe = recipe.with_refit(refit.model_copy(update={**pin, "corrections": str(path)}))
         return Candidate(f"{candidate.label}, refitted", recipe, study.engine.build(recipe).fingerprint)

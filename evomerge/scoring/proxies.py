@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evomerge.evaluation.counts import Edits
-from evomerge.evaluation.evaluator import Proxy, SupportsProxies
+from evomerge.evaluation.evaluator import Expected, Proxy, SupportsExpectedErrors, SupportsProxies
+from evomerge.evaluation.paired import Difference
 from evomerge.evaluation.pieces import pieces_of
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
@@ -28,11 +29,27 @@ class ProxySelector:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
+        self._is_refuted = False
 
     @property
     def proxy(self) -> Proxy | None:
         """The fastest that has passed every check so far."""
         return next(iter(self._proxies), None)
+
+    @property
+    def signal(self) -> Proxy | None:
+        """What races go by: expected errors, if the evaluator has them and decoding has not refuted them."""
+        return Expected(self.proxy) if self._can_expect and not self._is_refuted else self.proxy
+
+    def check_signal(self, first: Candidate, second: Candidate, sample: Subset) -> None:
+        """Give up expected errors if they prefer one of these models, and decoding clearly prefers the other."""
+        if not isinstance(signal := self.signal, Expected):
+            return
+        results, gaps = self._workspace.results, []
+        for way in (signal, self.proxy):
+            self._workspace.scorer.complete([first, second], Whole(results, sample, way), second)
+            gaps.append(results.objective.difference(results.differences(first, second, sample, way)))
+        self._is_refuted = contradicts(*gaps)
 
     def check(self, merge: Candidate) -> Proxy | None:
         """The fastest that also tells this merge from the base as full decoding does."""
@@ -49,12 +66,26 @@ class ProxySelector:
         return self.proxy
 
     @cached_property
+    def _can_expect(self) -> bool:
+        """Not for a clip in several pieces, since nothing tells which words belong to which."""
+        study, pool = self._workspace.study, self._workspace.samples.pool
+        if study.options.screening == "exact" or not isinstance(study.evaluator, SupportsExpectedErrors):
+            return False
+        return all(len(pieces_of(self._workspace.scorer.prepared(pool.split, *key))) == 1 for key in pool.keys)
+
+    @cached_property
     def _proxies(self) -> list[Proxy]:
         study, sample = self._workspace.study, self._workspace.samples.check
         if study.options.screening == "exact" or not isinstance(study.evaluator, SupportsProxies):
             return []
         prepared = [self._workspace.scorer.prepared(sample.split, *key) for key in sample.keys]
         return list(study.evaluator.proxies([piece for clip in prepared for piece in pieces_of(clip)]))
+
+
+def contradicts(expected: Difference, decoded: Difference) -> bool:
+    """Whether they are of opposite signs, the first by a standard error and the second by two."""
+    flipped = [Difference(-one.mean, one.standard_error) for one in (expected, decoded)]
+    return (expected.is_below(1) and flipped[1].is_below(2)) or (flipped[0].is_below(1) and decoded.is_below(2))
 
 
 def is_faithful(

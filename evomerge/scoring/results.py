@@ -10,8 +10,9 @@ from typing import Any
 from evomerge.config.plugins import code_version
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import Edits, Scored, pool
-from evomerge.evaluation.evaluator import Proxy, RunsProgram, Transcript
+from evomerge.evaluation.evaluator import EXPECTED, Proxy, RunsProgram, Transcript
 from evomerge.evaluation.paired import Difference, difference
+from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import hash_values
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.subsets import Subset
@@ -79,12 +80,17 @@ class Results:
         return {name: difference(ours[name], theirs[name]) for name in ours}
 
     def add(
-        self, candidate: Candidate, split: Split, proxy: Proxy | None, transcripts: Iterable[tuple[Key, Transcript]]
+        self,
+        candidate: Candidate,
+        split: Split,
+        proxy: Proxy | None,
+        transcripts: Iterable[tuple[Key, Transcript | float]],
     ) -> None:
+        """A number stands for a clip's expected errors."""
         self._study.file_guard.check()
         part, data = _part(split, proxy), self._study.data[split]
         results = self._held(candidate.fingerprint, part)
-        new = {(domain, index): data[domain].score(index, transcript) for (domain, index), transcript in transcripts}
+        new = {(domain, index): _scored(data[domain], index, result) for (domain, index), result in transcripts}
         results |= new
         self._folder.write_results(candidate.fingerprint, part, self._rows(split, results, proxy))
         for domain in {domain for domain, _ in new} if self._uses_cache and not proxy else ():
@@ -134,8 +140,17 @@ class Results:
                     f"{changed.place}: {changed.audio} has changed since this run scored it. Restore it, or use "
                     "another --out."
                 )
-            results[domain, index] = data.score(index, Transcript(row["hypothesis"], tuple(row["tokens"])))
+            if EXPECTED in part:
+                results[domain, index] = Scored("", (), Edits(**row["words"]), Edits(**row["characters"]))
+            else:
+                results[domain, index] = data.score(index, Transcript(row["hypothesis"], tuple(row["tokens"])))
         return results
+
+
+def _scored(data: SpeechSet, index: int, result: Transcript | float) -> Scored:
+    if isinstance(result, Transcript):
+        return data.score(index, result)
+    return data.score(index, Transcript("")).expecting(result)
 
 
 def _part(split: Split, proxy: Proxy | None) -> str:

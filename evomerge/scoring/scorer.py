@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from evomerge.errors import Discarded, Failure, Halted
-from evomerge.evaluation.evaluator import Proxy, in_batches
+from evomerge.evaluation.evaluator import Expected, Proxy, in_batches
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.monitor import Monitor
 from evomerge.scoring.results import Key, Results
 from evomerge.scoring.subsets import Subset
 from evomerge.study.loaded import LoadedStudy
 from evomerge.workers.pool import Job, Pool
-from evomerge.workers.tasks import KEPT_CLIPS, Transcribe
+from evomerge.workers.tasks import KEPT_CLIPS, Expect, Score, Transcribe
 
 _FEW_WORKERS = 4
 """So many are seldom idle, and would only get in each other's way with work that may not be needed."""
@@ -78,6 +78,7 @@ class Scorer:
 
     def __init__(self, study: LoadedStudy, results: Results, pool: Pool, monitor: Monitor) -> None:
         self._evaluator = study.evaluator
+        self._data = study.data
         self._results = results
         self._pool = pool
         self._monitor = monitor
@@ -194,19 +195,22 @@ class Scorer:
             self._exact_jobs.add(job)
         return job
 
-    def _task(self, request: Request, batch: _Batch, neighbour: Candidate | None) -> Transcribe:
-        candidate, split = request.candidate, request.subset.split
-        sources = [(candidate, None), *([(neighbour, request.proxy), (neighbour, None)] if neighbour else [])]
-        known = [self._results.of(model, split, proxy) for model, proxy in sources]
+    def _task(self, request: Request, batch: _Batch, neighbour: Candidate | None) -> Score:
+        candidate, split, proxy = request.candidate, request.subset.split, request.proxy
         refit = candidate.recipe.refit
-        return Transcribe(
-            model=candidate.fingerprint,
-            recipe=candidate.recipe,
-            reads=Path(refit.corrections) if refit and refit.corrections else None,
-            clips=[self.prepared(split, *key) for key in batch],
-            drafts=[next((scored[key].tokens for scored in known if key in scored), ()) for key in batch],
-            proxy=request.proxy,
-        )
+        common: dict[str, Any] = {
+            "model": candidate.fingerprint,
+            "recipe": candidate.recipe,
+            "reads": Path(refit.corrections) if refit and refit.corrections else None,
+            "clips": [self.prepared(split, *key) for key in batch],
+        }
+        if isinstance(proxy, Expected):
+            references = [self._data[split][domain].compared(index, "")[0] for domain, index in batch]
+            return Expect(**common, references=references, proxy=proxy.within)
+        sources = [(candidate, None), *([(neighbour, proxy), (neighbour, None)] if neighbour else [])]
+        known = [self._results.of(model, split, way) for model, way in sources]
+        drafts = [next((scored[key].tokens for scored in known if key in scored), ()) for key in batch]
+        return Transcribe(**common, drafts=drafts, proxy=proxy)
 
     def _measure(self) -> None:
         for job in [job for job in self._exact_jobs if job.done]:

@@ -13,6 +13,9 @@ DEFAULT_TRIALS = 60
 _CAUTION = 1.1
 """Work is begun only if it would still end in time when this much slower than it has been."""
 
+_TRIAL_WORK = 0.5
+"""What a trial costs, with its share of the decoding that follows, for each utterance of a race's first sample."""
+
 
 class OutOfTime(Exception):
     """The work at hand does not fit in the time limit."""
@@ -31,7 +34,9 @@ class Budget:
         self.reserve = 0.0
         """The work for which time is kept: that of the refit."""
 
-        self._first_race: tuple[int, float] | None = None
+        self._forecast = 0.0, 0.0
+        """When it was made, and the work that it saw ahead."""
+
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
         decoding = study.settings.evaluator.model_dump(include={"beam_size", "decoding", "command"})
         self._key = hash_values("pace", study.evaluator.fingerprint, decoding, study.device, os.cpu_count())
@@ -76,18 +81,25 @@ class Budget:
         if self.seconds and self.elapsed > self.seconds * _CAUTION:
             raise OutOfTime
 
-    def note_trials(self, done: int) -> None:
-        """As a race begins. The pace of trials is measured from this command's first."""
-        self._first_race = self._first_race or (done, self.elapsed)
+    def keep_time_for(self, work: float) -> None:
+        """If it fits at all."""
+        self.reserve = work if self.affords(work, cautious=False) else 0.0
 
-    def seconds_to_limit(self, trials_done: int) -> float | None:
-        """To that of time or that of trials, whichever comes first, as far as that can be told yet."""
-        limits = [] if self.seconds_left is None else [self.seconds_left]
-        trials_then, elapsed_then = self._first_race or (trials_done, 0.0)
-        if self.trials and trials_done > trials_then:
-            each = (self.elapsed - elapsed_then) / (trials_done - trials_then)
-            limits.append(max(0, self.trials - trials_done) * each)
-        return min(limits, default=None)
+    def expect(self, work: float, trials: int, trials_done: int) -> None:
+        """What is likely to remain from now on, unless a limit ends it: so much work, and so many trials."""
+        if self.trials:
+            allowed = max(0, self.trials - trials_done)
+            trials = allowed if self._workspace.study.options.trials else min(trials, allowed)
+        self._forecast = self.elapsed, work + trials * _TRIAL_WORK * self._workspace.study.options.sample
+
+    @property
+    def seconds_to_end(self) -> float | None:
+        """As far as that can be told yet."""
+        then, work = self._forecast
+        if (needed := self.estimate(work)) is None:
+            return self.seconds_left
+        left = max(0.0, then + needed - self.elapsed)
+        return left if self.seconds_left is None else min(left, self.seconds_left)
 
     def book(self) -> None:
         """Record the time spent so far."""

@@ -30,3 +30,6 @@ class Progress:
 
     model_labelled: bool = False
     """Whether some dev set has only audio. `base` and `best` then count disagreement with a model's labels."""
+
+    estimate: float | None = None
+    """The mean of the merge that the search is working on, from a part of dev. It may break a guard."""

@@ -1,17 +1,17 @@
 """Candidates run against the incumbent on the same utterances, in growing samples, until they fall behind."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from evomerge.evaluation.evaluator import Proxy
-from evomerge.evaluation.paired import Difference
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
 from evomerge.scoring.scorer import Request
 from evomerge.scoring.subsets import Subset
 from evomerge.searching.pareto import Values, clearance
+from evomerge.study.objective import Rates
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Outcome:
 
     utterances: int
     value: float
-    """The incumbent's mean on all of dev, plus the paired difference, plus what guards seem to be broken by."""
+    """The incumbent's mean on all of dev, plus the paired difference, plus the penalty for guards."""
 
     lead: float
-    """Over the incumbent, in standard errors. Zero or less for one that is behind, or seems to break a guard."""
+    """Over the incumbent, in standard errors. Zero or less for one that is behind, or is worse for the guards."""
 
     finished: bool
     """Whether it ran on the largest sample."""
@@ -54,6 +54,15 @@ class Race:
     rivals: Sequence[Values] = ()
     """The finalists' values, if there are several objectives."""
 
+    known: Rates | None = None
+    """The incumbent's rates on all of dev, if those are only estimates."""
+
+    penalty: float = 1.0
+    """What a point beyond a guard counts, in points of the mean."""
+
+    margins: Mapping[str, float] = field(default_factory=dict)
+    """By how much each guard is to be undercut."""
+
     def next_request(self, candidate: Candidate) -> Request | None:
         step = self._walk(candidate)
         return step if isinstance(step, Request) else None
@@ -63,6 +72,12 @@ class Race:
         step = self._walk(candidate)
         assert isinstance(step, Outcome)
         return step
+
+    def penalised(self, rates: Rates) -> float:
+        return self.results.objective.value(rates) + self.penalty * sum(self._excess(rates).values())
+
+    def _excess(self, rates: Rates) -> dict[str, float]:
+        return self.results.objective.broken_guards(rates, self.results.base_rates, self.margins)
 
     def _walk(self, candidate: Candidate) -> Request | Outcome:
         for sample, following in zip_longest(self.samples, self.samples[1:]):
@@ -77,27 +92,26 @@ class Race:
 
     def _compare(self, candidate: Candidate, sample: Subset) -> Outcome:
         results, objective = self.results, self.results.objective
-        known = results.rates(self.incumbent, results.dev)
+        known = self.known or results.rates(self.incumbent, results.dev)
         gaps = results.differences(candidate, self.incumbent, sample, self.proxy)
-        # On a small sample one word can break a guard that all of dev would hold, so it gets the benefit of the doubt.
-        unseen = {name: 1 - len(sample.indices[name]) / len(results.dev.indices[name]) for name in gaps}
-        errors = {name: Difference(0, gap.standard_error * math.sqrt(unseen[name])) for name, gap in gaps.items()}
-        leeway = {guard: objective.difference(errors, guard).standard_error for guard in objective.guards}
         rates = {name: known[name] + gap.mean for name, gap in gaps.items()}
-        excess = sum(objective.broken_guards(rates, results.base_rates, leeway).values())
-        overall = objective.difference(gaps)
-        behind = overall.mean + excess
-        spread = math.hypot(overall.standard_error, excess)
-        lead = -behind / spread if spread else 0.0
+        own, theirs = self._excess(rates), self._excess(known)
+        excess = self.penalty * sum(own.values())
+        is_more_forgetful = excess > self.penalty * sum(theirs.values())
+        # On a small sample one word can break a guard that all of dev would hold, so its noise counts too.
+        doubt = self.penalty * math.hypot(*(objective.difference(gaps, guard).standard_error for guard in own | theirs))
+        spread = math.hypot(objective.difference(gaps).standard_error, doubt)
+        value = self.penalised(rates)
+        lead = (self.penalised(known) - value) / spread if spread else 0.0
         outcome = Outcome(
             utterances=len(sample.keys),
-            value=objective.value(known) + behind,
-            lead=min(lead, 0.0) if excess else lead,
+            value=value,
+            lead=min(lead, 0.0) if is_more_forgetful else lead,
             finished=sample is self.samples[-1],
         )
         if not self.rivals:
             return outcome
         values = [value + excess for value in objective.values(rates)]
-        spreads = [math.hypot(objective.difference(gaps, aim).standard_error, excess) for aim in objective.aims]
+        spreads = [math.hypot(objective.difference(gaps, aim).standard_error, doubt) for aim in objective.aims]
         clear = clearance(values, spreads, self.rivals)
-        return replace(outcome, values=values, clearance=min(clear, 0.0) if excess else clear)
+        return replace(outcome, values=values, clearance=min(clear, 0.0) if is_more_forgetful else clear)

@@ -11,6 +11,7 @@ from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import Workspace, open_workspace
 from evomerge.searching.budget import Budget
 from evomerge.searching.finalists import FinalistSelector
+from evomerge.searching.first_look import first_look
 from evomerge.searching.leaderboard import Finalist
 from evomerge.searching.outputs.best import BestExport
 from evomerge.searching.outputs.summary import Summariser
@@ -54,10 +55,13 @@ class _Search:
         self._log = TrialLog(folder.database, study.space.dimensions)
         if any(number >= len(self._log.trials) for number in workspace.writer.record.finalists):
             raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
+        workspace.writer.count_earlier_trials(len(self._log.trials))
         workspace.writer.describe(study.file, module_depths(study.reference))
         self._budget = Budget(workspace, started)
         self._finalists = FinalistSelector(workspace, self._log, self._budget)
         self._leaderboard = self._finalists.leaderboard
+        self._schedule = Schedule(workspace, self._log, self._budget, self._finalists)
+        self._first_figure: float | None = None
         self._best = BestExport(study, folder, workspace.writer)
         self._summarised: Sequence[Finalist] = ()
         self._is_winner_fixed = False
@@ -78,9 +82,12 @@ class _Search:
         """However that ends, the best so far is exported."""
         workspace = self._workspace
         try:
+            if not self._log.trials:
+                self._first_figure = first_look(workspace)
+            workspace.monitor.activity = "calibrating"
             workspace.fitter.calibrate()
             self._final_work = self._guess_final_work()
-            Schedule(workspace, self._log, self._budget, self._finalists).run()
+            self._schedule.run()
         finally:
             if workspace.pool.has_started:  # Abandoned work took its time too.
                 self._budget.book()
@@ -129,7 +136,7 @@ class _Search:
 
     def _summary(self, complete: bool) -> Summary:
         self._summarised = self._leaderboard.ranking
-        return Summariser(self._workspace, self._summarised).summary(self._log.trials, self._finalists.notes, complete)
+        return Summariser(self._workspace, self._summarised).summary(self._log.trials, self._schedule.notes, complete)
 
     def _publish(self, complete: bool) -> Summary:
         folder, summary = self._workspace.folder, self._summary(complete)
@@ -141,6 +148,9 @@ class _Search:
     def _tick(self) -> None:
         ranking = self._leaderboard.ranking
         if ranking and ranking != self._summarised and not self._is_winner_fixed:
+            if not self._summarised or ranking[0] != self._summarised[0]:
+                self._best.export(ranking[0])
+                self._publish(complete=False)
             write_json(self._workspace.folder.interim, self._summary(complete=False).model_dump())
         self._report()
 
@@ -149,6 +159,7 @@ class _Search:
             return
         workspace, budget, ranking = self._workspace, self._budget, self._leaderboard.ranking
         done = workspace.scorer.utterances_done if self._is_winner_fixed else 0
+        incumbent = self._schedule.incumbent
         progress = Progress(
             activity=workspace.monitor.activity + " (waiting for workers)" * workspace.pool.is_waiting,
             trials=len(self._log.trials),
@@ -156,10 +167,11 @@ class _Search:
             base=next((finalist.mean for finalist in ranking if finalist.trial is None), None),
             best=ranking[0].mean if ranking else None,
             seconds=budget.elapsed,
-            seconds_left=0.0 if self._is_winner_fixed else budget.seconds_to_limit(len(self._log.trials)),
+            seconds_left=0.0 if self._is_winner_fixed else budget.seconds_to_end,
             winner_fixed=self._is_winner_fixed,
             final_seconds=None if self._final_work is None else budget.estimate(self._final_work - done),
             overtime=not self._is_winner_fixed and budget.seconds_left == 0,
             model_labelled=bool(workspace.study.labellers),
+            estimate=workspace.study.objective.value(incumbent.rates) if incumbent else self._first_figure,
         )
         self._listener(progress)

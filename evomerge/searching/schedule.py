@@ -1,32 +1,36 @@
-"""The schedule of a search: propose, race, record, promote.
+"""The schedule of a search: start, refit, retreat from broken guards, and sample until nothing more is gained.
 
 Everything in a round depends on the seed and on earlier rounds alone. So a resumed search walks the same schedule from
 the top, finds the early answers stored, and goes on where it stopped.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 
-from evomerge.errors import Discarded, RunError
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.proxies import ProxySelector
-from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.finalists import FinalistSelector
-from evomerge.searching.race import Race
-from evomerge.searching.samplers.probes import combinations, gains_over
+from evomerge.searching.incumbent import Incumbent
+from evomerge.searching.refitting import Refitter, RefitUnavailable
+from evomerge.searching.rounds import Rounds
+from evomerge.searching.samplers.probes import combinations, retreats
 from evomerge.searching.samplers.sampler import POPULATION, Opening, checked
 from evomerge.searching.trials import Trial, TrialLog, best_trial
-from evomerge.study.space import Start
+from evomerge.study.correcting import share_dimensions
+from evomerge.study.space import Point, Start
 
 _START_SLACK, _PROBE_SLACK, _SAMPLER_SLACK = 2.0, 1.0, 0.25
 """In standard errors. All else builds on the best starting point. A probe is tried only once, and one that is let go by
 bad luck may leave a harmful parent in. But a loser still informs the sampler, so its trials are let go quickly."""
 
 _PROMISING = 1.0
-"""The lead, in standard errors, for which a trial is made a finalist while the search goes on."""
+"""The lead, in standard errors, for which a trial is decoded, and then made a finalist. A start needs none."""
+
+_PATIENCE = 4
+"""So many generations without a gain end the search."""
 
 
 class _LimitReached(Exception):
@@ -34,7 +38,7 @@ class _LimitReached(Exception):
 
 
 class Schedule:
-    """Decides which points become trials, and which trials may become finalists."""
+    """Decides which points become trials, and which trials are decoded and may become finalists."""
 
     def __init__(self, workspace: Workspace, log: TrialLog, budget: Budget, finalists: FinalistSelector) -> None:
         self._workspace = workspace
@@ -43,93 +47,189 @@ class Schedule:
         self._budget = budget
         self._finalists = finalists
         self._proxies = ProxySelector(workspace)
-        self._round = 0
-        self._next_trial = 1
+        self._rounds = Rounds(workspace, log, budget)
+        self._refitter = Refitter(workspace, budget)
+        self.notes = self._refitter.notes
+        self.incumbent: Incumbent | None = None
+        self._dimensions = list(self._study.space.dimensions)
+        self._refitted: Candidate | None = None
+        """The merge whose corrections the trials get."""
+
+        self._is_refit_due = True
 
     def run(self) -> None:
+        self._expect(len(self._study.starts), sampler_rounds=_PATIENCE, finalists=1.25)
         self._finalists.open(self._study.starts[0])
-        with suppress(OutOfTime), self._workspace.monitor.calling(self._budget.check_spent):
-            with suppress(_LimitReached):
-                self._search()
-            self._promote_last()
-        self._finalists.refit()
+        self._best = self._log.trials[0]
+        self._point = self._best.point
+        self._lead = self.incumbent = Incumbent(self._workspace, self._proxies, self._best.candidate)
+        self._lead.heeds_guards = not self._refits_first
+        with suppress(OutOfTime, _LimitReached, RefitUnavailable):
+            self._search()
+        with suppress(OutOfTime):
+            self._close()
+
+    @property
+    def _refits_first(self) -> bool:
+        """A front has no one point to refit beforehand."""
+        return bool(self._study.calibration.teachers) and not self._study.objective.is_multiple
 
     def _search(self) -> None:
-        space, options = self._study.space, self._study.options
-        kind = options.sampler_class
-        starts = [self._log.trials[0], *self._play(self._study.starts[1:], _START_SLACK, lead=0)]
-        origin = best_trial(starts)
-        gains = []
-        if kind.probes_first:
-            gains = gains_over(origin, self._play(space.probes(origin.point), _PROBE_SLACK))
-        if len(gains) > 1:
-            gains += self._play(combinations(origin, gains), _PROBE_SLACK)
-        opening = Opening(starts, self._log.trials[: self._next_trial], best_trial([origin, *gains]).point)
-        sampler = kind(space.dimensions, opening, options.seed)
-        while points := checked(sampler, sampler.ask(), space.dimensions):
+        """A refit that has begun is decoded and scored whatever the time, or all that was kept for it would be lost."""
+        study = self._study
+        with self._in_time():
+            self._expect(len(study.starts), _PATIENCE)
+            starts = [self._best, *self._play(study.starts[1:], _START_SLACK, lead=0)]
+            if study.options.sampler_class.probes_first:
+                self._probe()
+            self._follow_earlier_trials()
+        if self._refits_first:
+            self._refit()
+        with self._in_time():
+            self._retreat(starts)
+            self._sample(starts)
+
+    def _sample(self, starts: Sequence[Trial]) -> None:
+        """A limit of trials that the user has set is used up, however little it gains."""
+        options, tried = self._study.options, self._log.trials[: self._rounds.next_trial]
+        opening = Opening(starts, tried, self._point, is_refitted=bool(self._refitted))
+        sampler = options.sampler_class(self._dimensions, opening, options.seed)
+        stale = 0
+        while (stale < _PATIENCE or options.trials) and (points := checked(sampler, sampler.ask(), self._dimensions)):
+            self._expect(0, _PATIENCE - stale)
+            before = self._lead.candidate, self._finalists.rivals
             sampler.tell(self._play(points, _SAMPLER_SLACK))
+            self._lead.end_round()
+            stale = stale + 1 if (self._lead.candidate, self._finalists.rivals) == before else 0
+        if stale >= _PATIENCE:
+            self.notes.append(f"The search ended by itself, after {stale} generations without a gain.")
+
+    def _probe(self) -> None:
+        """A refit would undo a change of scale, so before one only the probes that change its teachers are tried."""
+        origin, space, plan = self._best, self._study.space, self._study.calibration
+        probes = list(space.probes(origin.point))
+        if self._refits_first and (teachers := plan.teachers_of(origin.candidate.recipe)):
+            probes = [one for one in probes if plan.teachers_of(space.recipe(one.point)) != teachers]
+        self._expect(len(probes), _PATIENCE)
+        gains = [trial for trial in self._play(probes, _PROBE_SLACK) if trial.is_ahead(_PROMISING)]
+        self._play(combinations(origin, gains), _PROBE_SLACK)
+
+    def _follow_earlier_trials(self) -> None:
+        """What a release with another schedule tried after its opening is passed over. Its winner is taken."""
+        if self._rounds.next_trial < (earlier := self._workspace.writer.record.earlier_trials or 0):
+            self._rounds.next_trial = earlier
+            self._take(self._log.trials[self._finalists.leaderboard.best_to_refit.trial or 0])
+
+    def _refit(self) -> None:
+        """Of the best trial so far, which stays the incumbent only if its refit is clearly the worse."""
+        lead, origin = self._lead, self._best
+        self._expect(0, _PATIENCE)
+        self._is_refit_due = False
+        self._budget.reserve = 0.0
+        lead.heeds_guards = True
+        refitted = self._refitter.refit(origin, self._proxies.proxy)
+        self._expect(0, _PATIENCE, finalists=1)
+        lead.take(refitted or origin.candidate)
+        if refitted:
+            self._refitted = refitted
+            shares = share_dimensions(refitted.recipe, self._dimensions)
+            self._dimensions += shares
+            self._point = {**origin.point, **{dimension.name: 0.5 for dimension in shares}}
+            self._offer(origin.number, refitted, -_PROMISING, refitted=True)
+        with self._in_time():
+            self._offer(origin.number, origin.candidate, 0.0)
+
+    def _retreat(self, starts: Sequence[Trial]) -> None:
+        """Until the guards hold. An incumbent that has no scale gives way to the best start that has one."""
+        if self._lead.holds_guards or self._study.objective.is_multiple:
+            return
+        others = [] if self._refitted else sorted((t for t in starts if t.outcome), key=lambda t: t.value or 0)
+        paths = (self._distinct_retreats(point) for point in (self._point, *(trial.point for trial in others)))
+        for start in next(filter(None, paths), []):
+            self._expect(2, 2 * _PATIENCE, finalists=1)
+            [trial] = self._race([start], math.inf)
+            if trial.outcome:
+                self._take(trial)
+                self._offer(trial.number, trial.candidate, 0.0)
+            if self._lead.holds_guards:
+                return
+
+    def _distinct_retreats(self, point: Point) -> list[Start]:
+        recipe, steps = self._study.space.recipe, list(retreats(point, self._dimensions))
+        before = [point, *(step.point for step in steps)]
+        return [step for step, last in zip(steps, before, strict=False) if recipe(step.point) != recipe(last)]
 
     def _play(self, points: Sequence[Start], slack: float, lead: float = _PROMISING) -> list[Trial]:
-        """One round: race the points against the incumbent, record them as trials, and promote the best."""
-        first, end = self._next_trial, self._next_trial + len(points)
-        # Those that are neither stored already nor past the limit of trials.
-        due = points[len(self._log.trials) - first : max(0, (self._budget.trials or end) - first)]
-        if points and (first < len(self._log.trials) or (due and self._has_time())):
-            self._check_proxy()
-            self._race(due, slack)
-        trials = self._log.trials[first:end]
-        if len(trials) < len(points):
-            raise _LimitReached
-        self._finalists.promote_best(trials, lead, self._proxies.proxy, on_schedule=True)
-        self._round += 1
-        self._next_trial = end
+        """One round: race the points, and decode the best if it is `lead` standard errors ahead."""
+        first = self._rounds.next_trial
+        try:
+            trials = self._race(points, slack)
+        except _LimitReached:
+            self._judge(self._log.trials[first:], lead)
+            raise
+        self._judge(trials, lead)
         return trials
 
-    def _race(self, points: Sequence[Start], slack: float) -> None:
+    def _race(self, points: Sequence[Start], slack: float) -> list[Trial]:
+        """Starting points lie far apart, where expected errors have a bias and no advantage. So they are decoded."""
         if not points:
-            return
-        workspace, log = self._workspace, self._log
-        race = self._finalists.race(workspace.samples.for_round(self._round), self._proxies.proxy, slack)
-        workspace.monitor.activity = "racing"
-        everything = Whole(workspace.results, workspace.samples.pool, race.proxy)
-        workspace.scorer.complete([race.incumbent], everything, race.incumbent)
-        self._budget.note_trials(len(log.trials))
-        failures = []
-        ended = workspace.scorer.run(self._entries(points, race), race.incumbent)
-        for start, (candidate, failure) in zip(points, ended, strict=False):  # Fewer end if time runs out.
-            outcome = None if failure else race.outcome(candidate)
-            reason = str(failure) if failure else None
-            log.append(
-                Trial(len(log.trials), start.point, candidate, outcome, reason, self._round, self._budget.elapsed)
-            )
-            self._budget.book()
-            if failure and not isinstance(failure, Discarded):
-                failures.append(failure)
-        if len(failures) == len(points) >= POPULATION:
-            raise RunError(
-                f"all {len(points)} trials of a generation failed, the last with {failures[-1]}. "
-                "Mend that (if memory ran out, lower --workers); the same command then goes on."
-            )
-
-    def _entries(self, points: Sequence[Start], race: Race) -> Iterator[tuple[Candidate, Race]]:
-        for start in points:
-            if not self._has_time():
-                return
-            yield self._study.candidate(start), race
-
-    def _promote_last(self) -> None:
-        """A lead on the pool grows, in standard errors, with the root of the utterances that dev has beyond it."""
-        share = len(self._workspace.samples.pool.keys) / len(self._workspace.results.dev.keys)
-        self._finalists.promote_best(
-            self._log.trials, _PROMISING * math.sqrt(share), self._proxies.proxy, on_schedule=False
-        )
-
-    def _check_proxy(self) -> None:
-        """The one in use is the fastest that has held for every finalist so far."""
+            return []
+        if self._is_refit_due:
+            self._budget.keep_time_for(self._refitter.work(self._best.candidate.recipe))
+        if not self._rounds.can_begin:
+            raise _LimitReached
         proxy = self._proxies.check(self._finalists.latest)
         self._workspace.writer.set_screening(proxy.name if proxy else "exact")
+        samples = self._workspace.samples.for_round(self._rounds.number)
+        if self._study.objective.is_multiple:
+            race = self._finalists.race(samples, proxy, slack)
+        else:
+            race = self._lead.race(samples, self._proxies.signal if self._rounds.number else proxy, slack)
+        trials = self._rounds.play(points, race, self._refitted)
+        if len(trials) < len(points):
+            raise _LimitReached
+        return trials
 
-    def _has_time(self) -> bool:
-        """A trial is worth its race only if there is then time to make it a finalist, or for the refit."""
-        finale = max(len(self._workspace.results.dev.keys), self._budget.reserve)
-        return self._budget.affords(finale + len(self._workspace.samples.check.keys) / 4)
+    def _judge(self, trials: Sequence[Trial], lead: float) -> None:
+        ahead = [trial for trial in trials if trial.is_ahead(lead)]
+        best = best_trial(ahead) if ahead else None
+        if self._study.objective.is_multiple:
+            if best and self._finalists.promote(best.number, best.candidate, self._proxies.proxy, lead):
+                self._best, self._point = best, best.point
+            self._finalists.widen_front(trials, lead, self._proxies.proxy)
+        elif best:
+            self._workspace.monitor.activity = f"decoding trial {best.number}"
+            if self._lead.challenge(best.candidate):
+                self._best, self._point = best, best.point
+                if self._lead.heeds_guards:
+                    self._offer(best.number, best.candidate, lead)
+
+    def _take(self, trial: Trial) -> None:
+        self._workspace.monitor.activity = f"decoding trial {trial.number}"
+        self._lead.take(trial.candidate)
+        self._best, self._point = trial, trial.point
+
+    def _offer(self, number: int, candidate: Candidate, lead: float, refitted: bool = False) -> None:
+        if not self._finalists.has_tried(candidate) and self._lead.holds_guards_with(candidate):
+            self._finalists.promote(number, candidate, self._proxies.proxy, lead, refitted)
+
+    def _close(self) -> None:
+        """A search that has not come to its refit has it now. Failing that, its best trial is offered as it is."""
+        if self._is_refit_due and self._study.calibration.teachers:
+            if self._workspace.writer.record.earlier_trials or self._study.objective.is_multiple:
+                self._best = self._log.trials[self._finalists.leaderboard.best_to_refit.trial or 0]
+            with suppress(RefitUnavailable):
+                self._refit()
+        with self._in_time():
+            self._lead.heeds_guards = True
+            self._offer(self._best.number, self._best.candidate, 0.0)
+
+    def _in_time(self) -> AbstractContextManager[None]:
+        return self._workspace.monitor.calling(self._budget.check_spent)
+
+    def _expect(self, trials: int, sampler_rounds: int, finalists: float = 0) -> None:
+        """Tell the budget what is likely still to come."""
+        work = finalists * len(self._workspace.results.dev.keys)
+        if self._is_refit_due and self._study.calibration.teachers:
+            work += self._refitter.work(self._study.space.recipe(self._study.starts[0].point))
+        self._budget.expect(work, trials + sampler_rounds * (POPULATION + 1), len(self._log.trials))

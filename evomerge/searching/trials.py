@@ -18,7 +18,7 @@ from evomerge.files import staged
 from evomerge.recipes.candidate import Candidate
 from evomerge.recipes.recipe import Recipe
 from evomerge.searching.race import Outcome
-from evomerge.study.space import Continuous, Dimension, Point
+from evomerge.study.space import Categorical, Dimension, Point
 
 _STUDY_NAME = "evomerge"
 
@@ -42,7 +42,7 @@ class Trial:
 
     @property
     def value(self) -> float | None:
-        """Its estimated mean error rate on dev, plus what it seems to break guards by. None if it failed."""
+        """Its estimated mean error rate on dev, plus a penalty for guards that it seems to break. None if it failed."""
         return self.outcome.value if self.outcome else None
 
     @property
@@ -64,17 +64,17 @@ class TrialLog:
     """A run's trials. Each is stored once it has ended, whole and in order, so a crash leaves none half done."""
 
     def __init__(self, database: Path, dimensions: Sequence[Dimension] = ()) -> None:
-        self._distributions: dict[str, BaseDistribution] = {
-            d.name: FloatDistribution(0, 1) if isinstance(d, Continuous) else CategoricalDistribution(d.choices)
-            for d in dimensions
-        }
+        """`dimensions` are those of the space, which every trial has."""
+        self._choices = {d.name: d.choices for d in dimensions if isinstance(d, Categorical)}
         self._database = database
         with _explained(database):
             if not database.exists():
                 _create(database)
             self._study = optuna.load_study(storage=_url(database), study_name=_STUDY_NAME)
-            self.trials = [_from_optuna(trial) for trial in self._study.get_trials(deepcopy=False)]
-        if dimensions and self.trials and self.trials[0].point.keys() != self._distributions.keys():
+            self.trials = [
+                _from_optuna(trial, database.parent.resolve()) for trial in self._study.get_trials(deepcopy=False)
+            ]
+        if dimensions and self.trials and self.trials[0].point.keys() != {d.name for d in dimensions}:
             raise InputError(
                 f"{database.parent} holds a search of other modules or parameters than the study has now. Use another "
                 "--out. `search.start_from` carries its winner over."
@@ -83,19 +83,23 @@ class TrialLog:
     def append(self, trial: Trial) -> None:
         assert trial.number == len(self.trials)
         candidate = trial.candidate
-        notes: dict[str, object] = {"label": candidate.label, "recipe": candidate.recipe.content()}
+        recipe = with_corrections_in(candidate.recipe, Path())
+        notes: dict[str, object] = {"label": candidate.label, "recipe": recipe.content()}
         notes["fingerprint"] = candidate.fingerprint
         notes |= {"round": trial.round, "seconds": trial.seconds and round(trial.seconds, 1)}
         stored = optuna.create_trial(
             state=TrialState.FAIL if trial.value is None else TrialState.COMPLETE,
             value=trial.value,
             params=dict(trial.point),
-            distributions=self._distributions,
+            distributions={name: self._distribution(name) for name in trial.point},
             user_attrs={**notes, "race": trial.outcome and asdict(trial.outcome), "failure": trial.failure},
         )
         with _explained(self._database):
             self._study.add_trial(stored)
         self.trials.append(trial)
+
+    def _distribution(self, name: str) -> BaseDistribution:
+        return CategoricalDistribution(self._choices[name]) if name in self._choices else FloatDistribution(0, 1)
 
 
 def _url(database: Path) -> str:
@@ -124,8 +128,16 @@ def _explained(database: Path) -> Iterator[None]:
         raise RunError(f"{database} could not be used ({cause}). Check the disk, or restore the file.") from None
 
 
-def _from_optuna(trial: FrozenTrial) -> Trial:
+def with_corrections_in(recipe: Recipe, run: Path) -> Recipe:
+    """A run stores the path of its corrections from its own folder on, so that it can be moved."""
+    if not (recipe.refit and recipe.refit.corrections):
+        return recipe
+    path = run.joinpath(*Path(recipe.refit.corrections).parts[-2:])
+    return recipe.with_refit(recipe.refit.model_copy(update={"corrections": str(path)}))
+
+
+def _from_optuna(trial: FrozenTrial, run: Path) -> Trial:
     notes = trial.user_attrs
-    candidate = Candidate(notes["label"], Recipe.parse(notes["recipe"]), notes["fingerprint"])
+    candidate = Candidate(notes["label"], with_corrections_in(Recipe.parse(notes["recipe"]), run), notes["fingerprint"])
     outcome = Outcome(**notes["race"]) if notes["race"] else None
     return Trial(trial.number, trial.params, candidate, outcome, *map(notes.get, ("failure", "round", "seconds")))

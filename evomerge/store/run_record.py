@@ -32,6 +32,9 @@ class RunRecord(BaseModel, frozen=True):
     calibrations: dict[str, dict[str, Any]] = {}
     """By model, as a recipe spells them. Statistics that the run computed have paths relative to its folder."""
 
+    earlier_trials: int | None = None
+    """How many of its trials a release with another schedule has made. None until a search has counted them."""
+
     screening: str | None = None
     finalists: dict[int, float] = {}
     """Their trials, each with the second of the run at which it had been scored."""
@@ -81,6 +84,10 @@ class RunWriter:
 
     def pin_calibrations(self, calibrations: Mapping[str, dict[str, Any]]) -> None:
         self._save(calibrations={**self.record.calibrations, **calibrations})
+
+    def count_earlier_trials(self, trials: int) -> None:
+        if self.record.earlier_trials is None:
+            self._save(earlier_trials=trials)
 
     def set_screening(self, proxy: str) -> None:
         self._save(screening=proxy)

@@ -10,6 +10,12 @@ from evomerge.errors import InputError
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.parents import Chunk, Parents
 from evomerge.strategies.strategy import MergeStrategy, Settings
+from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.threads import fixed_order
+
+_LEAST_TAIL = 0.01
+"""The share of a task vector's energy that must lie outside its strongest quarter of directions. In whisper-tiny a full
+fine-tune has 0.01 to 0.3 there, and an adapter under 0.007, even when it is merged and rounded to bfloat16."""
 
 
 class RegMean(MergeStrategy):
@@ -23,7 +29,8 @@ class RegMean(MergeStrategy):
 
     Training moves a layer only within the span of its inputs, so Tᵢ = τᵢᵀτᵢ, scaled to a mean diagonal of 1, estimates
     Gᵢ from all the clips that the model was trained on. A measured Gᵢ gets `prior` times Tᵢ added. A model without
-    audio has Tᵢ + I/N in its place, or with no `prior` the identity.
+    audio has Tᵢ + I/N in its place. An adapter moves only within the directions that it was given at random, so a task
+    vector of low rank has no estimate, and without audio its Gᵢ is the identity. So it is for all with no `prior`.
     """
 
     name = "regmean"
@@ -62,12 +69,14 @@ class RegMean(MergeStrategy):
         def with_estimate(index: int) -> Tensor:
             tau, measured = layer.tau(index), parents.grams[index]
             estimate = engine.product(tau.T, tau)
-            estimate = (estimate * (len(estimate) / (float(estimate.trace()) or 1))).to(tau.dtype)
+            estimate = (estimate * (len(estimate) / float(estimate.trace()))).to(tau.dtype)
             return estimate + identity() / count if measured is None else measured + estimate * prior
 
         def gram(index: int) -> Tensor | None:
             """None for the identity."""
             if not prior or index == count:
+                return parents.grams[index]
+            if not parents.remember("has full rank", lambda: _has_full_rank(layer.tau(index), engine), index):
                 return parents.grams[index]
             return parents.remember(("gram", prior, count), partial(with_estimate, index), index)
 
@@ -91,6 +100,13 @@ def _response(parents: Parents, layer: Chunk, index: int, gram: Tensor | None, k
     if gram is None:
         return layer.tau(index)
     return parents.remember(key, lambda: parents.engine.product(layer.tau(index), gram).to(layer.base.dtype), index)
+
+
+def _has_full_rank(tau: Tensor, engine: TensorEngine) -> bool:
+    wide = tau if len(tau) <= tau.shape[1] else tau.T
+    with fixed_order():
+        energies = torch.linalg.eigvalsh(engine.product(wide, wide.T))
+        return bool(energies[: len(energies) * 3 // 4].sum() > _LEAST_TAIL * energies.sum())
 
 
 def _is_linear(parents: Parents) -> bool:

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from evomerge.calibration.audio import CalibrationSet
+from evomerge.calibration.distillation import SHARDS
+from evomerge.calibration.protocols import SupportsDistillation
 from evomerge.calibration.settings import Calibration, Teacher
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -30,6 +32,10 @@ _MORE_CLIPS = 4
 _TEACHER_SECONDS, _ALL_TEACHERS_SECONDS = 400, 1400
 """For one teacher, and for all. The activations of all this audio are in memory at once."""
 
+_STEPS = 40
+"""Of distillation."""
+
+_PER_STEP, _PER_TAUGHT_CLIP = 1.0, 0.3
 _PER_TEACHER, _PER_CLIP, _PER_WINDOW = 9.0, 0.15, 3.0
 """What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
 
@@ -105,6 +111,7 @@ class CalibrationPlan:
         """`statistics` is filled in by model: here with stored ones, and by a run with those that it computes."""
         self.statistics = statistics
         self._longest_clip = evaluator.longest_clip
+        self.steps = _STEPS if isinstance(evaluator, SupportsDistillation) else 0
         self.given: dict[str, Calibration] = {}
         self.audio: dict[str, CalibrationSet] = {}
         """Of the models whose statistics are to be computed."""
@@ -164,7 +171,8 @@ class CalibrationPlan:
             return 0.0
         window = self._longest_clip
         each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
-        return each * math.ceil(len(sets) / lanes) * lanes
+        distilling = _PER_STEP * self.steps + _PER_TAUGHT_CLIP * sum(len(one.clips) for one in sets) * bool(self.steps)
+        return each * math.ceil(len(sets) / lanes) * lanes + distilling * math.ceil(lanes / SHARDS)
 
 
 def _shares(block: Block) -> dict[str, float]:

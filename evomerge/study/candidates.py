@@ -15,9 +15,10 @@ from evomerge.study.space import BASE
 class CandidateFactory:
     """Gives recipes the study's reference model, language and seed, and plans their merges."""
 
-    def __init__(self, models: StudyModels, seed: int, device: str) -> None:
+    def __init__(self, models: StudyModels, seed: int, device: str, format: int) -> None:
         self._models = models
         self._seed = seed
+        self._format = format
         self.statistics: dict[str, Statistics] = {}  # By model. Calibration fills it in.
         self.engine = MergeEngine(models.checkpoints.__getitem__, self.statistics.__getitem__, device)
 
@@ -35,6 +36,7 @@ class CandidateFactory:
             head = {"merge_method": "linear", "models": [{"model": heads.reference, "parameters": {"weight": 1}}]}
             recipe = Recipe.parse({**content, "modules": {**content["modules"], "ctc": head}})
         added = {"out_dtype": out_dtype, "language": self._models.language, "seed": self._seed}
+        added["format"] = min(recipe.format, self._format)
         added["reference"] = None if heads.reference == BASE == recipe.base_model else heads.reference
         if heads.realigned:
             added["tokenizer_source"] = heads.reference

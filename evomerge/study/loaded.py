@@ -23,6 +23,7 @@ from evomerge.study import inputs
 from evomerge.study.baselines import built_in_baselines, outside_baseline
 from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration, sparing_dev
 from evomerge.study.candidates import CandidateFactory
+from evomerge.study.correcting import corrected_like
 from evomerge.study.domains import all_sets, open_data, open_normalizers, with_survey
 from evomerge.study.file import SearchOptions, Study, load_plugins
 from evomerge.study.file_guard import FileGuard
@@ -37,12 +38,12 @@ from evomerge.tensors.device import choose_device
 
 _NO_LIMITS = {"fix": None, "bounds": None}
 _LEFT_OUT = "clips left out"
-"""The input that a run lacks if it began before dev was held out."""
+"""The input that a run lacks if it began before dev was held out. Such a run keeps to recipes of format 1."""
 
 _NO_STATISTICS = "The evaluator has no `layer_inputs`, so regmean estimates statistics from the weights alone."
 _NO_AUDIO = (
-    "No model has calibration audio, so regmean, often the best method, is left out. To use it, name each model after "
-    "its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
+    "No model has calibration audio, so regmean goes by the weights alone, and there is no refit. For a better merge, "
+    "name each model after its domain, or write it as `NAME: {path: MODEL, calibration: MANIFEST}`."
 )
 
 
@@ -73,6 +74,7 @@ class LoadedStudy:
         """
         self.file = file
         self._holds_out = not (out and RunFolder(out).was_scored_without(_LEFT_OUT))
+        self._format = 2 if self._holds_out else 1
         self._read_settings(revise, overrides, device)
         self._open_models()
         self._pair_parents_with_domains()
@@ -102,18 +104,21 @@ class LoadedStudy:
         prompts = own_prompts(self.checkpoints, self.reference, all_sets(self.data))
         return prompts | own_letters(self.checkpoints, self.reference)
 
-    def open_space(self, options: SpaceOptions) -> SearchSpace:
+    def open_space(self, options: SpaceOptions, guarded: bool = False) -> SearchSpace:
         with blame(self.file, "space"):
             kind = load_plugin(SEARCH_SPACES, options.kind)
             if (options.fix or options.bounds or self.settings.keep) and not kind.takes_limits:
                 raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`, or `keep`. Remove them.")
-            space = kind(options.keeping(self._pairing.kept), list(self.settings.models), list(self._calibrations))
+            options = options.keeping(self._pairing.kept, self._format > 1, guarded)
+            space = kind(options, list(self.settings.models), list(self._calibrations))
             check_attributes(space, SearchSpace)
             return space
 
-    def candidate(self, start: Start) -> Candidate:
-        """One that cannot be built fails in a worker, where the reason is recorded."""
+    def candidate(self, start: Start, refitted: Candidate | None = None) -> Candidate:
+        """With the corrections of `refitted`. One that cannot be built fails in a worker, which records the reason."""
         recipe = self._factory.finished(start.recipe or self.space.recipe(start.point), self.settings.out_dtype)
+        if refitted:
+            recipe = corrected_like(recipe, refitted.recipe, start.point)
         if start.recipe:
             recipe = recipe.model_copy(update={"seed": start.recipe.seed})
         try:
@@ -154,7 +159,7 @@ class LoadedStudy:
         self.references = self._models.locations
         self.checkpoints = self._models.checkpoints
         self.reference = self._models.reference
-        self._factory = CandidateFactory(self._models, self.options.seed, self.device)
+        self._factory = CandidateFactory(self._models, self.options.seed, self.device, self._format)
         self.engine = self._factory.engine
         with blame(self.file, "evaluator"):
             options = self.settings.evaluator.seen_from(self.file.parent)
@@ -200,7 +205,8 @@ class LoadedStudy:
 
     def _open_own_space(self) -> None:
         self.modules = self.settings.space.modules or default_modules(self.reference, self._models.heads)
-        self.space = self.open_space(self.settings.space.model_copy(update={"modules": self.modules}))
+        guarded = bool(self.objective.guards) and self._format > 1
+        self.space = self.open_space(self.settings.space.model_copy(update={"modules": self.modules}), guarded)
         with blame(self.file, "space"):
             if not movable(self.space.dimensions):
                 kept = ", ".join(self._pairing.kept)

@@ -60,10 +60,10 @@ class Objective:
         weights = self._weights_of(sets, part)
         return bootstrap.weighted(sets, weights) if weights else None
 
-    def broken_guards(self, rates: Rates, base: Rates, leeway: Mapping[str, float] | None = None) -> dict[str, float]:
+    def broken_guards(self, rates: Rates, base: Rates, margins: Mapping[str, float] | None = None) -> dict[str, float]:
         """By how much each is exceeded. A rate exactly at the limit holds, whatever rounding makes of the sum."""
         excess = {
-            guard: own - (leeway or {}).get(guard, 0) - self.value(base, guard) - limit
+            guard: own + (margins or {}).get(guard, 0) - self.value(base, guard) - limit
             for guard, limit in self.guards.items()
             if (own := self.mean(rates, guard)) is not None
         }

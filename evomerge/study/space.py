@@ -67,15 +67,29 @@ class SpaceOptions(Section):
     """With the same keys: [LOW, HIGH], or for `method` those to choose from."""
 
     _kept: tuple[str, ...] = PrivateAttr(())
+    _estimates: bool = PrivateAttr(True)
+    _guarded: bool = PrivateAttr(False)
 
     @property
     def kept(self) -> tuple[str, ...]:
         """The parents whose share the space must not lower: the study's `keep`, or its default."""
         return self._kept
 
-    def keeping(self, parents: Sequence[str]) -> Self:
+    @property
+    def estimates(self) -> bool:
+        """Whether regmean can do without audio. It cannot in a run whose recipes have format 1."""
+        return self._estimates
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the space should reach all the way to the base, which holds every guard."""
+        return self._guarded
+
+    def keeping(self, parents: Sequence[str], estimates: bool = True, guarded: bool = False) -> Self:
         options = self.model_copy()
         options._kept = tuple(parents)
+        options._estimates = estimates
+        options._guarded = guarded
         return options
 
     @field_validator("modules")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from evomerge.calibration.audio import PreparedAudio
 from evomerge.calibration.refit import refit
 from evomerge.calibration.statistics import calibrate
-from evomerge.evaluation.evaluator import Proxy, Transcript
+from evomerge.evaluation.evaluator import Proxy, SupportsExpectedErrors, Transcript, in_batches
 from evomerge.evaluation.pieces import transcribe
 from evomerge.recipes.recipe import Recipe
 from evomerge.tensors.keeping import release_free_pages
@@ -57,21 +57,44 @@ class Task(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transcribe(Task):
-    """Decoding a batch of clips with a candidate. If that is refitted, the task `reads` its corrections."""
+class Score(Task):
+    """Taking a batch of clips through a candidate. If that is refitted, the task `reads` its corrections."""
 
     is_long = False
     recipe: Recipe
-    drafts: Sequence[Sequence[int]]
     proxy: Proxy | None
 
-    def run(self, worker: Worker) -> list[Transcript]:
+    def _load(self, worker: Worker) -> None:
         refit = self.recipe.refit and self.recipe.refit.model_copy(update={"corrections": str(self.reads)})
-        worker.load(self.recipe.with_refit(refit) if refit else self.recipe)
+        worker.load(self.recipe.with_refit(refit))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcribe(Score):
+    """Decoding."""
+
+    drafts: Sequence[Sequence[int]]
+
+    def run(self, worker: Worker) -> list[Transcript]:
+        self._load(worker)
         transcripts = transcribe(worker.evaluator, self.clips, self.drafts, self.proxy, self.at_once)
         if not self.proxy:
             release_free_pages()  # A proxy has smaller tensors, and tasks too short to pay for new pages.
         return transcripts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expect(Score):
+    """Computing each clip's expected errors."""
+
+    references: Sequence[str]
+
+    def run(self, worker: Worker) -> list[float]:
+        self._load(worker)
+        evaluator, size = worker.evaluator, self.at_once or len(self.clips)
+        assert isinstance(evaluator, SupportsExpectedErrors)
+        batches = zip(in_batches(self.clips, size), in_batches(self.references, size), strict=True)
+        return [errors for batch in batches for errors in evaluator.expected_errors(*batch, self.proxy)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,11 +120,14 @@ class Correct(Task):
 
     def run(self, worker: Worker) -> None:
         worker.loaded = None
-        worker.drop_memo()  # The refit is the search's peak in memory, and the races that the memo served are over.
+        worker.drop_memo()  # The refit is the search's peak in memory, and the methods that lost will not be back.
         release_free_pages()
         settings = self.recipe.refit
         assert settings
         teachers = [worker.checkpoints[teacher.model] for teacher in settings.teachers]
         merge = worker.engine.build(self.recipe)
-        refit(merge, settings, teachers, self.audio, worker.evaluator, worker.lanes, self.writes)
+        try:
+            refit(merge, settings, teachers, self.audio, worker.evaluator, worker.lanes, self.writes)
+        finally:
+            worker.resume_memo()
         release_free_pages()

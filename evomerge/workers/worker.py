@@ -41,7 +41,8 @@ class Worker:
         self.checkpoints = config.checkpoints
         self.evaluator = config.evaluator
         self.lanes = allocation.lanes
-        self.engine = self._new_engine(allocation.memo_bytes)
+        self._memo_bytes = allocation.memo_bytes
+        self.resume_memo()
         self.loaded: Recipe | None = None
         self._indispensable = [_essence(recipe) for recipe in config.indispensable]
         self._outliers: dict[str, tuple[str, str]] = {}
@@ -52,7 +53,8 @@ class Worker:
         if recipe == self.loaded:
             return
         self.loaded = None  # A load that fails leaves parts of two candidates behind.
-        expendable = not recipe.refit and _essence(recipe) not in self._indispensable
+        is_the_refit = recipe.refit and not recipe.refitted_at
+        expendable = not is_the_refit and _essence(recipe) not in self._indispensable
         merge = Inspected(self.engine.build(recipe))
         try:
             self.evaluator.load(merge)
@@ -69,6 +71,9 @@ class Worker:
     def drop_memo(self) -> None:
         self.engine = self._new_engine(0)
 
+    def resume_memo(self) -> None:
+        self.engine = self._new_engine(self._memo_bytes)
+
     def _new_engine(self, memo_bytes: int) -> MergeEngine:
         config = self._config
         return MergeEngine(config.checkpoints.__getitem__, config.statistics.__getitem__, config.device, memo_bytes)
@@ -76,4 +81,4 @@ class Worker:
 
 def _essence(recipe: Recipe) -> dict[str, Any]:
     """Without the keys that a study adds to every recipe."""
-    return recipe.model_dump(exclude={"reference", "out_dtype", "seed", "tokenizer_source"})
+    return recipe.model_dump(exclude={"reference", "out_dtype", "seed", "tokenizer_source", "format"})

@@ -76,13 +76,18 @@ def test_each_direction_goes_to_the_model_that_hears_it_and_the_rest_to_the_soup
 
 def test_without_audio_each_model_keeps_the_directions_in_which_it_has_moved(tmp_path, caplog):
     left, right = torch.zeros(2, OUT, IN)
-    left[0, 0], right[1, 1] = 1, 1
+    left[:4, :4] = right[:4, 4:] = torch.eye(4)
     models = (BASE + left, None, {}), (BASE + right, None, {})
-    share = (IN + 0.5 + 0.015) / (IN + 1 + 0.03)  # Its own estimate and ridges, among those of both.
+    share = (2 + 0.5 + 0.015) / (2 + 1 + 0.03)  # Its own estimate and ridges, among those of both.
     assert close(regmean(tmp_path, *models, name="fc1.weight"), BASE + (left + right) * share)
     assert "1.safetensors: regmean estimates their statistics" in caplog.text
     for table in ("embed_tokens.weight", "embed_positions.weight", "lm.wte.weight", "pos_bias_u"):
         assert close(regmean(tmp_path, *models, name=table), BASE + (left + right) / 2)
+
+
+def test_adapters_show_nothing_of_their_inputs_and_so_are_averaged(tmp_path):
+    a, b = (BASE + noise(seed)[:, :1] @ (noise(9, 1) + 0.1 * noise(seed, 1)) for seed in (3, 4))
+    assert close(regmean(tmp_path, (a, None, {}), (b, None, {}), name="fc1.weight"), (a + b) / 2)
 
 
 def test_in_format_1_a_model_without_audio_has_identity_statistics(tmp_path):

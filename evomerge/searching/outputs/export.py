@@ -18,7 +18,7 @@ from evomerge.errors import InputError
 from evomerge.ledger import Ledger, write_output
 from evomerge.recipes.recipe import Pins, Recipe
 from evomerge.searching.outputs.card_scores import card_scores
-from evomerge.searching.trials import TrialLog
+from evomerge.searching.trials import TrialLog, with_corrections_in
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
@@ -34,7 +34,9 @@ def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None, device: 
 
     `refit_of` is its trial, if it is to have that trial's refit. It pins its models, and `device` or else the run's.
     """
-    recipe = recipe.with_refit(None if refit_of is None else Refit.parse(record.refits[refit_of]))
+    if refit_of is not None:
+        recipe = recipe.with_refit(Refit.parse(record.refits[refit_of]))
+    recipe = with_corrections_in(recipe, Path())
     pinned = recipe.recalibrated(lambda model, *_: Calibration.parse(record.calibrations[model]))
     names = named_models(pinned.model_copy(update={"pins": None}))
     models = {name: record.inputs[".".join(model_keys(name))] for name in names}
@@ -81,7 +83,8 @@ def export_trials(
         planned.append((number, recipe, card_scores(summary, record, number, refitted), merge, model))
     for number, recipe, scores, merge, model in planned:
         with merge.built() as (merged, pinned):
-            if merge.unrefitted(pinned).fingerprint != trials[number].candidate.fingerprint:
+            as_raced = merged if trials[number].candidate.recipe.refit else merge.unrefitted(pinned)
+            if as_raced.fingerprint != trials[number].candidate.fingerprint:
                 raise InputError(
                     f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
                     f"that trial. Restore the files of: {', '.join(record.models.values())}."

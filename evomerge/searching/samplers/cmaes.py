@@ -17,8 +17,9 @@ from evomerge.study.space import Categorical, Continuous, Dimension, Point, Star
 
 _STEP = 0.15
 _GROUP_CORRELATION = 0.5
-_HEAD_START, _CLEAR_HEAD_START = 0.25, 0.7
-"""The probability set aside for the starting point's own choices: as a rule, and if no other start could keep up."""
+_HEAD_START, _CLEAR_HEAD_START, _REFITTED_HEAD_START = 0.25, 0.7, 0.9
+"""The probability set aside for the starting point's own choices: as a rule, if no other start could keep up, and
+after a refit."""
 
 
 def covariance(dimensions: Sequence[Continuous]) -> np.ndarray:
@@ -42,7 +43,7 @@ class CmaEsSampler(Sampler):
         # What a probe switched off stays off. Any step would let a harmful parent back in.
         free = [d for d in self.dimensions if opening.best[d.name] != 0 or origin[d.name] == 0]
         is_rivalled = any(trial.outcome and trial.outcome.finished for trial in opening.starts[1:])
-        head_start = _HEAD_START if is_rivalled else _CLEAR_HEAD_START
+        head_start = _REFITTED_HEAD_START if opening.is_refitted else _HEAD_START if is_rivalled else _CLEAR_HEAD_START
         self._turns = deque(
             CmaEs(own, opening.best, (seed + index) % 2**32, head_start)
             for index, own in enumerate(stages(free or self.dimensions))

@@ -1,14 +1,12 @@
-"""Probes: large changes to the best starting point, which are tried one by one and then together."""
+"""Changes that are too large for a sampler's steps: probes of the best start, and the retreat from a broken guard."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from evomerge.searching.trials import Trial, best_trial
-from evomerge.study.space import Start
+from evomerge.searching.trials import Trial
+from evomerge.study.space import Continuous, Dimension, Point, Start
 
-
-def gains_over(origin: Trial, probes: Sequence[Trial]) -> list[Trial]:
-    return [probe for probe in probes if probe.is_ahead(0) and best_trial([origin, probe]) is probe]
+_RETREATS = (0.75, 0.5, 0.3, 0.1)
 
 
 def combinations(origin: Trial, gains: Sequence[Trial]) -> list[Start]:
@@ -19,3 +17,13 @@ def combinations(origin: Trial, gains: Sequence[Trial]) -> list[Start]:
         Start(f"the best {count} probes together", dict(ChainMap(*changes[:count], dict(origin.point))))
         for count in range(2, len(changes) + 1)
     ]
+
+
+def retreats(start: Point, dimensions: Sequence[Dimension]) -> Iterator[Start]:
+    """Ever nearer to the base. The stages take turns at shrinking their lambdas."""
+    scales = [d for d in dimensions if isinstance(d, Continuous) and d.parameter == "lambda"]
+    point = start
+    for factor in _RETREATS:
+        for stage in dict.fromkeys(dimension.stage for dimension in scales):
+            point = {**point, **{d.name: float(start[d.name]) * factor for d in scales if d.stage == stage}}
+            yield Start("nearer to the base", point)

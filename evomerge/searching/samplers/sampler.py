@@ -28,6 +28,9 @@ class Opening:
     best: Point
     """The point to go on from."""
 
+    is_refitted: bool = False
+    """Whether the trials to come get a refit's corrections. Those suit only merges like the one that it corrected."""
+
 
 class Sampler(Plugin):
     """Proposes a search's points, a round at a time, and is told how they did.
