@@ -30,7 +30,7 @@ _CONTENDERS = 32
 _TEMPERATURE = 2.0
 """Of a second divergence, among those tokens alone. It teaches their order where the teacher is sure of the first."""
 
-SHARDS, _SHARD_CLIPS = 4, 4
+STEP_CLIPS, SHARDS = 16, 4
 """A step's clips come in shards, each of which has one thread. So the bits do not depend on the number of threads."""
 
 _PACE = 0.0075
@@ -131,7 +131,7 @@ def _descend(
     optimiser = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda at: min(1, (at + 1) / _WARM_UP) * (1 - at / steps))
     for _ in range(steps):
-        shards = [list(islice(examples, _SHARD_CLIPS)) for _ in range(SHARDS)]
+        shards = [list(islice(examples, STEP_CLIPS // SHARDS)) for _ in range(SHARDS)]
         total = sum(lesson.emphasis * len(lesson.contenders) for shard in shards for _, lesson in shard)
         first, *others = pool.map(partial(_gradients, student, weights, total), shards)
         for weight, gradient, *more in zip(weights.values(), first, *others, strict=True):

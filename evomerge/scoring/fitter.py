@@ -60,7 +60,7 @@ class Fitter:
     def refit(self, trial: int, candidate: Candidate) -> Candidate:
         """With the settings that the run has had for this trial, if it has refitted it before."""
         study, earlier = self._study, self._writer.record.refits.get(trial, {})
-        steps = earlier.get("steps", 0) if earlier else study.calibration.steps
+        steps = earlier.get("steps", 0) if earlier else study.calibration.steps_for(candidate.recipe)
         refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe), steps=steps)
         recipe = candidate.recipe.with_refit(refit)
         audio = [study.calibration.teachers[teacher.model][1] for teacher in refit.teachers]

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from evomerge.calibration.audio import CalibrationSet
-from evomerge.calibration.distillation import SHARDS
+from evomerge.calibration.distillation import SHARDS, STEP_CLIPS
 from evomerge.calibration.protocols import SupportsDistillation
 from evomerge.calibration.settings import Calibration, Teacher
 from evomerge.calibration.statistics import Statistics
@@ -32,8 +32,8 @@ _MORE_CLIPS = 4
 _TEACHER_SECONDS, _ALL_TEACHERS_SECONDS = 400, 1400
 """For one teacher, and for all. The activations of all this audio are in memory at once."""
 
-_STEPS = 40
-"""Of distillation."""
+_PASSES, _MOST_STEPS = 2.5, 64
+"""Distillation goes through the teachers' clips so many times, within so many steps."""
 
 _PER_STEP, _PER_TAUGHT_CLIP = 1.0, 0.3
 _PER_TEACHER, _PER_CLIP, _PER_WINDOW = 9.0, 0.15, 3.0
@@ -111,7 +111,7 @@ class CalibrationPlan:
         """`statistics` is filled in by model: here with stored ones, and by a run with those that it computes."""
         self.statistics = statistics
         self._longest_clip = evaluator.longest_clip
-        self.steps = _STEPS if isinstance(evaluator, SupportsDistillation) else 0
+        self._distils = isinstance(evaluator, SupportsDistillation)
         self.given: dict[str, Calibration] = {}
         self.audio: dict[str, CalibrationSet] = {}
         """Of the models whose statistics are to be computed."""
@@ -164,6 +164,11 @@ class CalibrationPlan:
                 teachers.append(teacher.model_copy(update={"emphasis": emphasis}))
         return teachers if len(teachers) > 1 else []
 
+    def steps_for(self, recipe: Recipe) -> int:
+        """Of the distillation that ends its refit."""
+        clips = sum(len(self.teachers[teacher.model][1].clips) for teacher in self.teachers_of(recipe))
+        return min(_MOST_STEPS, math.ceil(_PASSES * clips / STEP_CLIPS)) if self._distils else 0
+
     def refit_cost(self, recipe: Recipe, lanes: int) -> float:
         """In utterances at full fidelity. Each teacher keeps one lane busy."""
         sets = [self.teachers[teacher.model][1] for teacher in self.teachers_of(recipe)]
@@ -171,7 +176,7 @@ class CalibrationPlan:
             return 0.0
         window = self._longest_clip
         each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
-        distilling = _PER_STEP * self.steps + _PER_TAUGHT_CLIP * sum(len(one.clips) for one in sets) * bool(self.steps)
+        distilling = _PER_STEP * self.steps_for(recipe) + _PER_TAUGHT_CLIP * sum(len(s.clips) for s in sets) * self._distils
         return each * math.ceil(len(sets) / lanes) * lanes + distilling * math.ceil(lanes / SHARDS)
 
 
