@@ -18,7 +18,7 @@ from evomerge.reporting.importance import importances
 from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
 from evomerge.reporting.verdict import verdict
 from evomerge.searching.samplers.labels import BY_SAMPLERS
-from evomerge.searching.trials import Trial, TrialLog
+from evomerge.searching.trials import Trial, TrialLog, with_corrections_in
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
@@ -47,7 +47,8 @@ def write_report(folder: RunFolder) -> Path:
         changes=plots.changes(summary),
         trade_off=plots.trade_off(summary),
         modules=composition(recipe, summary.parents, record.depths) if recipe else [],
-        recipe=format_yaml(recipe.content()) if recipe else None,
+        recipe=format_yaml(with_corrections_in(recipe, Path()).content()) if recipe else None,
+        has_refit=summary.best.refitted or bool(recipe and recipe.refit),
         importances=importances(trials),
         starting_points=_starting_points(summary, trials),
         align=aligned_pairs,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evomerge.printing import printable
 from evomerge.reporting.caveats import caveats
-from evomerge.reporting.tables import bounds, disagreement_note, percent, trial_name
+from evomerge.reporting.tables import bounds, disagreement_note, percent, points, trial_name
 from evomerge.store.summary import SPLITS, Split, Summary
 
 
@@ -20,6 +20,8 @@ def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
         ]
     else:
         sentences = [f"The winner is trial {trial_name(summary.best)}, of {summary.trials} scored."]
+    sentences += _added(summary)
+    sentences += _forgone(summary)
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
@@ -32,6 +34,40 @@ def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
     if summary.complete and summary.best.test is None:
         sentences.append("There is no test set. Dev figures flatter the winner, since it was chosen on them.")
     return [printable(sentence) for sentence in sentences + summary.notes]
+
+
+def _added(summary: Summary) -> Iterator[str]:
+    """What the search has made of its first trial, and of the refit if that is a finalist."""
+    best = summary.best
+    fixed = [f for f in summary.finalists if f.trial == 0 or f.refitted]
+    for start in sorted(fixed, key=lambda f: f.refitted) if best.trial is not None and best.dev else ():
+        what = f"the refit of trial {start.trial}" if start.refitted else "its first trial"
+        if (start.trial, start.refitted) == (best.trial, best.refitted):
+            yield f"The search added nothing to {what}."
+        elif start.dev and (gap := start.dev.winner_gap):
+            guard = ", which breaks a guard" if start.dev.broken_guards else ""
+            yield (
+                f"From {what} ({percent(start.dev.mean)}% on dev{guard}) the search has moved by {points(gap.mean)} "
+                f"points, with a standard error of {percent(gap.standard_error)}."
+            )
+
+
+def _forgone(summary: Summary) -> Iterator[str]:
+    """If the base has won, the better merge that comes nearest to holding the guards."""
+    base = summary.best.dev
+    if summary.best.trial is not None or not base:
+        return
+    better = [(f, f.dev) for f in summary.finalists if f.dev and f.dev.broken_guards and not f.refitted]
+    better = [(finalist, dev) for finalist, dev in better if dev.winner_gap and dev.winner_gap.mean > 0]
+    if better:
+        finalist, dev = min(
+            better, key=lambda pair: sum(pair[1].parts[g] - base.parts[g] for g in pair[1].broken_guards)
+        )
+        losses = ", ".join(f"{points(dev.parts[guard] - base.parts[guard])} in {guard}" for guard in dev.broken_guards)
+        yield (
+            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from the base by {losses}. To have it "
+            f"anyway, use `evomerge export --trial {finalist.trial}`. A small guard set can be broken by a word or two."
+        )
 
 
 def _passed_over(summary: Summary) -> Iterator[str]:

@@ -111,6 +111,13 @@ class FinalistSelector:
             if not any(dominates(rival, trial.outcome.values) for rival in self.rivals):
                 room -= self.promote(trial.number, trial.candidate, proxy, 0.0)
 
+    def score_for_the_record(self, trial: Trial) -> None:
+        """One that cannot win, so that the results have its exact figures."""
+        if self._budget.affords(len(self._results.missing(trial.candidate, self._results.dev))):
+            self._announce(f"scoring trial {trial.number} on all of dev")
+            if self._finish(trial.number, trial.candidate, self.race([self._results.dev], None, 0), "as a finalist"):
+                self._admit(trial.number, trial.candidate)
+
     def settle_base(self) -> None:
         """The results need the base on all of dev anyway. If it lost its race by a fluke, it wins now."""
         results = self._results

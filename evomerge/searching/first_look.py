@@ -1,23 +1,23 @@
 """A first figure for the user, before calibration and the first trial have taken their minutes."""
 
 from evomerge.evaluation.counts import pool
+from evomerge.recipes.recipe import Recipe
 from evomerge.scoring.proxies import ProxySelector
 from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import Workspace
-from evomerge.study.space import Start
 
 
 def first_look(workspace: Workspace) -> float | None:
-    """The mean of the first start without any audio, on one sample and by the fastest proxy. It decides nothing.
+    """The mean of the first start that needs no calibration, on one sample and by the fastest proxy.
 
-    None without a proxy, since it would then take as long as the work that it is to precede.
+    It decides nothing. None without a proxy, since it would then take as long as the work that it is to precede.
     """
     study, results = workspace.study, workspace.results
-    if not (proxy := ProxySelector(workspace).proxy):
+    start = next((one for one in study.space.starts if _is_plain(study.space.recipe(one.point))), None)
+    if not (start and (proxy := ProxySelector(workspace).proxy)):
         return None
-    workspace.monitor.activity = "taking a first look"
-    point, sample = study.starts[0].point, workspace.samples.for_round(0)[0]
-    candidate = study.candidate(Start("the first look", point, study.space.recipe(point).uncalibrated()))
+    workspace.monitor.activity = f"taking a first look at {start.label}"
+    candidate, sample = study.candidate(start), workspace.samples.for_round(0)[0]
     [(_, failure)] = workspace.scorer.run([(candidate, Whole(results, sample, proxy))], candidate)
     if failure:
         return None
@@ -25,3 +25,7 @@ def first_look(workspace: Workspace) -> float | None:
     return study.objective.value(
         {name: pool((scored[name, at] for at in own), study.metrics[name]).rate for name, own in sample.indices.items()}
     )
+
+
+def _is_plain(recipe: Recipe) -> bool:
+    return not any(block.strategy.calibrated for block in recipe.blocks().values())

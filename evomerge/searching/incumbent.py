@@ -12,7 +12,7 @@ from evomerge.scoring.workspace import Workspace
 from evomerge.searching.race import Race
 from evomerge.study.objective import Rates
 
-_LEAST_PENALTY, _MOST_PENALTY = 2.0, 64.0
+_LEAST_PENALTY, _MOST_PENALTY = 2.0, 16.0
 
 
 class Incumbent:
@@ -37,7 +37,8 @@ class Incumbent:
         return not self._results.objective.broken_guards(self.rates, self._results.base_rates)
 
     def holds_guards_with(self, candidate: Candidate) -> bool:
-        return not self._results.objective.broken_guards(self.estimate(candidate), self._results.base_rates)
+        rates = self._estimate_on(candidate, self._results.base, self._guarded, None)
+        return not self._results.objective.broken_guards(rates, self._results.base_rates)
 
     def race(self, samples: Sequence[Subset], proxy: Proxy | None, slack: float) -> Race:
         race = Race(self._results, self.candidate, samples, proxy, slack, known=self.rates)
@@ -72,16 +73,21 @@ class Incumbent:
 
     def estimate(self, candidate: Candidate) -> Rates:
         """From its differences on the pool. Guards are decoded in full, since they may turn on a word or two."""
-        results, scorer, pool = self._results, self._workspace.scorer, self._workspace.samples.pool
+        pool = self._workspace.samples.pool
         exact = self._guarded if self.heeds_guards else pool.only([])
         others = pool.only([name for name in pool.indices if name not in exact.indices])
-        rates: dict[str, float] = {}
-        for model, subset, proxy in ((results.base, exact, None), (self._first, others, self._proxies.proxy)):
-            scorer.complete([model, candidate], Whole(results, subset, proxy), self.candidate)
-            known = results.rates(model, results.dev.only(list(subset.indices)))
-            gaps = results.differences(candidate, model, subset, proxy)
-            rates |= {name: known[name] + gap.mean for name, gap in gaps.items()}
-        return rates
+        return {
+            **self._estimate_on(candidate, self._results.base, exact, None),
+            **self._estimate_on(candidate, self._first, others, self._proxies.proxy),
+        }
+
+    def _estimate_on(self, candidate: Candidate, scored: Candidate, subset: Subset, proxy: Proxy | None) -> Rates:
+        """`scored` has results on all of these domains' dev sets."""
+        results = self._results
+        self._workspace.scorer.complete([scored, candidate], Whole(results, subset, proxy), self.candidate)
+        known = results.rates(scored, results.dev.only(list(subset.indices)))
+        gaps = results.differences(candidate, scored, subset, proxy)
+        return {name: known[name] + gap.mean for name, gap in gaps.items()}
 
     @property
     def _guarded(self) -> Subset:

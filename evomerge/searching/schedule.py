@@ -4,7 +4,6 @@ Everything in a round depends on the seed and on earlier rounds alone. So a resu
 the top, finds the early answers stored, and goes on where it stopped.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
@@ -140,18 +139,17 @@ class Schedule:
             self._offer(origin.number, origin.candidate, 0.0)
 
     def _retreat(self, starts: Sequence[Trial]) -> None:
-        """Until the guards hold. An incumbent that has no scale gives way to the best start that has one."""
+        """The first step that holds the guards is taken. If the incumbent has no lambda, a start retreats."""
         if self._lead.holds_guards or self._study.objective.is_multiple:
             return
         others = [] if self._refitted else sorted((t for t in starts if t.outcome), key=lambda t: t.value or 0)
         paths = (self._distinct_retreats(point) for point in (self._point, *(trial.point for trial in others)))
         for start in next(filter(None, paths), []):
             self._expect(2, 2 * _PATIENCE, finalists=1)
-            [trial] = self._race([start], math.inf)
-            if trial.outcome:
+            [trial] = self._play([start], _SAMPLER_SLACK, lead=0)
+            if trial.outcome and self._lead.holds_guards_with(trial.candidate):
                 self._take(trial)
                 self._offer(trial.number, trial.candidate, 0.0)
-            if self._lead.holds_guards:
                 return
 
     def _distinct_retreats(self, point: Point) -> list[Start]:
@@ -214,7 +212,7 @@ class Schedule:
             self._finalists.promote(number, candidate, self._proxies.proxy, lead, refitted)
 
     def _close(self) -> None:
-        """A search that has not come to its refit has it now. Failing that, its best trial is offered as it is."""
+        """A search that has not come to its refit has it now. If no merge holds the guards, the user is shown the best."""
         if self._is_refit_due and self._study.calibration.teachers:
             if self._workspace.writer.record.earlier_trials or self._study.objective.is_multiple:
                 self._best = self._log.trials[self._finalists.leaderboard.best_to_refit.trial or 0]
@@ -223,6 +221,8 @@ class Schedule:
         with self._in_time():
             self._lead.heeds_guards = True
             self._offer(self._best.number, self._best.candidate, 0.0)
+            if self._finalists.leaderboard.ranking[0].trial is None and not self._lead.holds_guards:
+                self._finalists.score_for_the_record(self._best)
 
     def _in_time(self) -> AbstractContextManager[None]:
         return self._workspace.monitor.calling(self._budget.check_spent)

@@ -18,6 +18,8 @@ _FIRST_SECONDS_OF_MANY = 300
 
 _FIRST_FAULTS = 10
 _THREADS = 8
+_AHEAD = 32
+"""A skim decodes so many clips side by side, while it is far from its end."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Clips:
                 if sound := self.inspect(index):
                     marks.append(sound.digest)
                     seconds -= sound.seconds
+                    if index % _AHEAD == 0 and not self.faults and seconds > 2 * _AHEAD * sound.seconds:
+                        self._inspect_together(range(index + 1, min(index + _AHEAD, len(self), FIRST_CLIPS)))
                 continue
             try:
                 with placed(utterance):
@@ -98,15 +102,17 @@ class Clips:
         return marks
 
     def inspect_all(self) -> None:
-        remaining = [index for index in range(len(self)) if index not in self.fingerprints]
-        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
-            list(threads.map(self.inspect, remaining))
+        self._inspect_together([index for index in range(len(self)) if index not in self.fingerprints])
 
     def refuse_faults(self) -> None:
         if self.faults:
             others = len(self.faults) - 1
             more = f" At least {others} more of the {len(self)} clips fail: `evomerge check STUDY` lists all."
             raise InputError(self.faults[min(self.faults)] + (more if others else ""))
+
+    def _inspect_together(self, indices: Sequence[int]) -> None:
+        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
+            list(threads.map(self.inspect, indices))
 
     def _decode(self, index: int) -> tuple[Waveform, int]:
         utterance = self.utterances[index]

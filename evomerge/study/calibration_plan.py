@@ -176,7 +176,9 @@ class CalibrationPlan:
             return 0.0
         window = self._longest_clip
         each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
-        distilling = _PER_STEP * self.steps_for(recipe) + _PER_TAUGHT_CLIP * sum(len(s.clips) for s in sets) * self._distils
+        distilling = (
+            _PER_STEP * self.steps_for(recipe) + _PER_TAUGHT_CLIP * sum(len(s.clips) for s in sets) * self._distils
+        )
         return each * math.ceil(len(sets) / lanes) * lanes + distilling * math.ceil(lanes / SHARDS)
 
 

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import evomerge
 from evomerge import InputError, Recipe
 from evomerge.building.from_files import FileMerge
+from evomerge.calibration.distillation import divergence
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge_evaluators.whisper import WhisperEvaluator
 from tiny import Listener, edit_json, record, same_files, save_clips, save_fine_tune, save_whisper, weights
@@ -36,13 +39,16 @@ def recipe(school, teachers="ab", **refit):
 
 
 @torch.inference_mode()
-def distance(school, model, teacher):
+def distance(school, model, teacher, as_predictions=False):
     """Between their logits on the teacher's first clip, along the teacher's transcript."""
     audio, rate = soundfile.read(school / f"{teacher}-0.wav", dtype="float32")
     features = WhisperProcessor.from_pretrained(model)(audio, sampling_rate=rate, return_tensors="pt").input_features
     ours, theirs = (WhisperForConditionalGeneration.from_pretrained(one) for one in (model, school / teacher))
     tokens = theirs.generate(features, language=LANGUAGES[teacher], max_new_tokens=8, return_dict_in_generate=True)
-    return float(torch.dist(*(one(features, decoder_input_ids=tokens.sequences).logits for one in (ours, theirs))))
+    logits = [one(features, decoder_input_ids=tokens.sequences).logits for one in (ours, theirs)]
+    if as_predictions:
+        return float(torch.kl_div(*(one.log_softmax(dim=2) for one in logits), log_target=True).sum())
+    return float(torch.dist(*logits))
 
 
 def test_it_brings_the_merge_nearer_to_its_teachers(school, tmp_path):
@@ -51,8 +57,41 @@ def test_it_brings_the_merge_nearer_to_its_teachers(school, tmp_path):
     assert sum(distance(school, of_both, t) for t in "ab") < sum(distance(school, soup, t) for t in "ab")
 
 
+def test_distillation_brings_its_predictions_nearer_still_and_changes_only_the_decoder(school, tmp_path):
+    solved, distilled = (evomerge.merge(recipe(school, steps=steps), tmp_path / str(steps)) for steps in (0, 12))
+    assert sum(distance(school, distilled, t, True) for t in "ab") < sum(
+        distance(school, solved, t, True) for t in "ab"
+    )
+    changed = [name for name, tensor in weights(solved).items() if not torch.equal(tensor, weights(distilled)[name])]
+    assert "model.decoder.layer_norm.weight" in changed
+    assert all(name.startswith("model.decoder.layer") for name in changed)
+
+
+def test_a_neighbour_gets_a_share_of_the_corrections_of_the_merge_that_it_is_refitted_at(school, tmp_path):
+    content, origin = recipe(school), recipe(school, "")
+    other = origin | {"models": [origin["models"][0], origin["models"][1] | {"parameters": {"weight": 2}}]}
+    moved = other | {"refit": content["refit"] | {"share": {"decoder": 0.5}}, "refitted_at": origin}
+    recipes = (content, origin, moved, other)
+    refitted, plain, ours, theirs = (weights(evomerge.merge(one, tmp_path / str(n))) for n, one in enumerate(recipes))
+    for name in plain:
+        wanted = (refitted[name] - plain[name]) * (0.5 if ".decoder." in name else 1)
+        assert torch.allclose(ours[name] - theirs[name], wanted, atol=1e-6)
+    assert str(school) not in str(record(tmp_path / "2")["recipe"]["refitted_at"])
+    with pytest.raises(InputError, match="no `refit` to compute there"):
+        Recipe.parse(other | {"refitted_at": origin})
+    with pytest.raises(InputError, match="unknown module 'decodr'"):
+        Recipe.parse(recipe(school, share={"decodr": 1}))
+
+
+@given(st.integers(0, 999))
+def test_the_divergence_is_positive_and_vanishes_only_for_the_teacher_itself(seed):
+    taught, own = torch.randn(2, 5, 40, generator=torch.Generator().manual_seed(seed)).log_softmax(dim=2)[..., :32]
+    assert (divergence(taught, own) > 0).all()
+    assert (divergence(taught, taught) == 0).all()
+
+
 def test_a_merge_that_is_its_teacher_stays_as_it_is(school, tmp_path):
-    content = recipe(school, "a")
+    content = recipe(school, "a", steps=1)
     merged = weights(evomerge.merge(content | {"models": content["models"][:1]}, tmp_path / "out"))
     assert all(torch.equal(merged[name], tensor) for name, tensor in weights(school / "a").items())
 
@@ -95,7 +134,7 @@ def test_the_bits_do_not_depend_on_the_threads(school, tmp_path, monkeypatch):
     monkeypatch.setattr(WhisperEvaluator, "trace", watched)
     for count in (1, 3):
         torch.set_num_threads(count)
-        evomerge.merge(recipe(school), tmp_path / str(count))
+        evomerge.merge(recipe(school, steps=2), tmp_path / str(count))
     torch.set_num_threads(threads)
     assert same_files(tmp_path / "1", tmp_path / "3")
     assert seen == {1}

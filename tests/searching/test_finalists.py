@@ -13,7 +13,7 @@ from evomerge.scoring.subsets import Samples
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.finalists import FinalistSelector
-from evomerge.searching.race import Outcome
+from evomerge.searching.refitting import Refitter, RefitUnavailable
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord, RunWriter
@@ -76,16 +76,24 @@ def test_a_base_that_lost_its_race_by_a_fluke_still_wins(stage, loaded):
     assert [finalist.trial for finalist in selector.leaderboard.ranking] == [None, 0]
 
 
+def refitter(stage, seconds_left):
+    """With trial 0, which is what it is to refit."""
+    selector, budget = stage.opened(seconds_left)
+    return Refitter(stage.workspace, budget), budget, Trial(0, {}, selector.leader.candidate, None)
+
+
 @pytest.mark.parametrize(("left", "reserve"), [(70, SIZE + COST), (50, 0)])
 def test_time_is_kept_for_a_refit_only_if_it_would_do(left, reserve, stage):
-    assert stage.opened(left)[1].reserve == reserve
+    fitting, budget, trial = refitter(stage, left)
+    budget.keep_time_for(fitting.work(trial.candidate.recipe))
+    assert budget.reserve == reserve
 
 
 def test_a_resumed_run_prices_the_refit_for_its_workers_before_they_start(stage, monkeypatch):
-    monkeypatch.setattr(stage.workspace.pool, "lanes", 8)
-    assert stage.opened(500)[1].reserve == SIZE + 8 * COST
-    monkeypatch.setattr(stage.workspace.pool, "lanes", 0)
-    assert stage.opened(500)[1].reserve == SIZE + 8 * COST
+    for lanes in (8, 0):
+        monkeypatch.setattr(stage.workspace.pool, "lanes", lanes)
+        fitting, _, trial = refitter(stage, 500)
+        assert fitting.work(trial.candidate.recipe) == SIZE + 8 * COST
 
 
 def test_a_new_run_knows_the_pace_and_the_workers_from_the_cache(loaded, tmp_path, monkeypatch):
@@ -98,42 +106,46 @@ def test_a_new_run_knows_the_pace_and_the_workers_from_the_cache(loaded, tmp_pat
     assert (later.estimate(10), later.lanes) == (5, 8)
 
 
-@pytest.mark.parametrize(("lead", "ending"), [(2.5, OutOfTime), (3.5, pytest.fail.Exception)])
-def test_only_a_clear_lead_may_take_the_refits_time(lead, ending, stage, loaded):
-    selector, budget = stage.opened(80)
-    candidate = loaded.candidate(loaded.starts[1])
-    with pytest.raises(ending):  # The one that may goes on to the workers.
-        selector.promote_best([Trial(9, {}, candidate, Outcome(32, 0.4, lead, True))], 1, None, True)
-    assert budget.reserve == (SIZE + COST if ending is OutOfTime else 0)
+def test_the_time_left_counts_down_from_what_is_expected_and_never_passes_the_limit(stage):
+    _, budget = stage.opened(500)
+    budget.expect(100, 10, 0)
+    assert budget.seconds_to_end == pytest.approx(100 + 10 * 2, abs=1)
+    budget.expect(1000, 0, 0)
+    assert budget.seconds_to_end == pytest.approx(budget.seconds_left, abs=1)
+
+
+def test_no_finalist_is_begun_that_would_not_end_in_time(stage, loaded):
+    selector, _ = stage.opened(30)
+    with pytest.raises(OutOfTime):
+        selector.promote(9, loaded.candidate(loaded.starts[1]), None, 1)
 
 
 @pytest.mark.parametrize(
-    ("number", "fewer", "decoded", "confirmed"),
-    [(99, 1, 40, False), (99, 9, 40, True), (1, 1, 40, True), (99, -1, 16, False), (1, -1, 16, False)],
+    ("lead", "fewer", "decoded", "confirmed"),
+    [(1, 1, 40, False), (1, 9, 40, True), (0, 1, 40, True), (1, -1, 8, False), (0, -1, 8, False)],
 )
-def test_on_a_large_dev_set_a_lead_must_hold_by_the_proxy_first(number, fewer, decoded, confirmed, stage, loaded):
+def test_a_lead_must_hold_on_all_of_dev_by_the_proxy_first(lead, fewer, decoded, confirmed, stage, loaded):
     """The trial has one error fewer in so many utterances. One that falls behind needs no more than it has decoded."""
     selector, _ = stage.opened(500)
     stage.workspace.samples = Samples({"main": [WORDS] * SIZE}, 1, 0)
     sample = {len(one.keys): one.indices["main"] for one in stage.workspace.samples.for_finalists}
     candidate, proxy = loaded.candidate(loaded.starts[1]), SimpleNamespace(name="quick")
-    for one in (selector.incumbent.candidate, candidate):
+    for one in (selector.leader.candidate, candidate):
         stage.give(one, 5, sample[decoded], proxy)
-    stage.give(candidate, 4 if fewer > 0 else 6, sample[16][: abs(fewer)], proxy)
+    stage.give(candidate, 4 if fewer > 0 else 6, sample[16 if fewer > 0 else 8][: abs(fewer)], proxy)
     stage.give(candidate, 4)
-    selector.promote_best([Trial(number, {}, candidate, Outcome(8, 0.4, 1.5, True))], 1, proxy, True)
-    assert (number in [finalist.trial for finalist in selector.leaderboard.ranking]) is confirmed
+    assert selector.promote(9, candidate, proxy, lead) is confirmed
+    assert (9 in [finalist.trial for finalist in selector.leaderboard.ranking]) is confirmed
 
 
 def test_a_refit_that_loses_is_named_and_not_tried_again(stage):
-    selector, _ = stage.opened(500)
+    first, _, trial = refitter(stage, 500)
     stage.give(stage.refit, 7, stage.workspace.samples.pool.indices["main"])
-    selector.refit()
+    assert first.refit(trial, None) is None
     stage.workspace.fitter.refit = None
-    again, budget = stage.opened(500)
-    again.refit()
-    assert selector.notes == again.notes == ["The refit of trial 0 fell behind on a part of dev, and was dropped."]
-    assert (again.leaderboard.ranking[0].refitted, budget.reserve) == (False, 0)
+    again, _, _ = refitter(stage, 500)
+    assert again.refit(trial, None) is None
+    assert first.notes == again.notes == ["The refit of trial 0 fell behind on a part of dev, and was dropped."]
 
 
 def test_a_refit_that_is_ready_is_scored_however_late_it_is(stage):
@@ -145,29 +157,31 @@ def test_a_refit_that_is_ready_is_scored_however_late_it_is(stage):
 
     stage.workspace.fitter.refit = slowly
     stage.give(stage.refit, 4)
-    selector.refit()
+    refitted = Refitter(stage.workspace, budget).refit(Trial(0, {}, selector.leader.candidate, None), None)
+    selector.promote(0, refitted, None, -1, refitted=True)
     assert selector.leaderboard.ranking[0].refitted
 
 
 def test_a_refit_that_is_far_too_late_is_given_up_and_offered(stage):
-    selector, budget = stage.opened(70)
+    fitting, budget, trial = refitter(stage, 70)
 
     def slowly(*_):
         budget.seconds = 1
         stage.workspace.monitor.tick()
 
     stage.workspace.fitter.refit = slowly
-    selector.refit()
-    assert selector.notes[0].startswith("There was no time to refit trial 0.")
+    with pytest.raises(RefitUnavailable):
+        fitting.refit(trial, None)
+    assert fitting.notes[0].startswith("There was no time to refit trial 0.")
 
 
 def test_a_leader_with_one_teacher_is_not_refitted_and_the_run_says_so(stage, loaded, monkeypatch):
     teachers = {name: (Teacher(model=name, audio="clips.jsonl"), None) for name in ("a", "unused")}
     monkeypatch.setattr(loaded.calibration, "teachers", teachers)
     monkeypatch.setattr(loaded.calibration, "refit_cost", lambda *_: 0)
-    selector, _ = stage.opened(500)
-    selector.refit()
-    assert selector.notes == ["Trial 0 is not refitted, since it uses only one model that has audio."]
+    fitting, _, trial = refitter(stage, 500)
+    assert fitting.refit(trial, None) is None
+    assert fitting.notes == ["Trial 0 is not refitted, since it uses only one model that has audio."]
 
 
 def test_teachers_count_as_they_do_in_the_merge(loaded, monkeypatch):

@@ -1,12 +1,14 @@
 """Who wins a race, and who wins the search, given each utterance's errors."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from evomerge.evaluation.evaluator import Transcript
+from evomerge.evaluation.evaluator import Expected, Transcript
+from evomerge.evaluation.paired import Difference
 from evomerge.recipes.candidate import Candidate
-from evomerge.scoring.proxies import is_faithful
+from evomerge.scoring.proxies import contradicts, is_faithful
 from evomerge.scoring.results import Results
 from evomerge.scoring.subsets import Subset
 from evomerge.searching.leaderboard import Leaderboard
@@ -87,6 +89,39 @@ def test_a_better_candidate_runs_the_whole_race(race, model):
 
 def test_no_gain_makes_up_for_a_broken_guard(race, model):
     assert race.outcome(model("forgetful", [0] * SIZE, [1] * SIZE)).lead <= 0
+
+
+@pytest.mark.parametrize(("penalty", "is_ahead"), [(0, False), (2, True)])
+def test_against_an_incumbent_that_breaks_a_guard_a_step_towards_it_is_worth_some_errors(
+    penalty, is_ahead, results, model
+):
+    race = Race(results, model("incumbent", [3] * SIZE, [3] * SIZE), SAMPLES, None, 9, penalty=penalty)
+    outcome = race.outcome(model("careful", [4] * SIZE, [1] * SIZE))
+    assert outcome.value == pytest.approx(0.4 + penalty * (0.1 - 0.01))
+    assert (outcome.lead > 0) == is_ahead
+
+
+def test_a_margin_makes_a_guard_that_barely_holds_count(race, model):
+    near = model("near", [3] * SIZE, [1] + [0] * (SIZE - 1))
+    plain = replace(race, slack=9)
+    assert plain.outcome(near).value == pytest.approx(0.3)
+    assert replace(plain, margins={"guard": 0.005}).outcome(near).value == pytest.approx(0.3 + 1 / 160 - 0.005)
+
+
+def test_expected_errors_are_compared_as_errors_are_and_survive_being_stored(results, loaded, tmp_path):
+    pair, signal = [Candidate(name, None, name) for name in "ab"], Expected(PROXY)
+    for candidate, errors in zip(pair, (0.25, 1.5), strict=True):
+        results.add(candidate, "dev", signal, [(key, errors) for key in SAMPLES[0].keys])
+    gap = Results(loaded, RunFolder(tmp_path), Cache()).differences(*pair, SAMPLES[0], signal)["main"]
+    assert (gap.mean, gap.standard_error) == pytest.approx((-0.125, 0.0625))
+
+
+@pytest.mark.parametrize(
+    ("expected", "decoded", "refuted"),
+    [(-2, 3, True), (2, -3, True), (-2, 1.5, False), (-0.5, 3, False), (2, 3, False)],
+)
+def test_only_a_clear_contradiction_refutes_expected_errors(expected, decoded, refuted):
+    assert contradicts(Difference(expected, 1), Difference(decoded, 1)) == refuted
 
 
 @pytest.mark.parametrize(

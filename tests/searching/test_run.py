@@ -21,7 +21,7 @@ from evomerge.searching.trials import TrialLog
 from evomerge_search_spaces.per_module import PerModuleSpace
 from tiny import edit_json, edited, record, same_files, stock_transcripts, weights
 
-TRIALS = 22  # Five starts, the probes, one generation, and part of a second.
+TRIALS = 22  # Six starts, the probes, one generation, and part of a second.
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def finished(study, tmp_path_factory):
             seen["progress"].append(progress)
             seen["memory"].append((progress.trials, psutil.Process().memory_info().rss))
         if not progress.winner_fixed:
-            seen["files"] += [file.name for file in run.rglob("*")]
+            seen["files"] += [str(file.relative_to(run)) for file in run.rglob("*")]
 
     return run, evomerge.search(study, run, trials=TRIALS, on_progress=watch), seen
 
@@ -57,8 +57,8 @@ def test_the_summary_has_the_winner_and_every_baseline(finished):
 def test_the_first_trials_are_the_simple_merges(finished):
     run, summary, _ = finished
     trials = TrialLog(run / "study.db").trials
-    assert [t.candidate.label for t in trials[:5]] == ["soup", "ties", "task arithmetic", "a alone", "b alone"]
-    for trial in trials[:2]:
+    assert [t.candidate.label for t in trials[:5]] == ["regmean", "soup", "ties", "task arithmetic", "a alone"]
+    for trial in trials[1:3]:
         assert trial.candidate.fingerprint[:16] in summary.baselines[trial.candidate.label].dev.utterances
 
 
@@ -82,10 +82,10 @@ def test_the_recipe_rebuilds_the_winner_bit_for_bit_from_anywhere(finished, tmp_
     assert {key for key in theirs if ours[key] != theirs[key]} == {"written", "seal"}  # Only one card has scores.
 
 
-def test_no_candidate_is_written_and_no_test_set_decoded_before_the_winner_is_fixed(finished):
+def test_only_the_leader_is_written_and_no_test_set_decoded_before_the_winner_is_fixed(finished):
     files = finished[2]["files"]
     assert any(name.endswith(".dev.jsonl") for name in files)
-    assert not [name for name in files if name.endswith((".test.jsonl", ".safetensors"))]
+    assert {name for name in files if name.endswith((".test.jsonl", ".safetensors"))} == {"best/model.safetensors"}
 
 
 def test_memory_stays_flat(finished):
@@ -98,6 +98,7 @@ def test_progress_counts_trials_and_foresees_the_final_scoring(finished):
     _, summary, seen = finished
     midway, last = next(p for p in seen["progress"] if p.trials >= 6), seen["progress"][-1]
     assert midway.seconds_left > 0
+    assert next(p for p in seen["progress"] if p.trials).estimate is not None
     assert midway.final_seconds > 0
     assert (last.trials, last.base, last.best) == (TRIALS, summary.baselines["base"].dev.mean, summary.best.dev.mean)
 
@@ -175,7 +176,7 @@ def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path
 
     def blown_up(space, point):
         content = sound(space, point).content()
-        if (encoder := content["modules"]["encoder"])["merge_method"] != "task_arithmetic":
+        if (encoder := content["modules"]["encoder"])["merge_method"] in ("regmean", "linear"):
             encoder["parameters"] = {"normalize": False}
             for model in encoder["models"]:
                 model["parameters"]["weight"] = 100

@@ -15,7 +15,9 @@ from evomerge.searching.samplers.sampler import POPULATION, Opening, Sampler
 from evomerge.searching.trials import Trial, best_trial
 from evomerge.study.space import Categorical, Continuous, Dimension, Point, Start, movable
 
-_STEP = 0.15
+_STEP, _REFITTED_STEP = 0.15, 0.08
+"""A refitted merge is near its best, and corrections suit only its neighbours."""
+
 _GROUP_CORRELATION = 0.5
 _HEAD_START, _CLEAR_HEAD_START, _REFITTED_HEAD_START = 0.25, 0.7, 0.9
 """The probability set aside for the starting point's own choices: as a rule, if no other start could keep up, and
@@ -44,8 +46,9 @@ class CmaEsSampler(Sampler):
         free = [d for d in self.dimensions if opening.best[d.name] != 0 or origin[d.name] == 0]
         is_rivalled = any(trial.outcome and trial.outcome.finished for trial in opening.starts[1:])
         head_start = _REFITTED_HEAD_START if opening.is_refitted else _HEAD_START if is_rivalled else _CLEAR_HEAD_START
+        step = _REFITTED_STEP if opening.is_refitted else _STEP
         self._turns = deque(
-            CmaEs(own, opening.best, (seed + index) % 2**32, head_start)
+            CmaEs(own, opening.best, (seed + index) % 2**32, head_start, step)
             for index, own in enumerate(stages(free or self.dimensions))
         )
         self._centre = opening.best
@@ -67,7 +70,12 @@ class CmaEs:
     """The optimiser of some dimensions."""
 
     def __init__(
-        self, dimensions: Sequence[Dimension], start: Point, seed: int, head_start: float = _HEAD_START
+        self,
+        dimensions: Sequence[Dimension],
+        start: Point,
+        seed: int,
+        head_start: float = _HEAD_START,
+        step: float = _STEP,
     ) -> None:
         self._start = {dimension.name: start[dimension.name] for dimension in dimensions}
         self._head_start = head_start
@@ -81,7 +89,7 @@ class CmaEs:
             c_space=[len(d.choices) for d in self._categorical] or None,
             population_size=POPULATION,
             mean=np.array([float(start[d.name]) for d in self._continuous]),
-            sigma=_STEP,
+            sigma=step,
             cov=covariance(self._continuous),
             cat_param=self._probabilities(),
             seed=seed,

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from evomerge.searching.trials import Trial
 from evomerge.study.space import Continuous, Dimension, Point, Start
 
-_RETREATS = (0.75, 0.5, 0.3, 0.1)
+_RETREATS = ((0.75, 0.5), (0.25,))
+"""Shares of the start's coordinates. Each stage goes through the first steps before any takes the last."""
 
 
 def combinations(origin: Trial, gains: Sequence[Trial]) -> list[Start]:
@@ -23,7 +24,7 @@ def retreats(start: Point, dimensions: Sequence[Dimension]) -> Iterator[Start]:
     """Ever nearer to the base. The stages take turns at shrinking their lambdas."""
     scales = [d for d in dimensions if isinstance(d, Continuous) and d.parameter == "lambda"]
     point = start
-    for factor in _RETREATS:
-        for stage in dict.fromkeys(dimension.stage for dimension in scales):
-            point = {**point, **{d.name: float(start[d.name]) * factor for d in scales if d.stage == stage}}
-            yield Start("nearer to the base", point)
+    stages = dict.fromkeys(dimension.stage for dimension in scales)
+    for stage, factor in ((stage, factor) for steps in _RETREATS for stage in stages for factor in steps):
+        point = {**point, **{d.name: float(start[d.name]) * factor for d in scales if d.stage == stage}}
+        yield Start("nearer to the base", point)

@@ -1,0 +1,44 @@
+"""How guards steer a search, and when it ends."""
+
+import pytest
+
+import evomerge
+from evomerge.reporting.verdict import verdict
+from evomerge.searching.trials import TrialLog
+from sleepy import sleepy
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    with sleepy(tmp_path_factory.mktemp("schedule")) as study:
+        yield study
+
+
+def guarded(study, limit):
+    """Two experts, and a guard on the domain of a third that is not merged."""
+    domains = {name: study.domains[name] for name in ("d0", "d1")}
+    domains["d2"] = study.domains["d2"] | {"weight": 0, "max_regression": limit}
+    models = {f"d{number}": f"{number}.safetensors" for number in range(2)}
+    space = {"methods": ["task_arithmetic"], "fix": {"weight": 1}}
+    return study(f"guard-{limit}", models=models, domains=domains, space=space)
+
+
+def test_a_search_that_starts_beyond_a_guard_retreats_until_it_holds(study, tmp_path):
+    summary = evomerge.search(guarded(study, 0.01), tmp_path, trials=8)
+    trials = TrialLog(tmp_path / "study.db").trials
+    [first] = [finalist for finalist in summary.finalists if finalist.trial == 0]
+    assert first.dev.broken_guards == ["d2"]
+    assert "nearer to the base" in [trial.candidate.label for trial in trials]
+    assert summary.best.dev.mean < summary.baselines["base"].dev.mean
+    assert not summary.best.dev.broken_guards
+    assert any("its first trial" in line and "which breaks a guard" in line for line in verdict(summary))
+
+
+def test_it_ends_by_itself_unless_trials_are_asked_for_and_then_goes_on_as_an_unbroken_run(study, tmp_path):
+    file = study("plain", space={"methods": ["task_arithmetic"]})
+    stopped = evomerge.search(file, tmp_path / "run", minutes=60)
+    assert stopped.notes[-1].startswith("The search ended by itself")
+    assert evomerge.search(file, tmp_path / "run", minutes=90).trials == stopped.trials
+    for run in ("run", "unbroken"):
+        assert evomerge.search(file, tmp_path / run, trials=stopped.trials + 3).trials == stopped.trials + 3
+    assert TrialLog(tmp_path / "run" / "study.db").trials == TrialLog(tmp_path / "unbroken" / "study.db").trials
