@@ -65,8 +65,8 @@ def _forgone(summary: Summary) -> Iterator[str]:
         )
         losses = ", ".join(f"{points(dev.parts[guard] - base.parts[guard])} in {guard}" for guard in dev.broken_guards)
         yield (
-            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from the base by {losses}. To have it "
-            f"anyway, use `evomerge export --trial {finalist.trial}`. A small guard set can be broken by a word or two."
+            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from the base by {losses}. "
+            f"To have it anyway, use `evomerge export --trial {finalist.trial}`."
         )
 
 

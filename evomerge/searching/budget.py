@@ -1,9 +1,11 @@
 """The limits of a search, counted over all the commands that have worked on the run."""
 
 import json
+import math
 import os
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from evomerge.files import hash_values
 from evomerge.scoring.workspace import Workspace
@@ -14,11 +16,19 @@ _CAUTION = 1.1
 """Work is begun only if it would still end in time when this much slower than it has been."""
 
 _TRIAL_WORK = 0.5
-"""What a trial costs, with its share of the decoding that follows, for each utterance of a race's first sample."""
+"""What a trial is taken to cost until some have been timed, for each utterance of a race's first sample."""
 
 
 class OutOfTime(Exception):
     """The work at hand does not fit in the time limit."""
+
+
+class _Forecast(NamedTuple):
+    """At the second at which it was `made`, the `work` still to come, and the `trials` that the run will end with."""
+
+    made: float
+    work: float
+    trials: int
 
 
 class Budget:
@@ -34,8 +44,9 @@ class Budget:
         self.reserve = 0.0
         """The work for which time is kept: that of the refit."""
 
-        self._forecast = 0.0, 0.0
-        """When it was made, and the work that it saw ahead."""
+        self._forecast = _Forecast(0.0, math.inf, 0)
+        self._timed_trials = 0
+        self._trial_seconds = 0.0
 
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
         decoding = study.settings.evaluator.model_dump(include={"beam_size", "decoding", "command"})
@@ -90,15 +101,22 @@ class Budget:
         if self.trials:
             allowed = max(0, self.trials - trials_done)
             trials = allowed if self._workspace.study.options.trials else min(trials, allowed)
-        self._forecast = self.elapsed, work + trials * _TRIAL_WORK * self._workspace.study.options.sample
+        self._forecast = _Forecast(self.elapsed, work, trials_done + trials)
 
-    @property
-    def seconds_to_end(self) -> float | None:
+    def time_trials(self, count: int, seconds: float) -> None:
+        self._timed_trials += count
+        self._trial_seconds += seconds
+
+    def seconds_to_end(self, trials_done: int) -> float | None:
         """As far as that can be told yet."""
-        then, work = self._forecast
-        if (needed := self.estimate(work)) is None:
+        forecast = self._forecast
+        if (pace := self.estimate(1)) is None or math.isinf(forecast.work):
             return self.seconds_left
-        left = max(0.0, then + needed - self.elapsed)
+        each = pace * _TRIAL_WORK * self._workspace.study.options.sample
+        if self._timed_trials:
+            each = self._trial_seconds / self._timed_trials
+        left = max(0.0, forecast.made + pace * forecast.work - self.elapsed)
+        left += max(0, forecast.trials - trials_done) * each
         return left if self.seconds_left is None else min(left, self.seconds_left)
 
     def book(self) -> None:

@@ -40,6 +40,7 @@ class Rounds:
     def _race(self, points: Sequence[Start], race: Race, refitted: Candidate | None) -> None:
         workspace, log = self._workspace, self._log
         workspace.monitor.activity = "racing"
+        begun, before = self._budget.elapsed, len(log.trials)
         everything = Whole(workspace.results, workspace.samples.pool, race.proxy)
         workspace.scorer.complete([race.incumbent], everything, race.incumbent)
         failures = []
@@ -53,6 +54,7 @@ class Rounds:
             self._budget.book()
             if failure and not isinstance(failure, Discarded):
                 failures.append(failure)
+        self._budget.time_trials(len(log.trials) - before, self._budget.elapsed - begun)
         if len(failures) == len(points) >= POPULATION:
             raise RunError(
                 f"all {len(points)} trials of a generation failed, the last with {failures[-1]}. "

@@ -26,6 +26,9 @@ from evomerge.workers.choice import PoolChoice
 
 Listener = Callable[[Progress], None]
 
+_SHORT_WAIT = 20
+"""Seconds. If trial 0 is known to take less, there is no need for a figure before it."""
+
 
 def run_search(study: LoadedStudy, out: Path, pool: PoolChoice, started: float, listener: Listener | None) -> Summary:
     """`started` is when this command began, by `time.monotonic`."""
@@ -82,7 +85,8 @@ class _Search:
         """However that ends, the best so far is exported."""
         workspace = self._workspace
         try:
-            if not self._log.trials:
+            wait = self._budget.estimate(len(workspace.results.dev.keys))
+            if not self._log.trials and (wait is None or wait > _SHORT_WAIT):
                 self._first_figure = first_look(workspace)
             workspace.monitor.activity = "calibrating"
             workspace.fitter.calibrate()
@@ -167,7 +171,7 @@ class _Search:
             base=next((finalist.mean for finalist in ranking if finalist.trial is None), None),
             best=ranking[0].mean if ranking else None,
             seconds=budget.elapsed,
-            seconds_left=0.0 if self._is_winner_fixed else budget.seconds_to_end,
+            seconds_left=0.0 if self._is_winner_fixed else budget.seconds_to_end(len(self._log.trials)),
             winner_fixed=self._is_winner_fixed,
             final_seconds=None if self._final_work is None else budget.estimate(self._final_work - done),
             overtime=not self._is_winner_fixed and budget.seconds_left == 0,

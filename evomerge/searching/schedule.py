@@ -212,7 +212,7 @@ class Schedule:
             self._finalists.promote(number, candidate, self._proxies.proxy, lead, refitted)
 
     def _close(self) -> None:
-        """A search that has not come to its refit has it now. If no merge holds the guards, the user is shown the best."""
+        """A search that has not come to its refit has it now. If none holds the guards, the best is still scored."""
         if self._is_refit_due and self._study.calibration.teachers:
             if self._workspace.writer.record.earlier_trials or self._study.objective.is_multiple:
                 self._best = self._log.trials[self._finalists.leaderboard.best_to_refit.trial or 0]

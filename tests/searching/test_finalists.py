@@ -109,9 +109,11 @@ def test_a_new_run_knows_the_pace_and_the_workers_from_the_cache(loaded, tmp_pat
 def test_the_time_left_counts_down_from_what_is_expected_and_never_passes_the_limit(stage):
     _, budget = stage.opened(500)
     budget.expect(100, 10, 0)
-    assert budget.seconds_to_end == pytest.approx(100 + 10 * 2, abs=1)
+    assert budget.seconds_to_end(0) == pytest.approx(100 + 10 * 2, abs=1)
+    budget.time_trials(4, 20)
+    assert budget.seconds_to_end(4) == pytest.approx(100 + 6 * 5, abs=1)
     budget.expect(1000, 0, 0)
-    assert budget.seconds_to_end == pytest.approx(budget.seconds_left, abs=1)
+    assert budget.seconds_to_end(0) == pytest.approx(budget.seconds_left, abs=1)
 
 
 def test_no_finalist_is_begun_that_would_not_end_in_time(stage, loaded):
@@ -122,7 +124,7 @@ def test_no_finalist_is_begun_that_would_not_end_in_time(stage, loaded):
 
 @pytest.mark.parametrize(
     ("lead", "fewer", "decoded", "confirmed"),
-    [(1, 1, 40, False), (1, 9, 40, True), (0, 1, 40, True), (1, -1, 8, False), (0, -1, 8, False)],
+    [(1.5, 1, 40, False), (1, 9, 40, True), (0, 1, 40, True), (1, -1, 8, False), (0, -1, 8, False)],
 )
 def test_a_lead_must_hold_on_all_of_dev_by_the_proxy_first(lead, fewer, decoded, confirmed, stage, loaded):
     """The trial has one error fewer in so many utterances. One that falls behind needs no more than it has decoded."""

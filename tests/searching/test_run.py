@@ -177,7 +177,7 @@ def test_broken_candidates_are_discarded_but_for_the_first_trial(study, tmp_path
     def blown_up(space, point):
         content = sound(space, point).content()
         if (encoder := content["modules"]["encoder"])["merge_method"] in ("regmean", "linear"):
-            encoder["parameters"] = {"normalize": False}
+            encoder["parameters"] = {"normalize": False} if encoder["merge_method"] == "linear" else {}
             for model in encoder["models"]:
                 model["parameters"]["weight"] = 100
         return evomerge.Recipe.parse(content)

@@ -19,7 +19,7 @@ def guarded(study, limit):
     domains = {name: study.domains[name] for name in ("d0", "d1")}
     domains["d2"] = study.domains["d2"] | {"weight": 0, "max_regression": limit}
     models = {f"d{number}": f"{number}.safetensors" for number in range(2)}
-    space = {"methods": ["task_arithmetic"], "fix": {"weight": 1}}
+    space = {"methods": ["task_arithmetic"], "fix": {"weight": 1.5}}
     return study(f"guard-{limit}", models=models, domains=domains, space=space)
 
 
@@ -35,7 +35,7 @@ def test_a_search_that_starts_beyond_a_guard_retreats_until_it_holds(study, tmp_
 
 
 def test_it_ends_by_itself_unless_trials_are_asked_for_and_then_goes_on_as_an_unbroken_run(study, tmp_path):
-    file = study("plain", space={"methods": ["task_arithmetic"]})
+    file = study("plain", space={"kind": "per_module", "methods": ["task_arithmetic"], "fix": {"weight": 0.25}})
     stopped = evomerge.search(file, tmp_path / "run", minutes=60)
     assert stopped.notes[-1].startswith("The search ended by itself")
     assert evomerge.search(file, tmp_path / "run", minutes=90).trials == stopped.trials
