@@ -41,9 +41,10 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
         nonlocal stopping
         if course and course[-1]["winner_fixed"]:
             return
-        state = {key: getattr(progress, key) for key in ("trials", "best", "activity", "winner_fixed")}
+        state = {key: getattr(progress, key) for key in ("trials", "best", "estimate", "activity", "winner_fixed")}
         if not course or not state.items() <= course[-1].items():
             course.append({"seconds": round(time.time() - started, 1), **state})
+            course[-1]["seconds_left"] = progress.seconds_left and round(progress.seconds_left)
             print(*course[-1].values(), flush=True)
         if dev_only and not stopping and (progress.winner_fixed or time.time() > started + 60 * dev_only):
             stopping = True
