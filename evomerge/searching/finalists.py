@@ -92,7 +92,7 @@ class FinalistSelector:
             outcome = self._finish(number, candidate, race, "on more of dev")
             if not (outcome and outcome.finished and outcome.standing > lead):
                 return False
-        if not (refitted or self._budget.affords(len(self._results.missing(candidate, self._results.dev)))):
+        if not (refitted or self._affords(candidate)):
             raise OutOfTime
         self._announce(f"scoring {name} on all of dev")
         outcome = self._finish(number, candidate, self.race(samples, None, _FINALIST_SLACK), "as a finalist")
@@ -113,7 +113,7 @@ class FinalistSelector:
 
     def score_for_the_record(self, trial: Trial) -> None:
         """One that cannot win, so that the results have its exact figures."""
-        if self._budget.affords(len(self._results.missing(trial.candidate, self._results.dev))):
+        if self._affords(trial.candidate):
             self._announce(f"scoring trial {trial.number} on all of dev")
             if self._finish(trial.number, trial.candidate, self.race([self._results.dev], None, 0), "as a finalist"):
                 self._admit(trial.number, trial.candidate)
@@ -123,6 +123,10 @@ class FinalistSelector:
         results = self._results
         self._scorer.complete([results.base], Whole(results, results.dev), self.leaderboard.ranking[0].candidate)
         self.leaderboard.admit(None, results.base)
+
+    def _affords(self, candidate: Candidate) -> bool:
+        due = len(self._results.missing(candidate, self._results.dev))
+        return not due or self._budget.affords(due)
 
     def _finish(self, number: int, candidate: Candidate, race: Race, stage: str) -> Outcome | None:
         """None if it fails."""

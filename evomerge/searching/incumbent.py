@@ -1,9 +1,11 @@
 """Where a search stands: the best trial that has been decoded, against which the others race."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from evomerge.evaluation.evaluator import Proxy
+from evomerge.evaluation.paired import Difference
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.proxies import ProxySelector
 from evomerge.scoring.scorer import Whole
@@ -14,6 +16,20 @@ from evomerge.study.objective import Rates
 
 _LEAST_PENALTY, _MOST_PENALTY = 2.0, 16.0
 
+_CLEARLY = 2.0
+"""A guard that is broken by so many standard errors on a part of its clips needs no more of them."""
+
+
+class Undecodable(Exception):
+    """A candidate could not be decoded, by a fault of its own."""
+
+
+class _Estimate(NamedTuple):
+    """Rates on all of dev, as far as some of it tells, and the paired differences that they come from."""
+
+    rates: Rates
+    gaps: Mapping[str, Difference]
+
 
 class Incumbent:
     """It may break a guard. The longer it does, the more the guards count in the races against it."""
@@ -22,23 +38,28 @@ class Incumbent:
         """`first` has been scored on all of dev."""
         self._workspace = workspace
         self._results = results = workspace.results
+        self._objective = results.objective
         self._proxies = proxies
         self._first = first
         self.candidate = first
         self.rates = results.rates(first, results.dev)
-        """On all of dev, as far as they can be told."""
-
         self.heeds_guards = True
         self._penalty = _LEAST_PENALTY
-        self._margins: dict[str, float] = {}
+        self._margins: Mapping[str, float] = {}
 
     @property
     def holds_guards(self) -> bool:
-        return not self._results.objective.broken_guards(self.rates, self._results.base_rates)
+        return not self._objective.broken_guards(self.rates, self._results.base_rates)
 
-    def holds_guards_with(self, candidate: Candidate) -> bool:
-        rates = self._estimate_on(candidate, self._results.base, self._guarded, None)
-        return not self._results.objective.broken_guards(rates, self._results.base_rates)
+    def holds_guards_with(self, candidate: Candidate, with_margin: bool = False) -> bool:
+        rates, gaps = self._on_guards(candidate)
+        margins = self._margins_for(gaps) if with_margin else {}
+        return not self._objective.broken_guards(rates, self._results.base_rates, margins)
+
+    def may_hold_guards_with(self, candidate: Candidate) -> bool:
+        """A quick test, by the proxy."""
+        guarded = self._workspace.samples.pool.only(self._objective.guarded)
+        return not self._breaks_clearly(self._estimate(candidate, self._results.base, guarded, self._proxies.proxy), 1)
 
     def race(self, samples: Sequence[Subset], proxy: Proxy | None, slack: float) -> Race:
         race = Race(self._results, self.candidate, samples, proxy, slack, known=self.rates)
@@ -46,7 +67,7 @@ class Incumbent:
 
     def challenge(self, candidate: Candidate) -> bool:
         """Decode it, and take it if it is the better. Returns whether it was."""
-        rates = self.estimate(candidate)
+        rates = self._rates_of(candidate)
         self._proxies.check_signal(candidate, self.candidate, self._workspace.samples.pool)
         race = self.race((), None, 0)
         if is_better := race.penalised(rates) < race.penalised(self.rates):
@@ -55,40 +76,44 @@ class Incumbent:
 
     def take(self, candidate: Candidate) -> None:
         """Whether it is better or not."""
-        results, objective = self._results, self._results.objective
-        self.rates = self.estimate(candidate)
+        self.rates = self._rates_of(candidate)
+        self._margins = self._margins_for(self._on_guards(candidate).gaps) if self.heeds_guards else {}
         self.candidate = candidate
-        if self.heeds_guards:
-            gaps = results.differences(candidate, results.base, self._guarded)
-            # The noise of a small set can exceed the whole allowance, and not even the base would then be safe enough.
-            self._margins = {
-                guard: min(objective.difference(gaps, guard).standard_error, limit / 2)
-                for guard, limit in objective.guards.items()
-            }
 
     def end_round(self) -> None:
-        if self.heeds_guards:
-            changed = self._penalty / 2 if self.holds_guards else self._penalty * 2
-            self._penalty = min(_MOST_PENALTY, max(_LEAST_PENALTY, changed))
+        changed = self._penalty / 2 if self.holds_guards else self._penalty * 2
+        self._penalty = min(_MOST_PENALTY, max(_LEAST_PENALTY, changed))
 
-    def estimate(self, candidate: Candidate) -> Rates:
-        """From its differences on the pool. Guards are decoded in full, since they may turn on a word or two."""
-        pool = self._workspace.samples.pool
-        exact = self._guarded if self.heeds_guards else pool.only([])
-        others = pool.only([name for name in pool.indices if name not in exact.indices])
-        return {
-            **self._estimate_on(candidate, self._results.base, exact, None),
-            **self._estimate_on(candidate, self._first, others, self._proxies.proxy),
-        }
+    def _rates_of(self, candidate: Candidate) -> Rates:
+        rates = self._estimate(candidate, self._first, self._workspace.samples.pool, self._proxies.proxy).rates
+        return {**rates, **self._on_guards(candidate).rates} if self.heeds_guards else rates
 
-    def _estimate_on(self, candidate: Candidate, scored: Candidate, subset: Subset, proxy: Proxy | None) -> Rates:
+    def _on_guards(self, candidate: Candidate) -> _Estimate:
+        """By full decoding, since a guard may turn on a word or two."""
+        for sample in self._workspace.samples.for_finalists:
+            estimate = self._estimate(candidate, self._results.base, sample.only(self._objective.guarded), None)
+            if self._breaks_clearly(estimate, _CLEARLY):
+                break
+        return estimate
+
+    def _estimate(self, candidate: Candidate, scored: Candidate, subset: Subset, proxy: Proxy | None) -> _Estimate:
         """`scored` has results on all of these domains' dev sets."""
-        results = self._results
-        self._workspace.scorer.complete([scored, candidate], Whole(results, subset, proxy), self.candidate)
+        results, scorer, plan = self._results, self._workspace.scorer, Whole(self._results, subset, proxy)
+        scorer.complete([scored], plan, self.candidate)
+        [(_, failure)] = scorer.run([(candidate, plan)], self.candidate)
+        if failure:
+            raise Undecodable(str(failure))
         known = results.rates(scored, results.dev.only(list(subset.indices)))
         gaps = results.differences(candidate, scored, subset, proxy)
-        return {name: known[name] + gap.mean for name, gap in gaps.items()}
+        return _Estimate({name: known[name] + gap.mean for name, gap in gaps.items()}, gaps)
 
-    @property
-    def _guarded(self) -> Subset:
-        return self._workspace.samples.pool.only(self._results.objective.guarded)
+    def _breaks_clearly(self, estimate: _Estimate, standard_errors: float) -> bool:
+        doubts = {guard: -standard_errors * noise for guard, noise in self._noise(estimate.gaps).items()}
+        return bool(self._objective.broken_guards(estimate.rates, self._results.base_rates, doubts))
+
+    def _margins_for(self, gaps: Mapping[str, Difference]) -> dict[str, float]:
+        """The noise of a small set can exceed the whole allowance, and no merge at all would then be safe enough."""
+        return {guard: min(noise, self._objective.guards[guard] / 2) for guard, noise in self._noise(gaps).items()}
+
+    def _noise(self, gaps: Mapping[str, Difference]) -> dict[str, float]:
+        return {guard: self._objective.difference(gaps, guard).standard_error for guard in self._objective.guards}

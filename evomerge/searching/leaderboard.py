@@ -50,11 +50,10 @@ class Leaderboard:
         self.ranking: list[Finalist] = []
         """The winner, then the others, best first. Empty until a starting point or the base holds the guards."""
 
-    @property
-    def best_to_refit(self) -> Finalist:
-        """The trial that would win if there were no refits. If none holds the guards, the best of those that do not."""
-        plain = [f for f in self._finalists.values() if not f.refitted]
-        return next(f for f in self._ranked(plain) if f.trial is not None)
+    def best_to_refit(self, trials: int) -> int:
+        """Which of the first `trials` would win if there were no refits. If none holds the guards, the best of them."""
+        plain = [f for f in self._finalists.values() if not f.refitted and (f.trial or 0) < trials]
+        return next((f.trial for f in self._ranked(plain) if f.trial is not None), 0)
 
     def admit(self, trial: int | None, candidate: Candidate, refitted: bool = False) -> Finalist:
         """A candidate that has results on all of dev. The base must have them on the guards' domains."""

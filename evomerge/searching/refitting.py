@@ -47,6 +47,11 @@ class Refitter:
         self.notes.append(f"The refit of trial {number} fell behind on a part of dev, and was dropped.")
         return None
 
+    def failure(self, number: int, error: Exception) -> RefitUnavailable:
+        remedy = "`search.refit: false` does without one"
+        self.notes.append(f"The refit of trial {number} failed, which ended the search ({remedy}): {error}")
+        return RefitUnavailable()
+
     def _computed(self, trial: Trial, work: float) -> Candidate:
         workspace = self._workspace
         try:
@@ -64,17 +69,17 @@ class Refitter:
         except (InputError, RunError) as error:
             if isinstance(error, Halted) or is_disk_full(error):
                 raise
-            self.notes.append(
-                f"The refit of trial {trial.number} failed, which ended the search (`search.refit: false` does without "
-                f"one): {error}"
-            )
-            raise RefitUnavailable from None
+            raise self.failure(trial.number, error) from None
         self._budget.book()
         return refitted
 
     def _is_behind(self, refitted: Candidate, trial: Trial, proxy: Proxy | None) -> bool:
         workspace, results, pool = self._workspace, self._workspace.results, self._workspace.samples.pool
         workspace.monitor.activity = f"decoding the refit of trial {trial.number}"
-        workspace.scorer.complete([trial.candidate, refitted], Whole(results, pool, proxy), trial.candidate)
+        plan = Whole(results, pool, proxy)
+        workspace.scorer.complete([trial.candidate], plan, trial.candidate)
+        [(_, failure)] = workspace.scorer.run([(refitted, plan)], trial.candidate)
+        if failure:
+            raise self.failure(trial.number, failure)
         gap = results.objective.difference(results.differences(trial.candidate, refitted, pool, proxy))
         return gap.is_below(_SLACK)

@@ -4,15 +4,17 @@ Everything in a round depends on the seed and on earlier rounds alone. So a resu
 the top, finds the early answers stored, and goes on where it stopped.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 
 from evomerge.recipes.candidate import Candidate
+from evomerge.recipes.recipe import Recipe
 from evomerge.scoring.proxies import ProxySelector
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.finalists import FinalistSelector
-from evomerge.searching.incumbent import Incumbent
+from evomerge.searching.incumbent import Incumbent, Undecodable
 from evomerge.searching.refitting import Refitter, RefitUnavailable
 from evomerge.searching.rounds import Rounds
 from evomerge.searching.samplers.probes import combinations, retreats
@@ -55,6 +57,7 @@ class Schedule:
         """The merge whose corrections the trials get."""
 
         self._is_refit_due = True
+        self._stored_trials = len(log.trials)
 
     def run(self) -> None:
         self._expect(len(self._study.starts), sampler_rounds=_PATIENCE, finalists=1.25)
@@ -73,25 +76,37 @@ class Schedule:
         """A front has no one point to refit beforehand."""
         return bool(self._study.calibration.teachers) and not self._study.objective.is_multiple
 
+    @property
+    def _starts(self) -> list[Trial]:
+        return self._log.trials[: len(self._study.starts)]
+
+    @property
+    def _starts_by_value(self) -> list[Trial]:
+        return sorted((trial for trial in self._starts if trial.outcome), key=lambda trial: trial.value or 0)
+
     def _search(self) -> None:
         """A refit that has begun is decoded and scored whatever the time, or all that was kept for it would be lost."""
         study = self._study
         with self._in_time():
             self._expect(len(study.starts), _PATIENCE)
-            starts = [self._best, *self._play(study.starts[1:], _START_SLACK, lead=0)]
+            self._play(study.starts[1:], _START_SLACK, lead=0)
             if study.options.sampler_class.probes_first:
                 self._probe()
             self._follow_earlier_trials()
         if self._refits_first:
             self._refit()
         with self._in_time():
-            self._retreat(starts)
-            self._sample(starts)
+            self._retreat()
+            self._fall_back_on_starts()
+            self._sample()
 
-    def _sample(self, starts: Sequence[Trial]) -> None:
+    def _sample(self) -> None:
         """A limit of trials that the user has set is used up, however little it gains."""
-        options, tried = self._study.options, self._log.trials[: self._rounds.next_trial]
-        opening = Opening(starts, tried, self._point, is_refitted=bool(self._refitted))
+        options, unset = self._study.options, {dimension.name: 0.5 for dimension in self._dimensions}
+        tried = [
+            replace(trial, point={**unset, **trial.point}) for trial in self._log.trials[: self._rounds.next_trial]
+        ]
+        opening = Opening(tried[: len(self._starts)], tried, self._point, is_refitted=bool(self._refitted))
         sampler = options.sampler_class(self._dimensions, opening, options.seed)
         stale = 0
         while (stale < _PATIENCE or options.trials) and (points := checked(sampler, sampler.ask(), self._dimensions)):
@@ -104,11 +119,11 @@ class Schedule:
             self.notes.append(f"The search ended by itself, after {stale} generations without a gain.")
 
     def _probe(self) -> None:
-        """A refit would undo a change of scale, so before one only the probes that change its teachers are tried."""
+        """A refit would undo a change of scale, so before one only the probes that change the models are tried."""
         origin, space, plan = self._best, self._study.space, self._study.calibration
         probes = list(space.probes(origin.point))
-        if self._refits_first and (teachers := plan.teachers_of(origin.candidate.recipe)):
-            probes = [one for one in probes if plan.teachers_of(space.recipe(one.point)) != teachers]
+        if self._refits_first and plan.teachers_of(origin.candidate.recipe):
+            probes = [one for one in probes if _models(space.recipe(one.point)) != _models(space.recipe(origin.point))]
         self._expect(len(probes), _PATIENCE)
         gains = [trial for trial in self._play(probes, _PROBE_SLACK) if trial.is_ahead(_PROMISING)]
         self._play(combinations(origin, gains), _PROBE_SLACK)
@@ -117,7 +132,7 @@ class Schedule:
         """What a release with another schedule tried after its opening is passed over. Its winner is taken."""
         if self._rounds.next_trial < (earlier := self._workspace.writer.record.earlier_trials or 0):
             self._rounds.next_trial = earlier
-            self._take(self._log.trials[self._finalists.leaderboard.best_to_refit.trial or 0])
+            self._take(self._log.trials[self._finalists.leaderboard.best_to_refit(earlier)])
 
     def _refit(self) -> None:
         """Of the best trial so far, which stays the incumbent only if its refit is clearly the worse."""
@@ -126,9 +141,12 @@ class Schedule:
         self._is_refit_due = False
         self._budget.reserve = 0.0
         lead.heeds_guards = True
-        refitted = self._refitter.refit(origin, self._proxies.proxy)
+        refitted = self._refitter.refit(origin, self._proxies.check(self._finalists.latest))
         self._expect(0, _PATIENCE, finalists=1)
-        lead.take(refitted or origin.candidate)
+        try:
+            lead.take(refitted or origin.candidate)
+        except Undecodable as error:
+            raise self._refitter.failure(origin.number, error) from None
         if refitted:
             self._refitted = refitted
             shares = share_dimensions(refitted.recipe, self._dimensions)
@@ -138,19 +156,29 @@ class Schedule:
         with self._in_time():
             self._offer(origin.number, origin.candidate, 0.0)
 
-    def _retreat(self, starts: Sequence[Trial]) -> None:
+    def _retreat(self) -> None:
         """The first step that holds the guards is taken. If the incumbent has no lambda, a start retreats."""
         if self._lead.holds_guards or self._study.objective.is_multiple:
             return
-        others = [] if self._refitted else sorted((t for t in starts if t.outcome), key=lambda t: t.value or 0)
+        others = [] if self._refitted else self._starts_by_value
         paths = (self._distinct_retreats(point) for point in (self._point, *(trial.point for trial in others)))
         for start in next(filter(None, paths), []):
             self._expect(2, 2 * _PATIENCE, finalists=1)
             [trial] = self._play([start], _SAMPLER_SLACK, lead=0)
-            if trial.outcome and self._lead.holds_guards_with(trial.candidate):
-                self._take(trial)
-                self._offer(trial.number, trial.candidate, 0.0)
+            with self._blaming(trial.number):
+                if self._is_sound(trial) and self._lead.holds_guards_with(trial.candidate):
+                    self._take(trial)
+                    self._offer(trial.number, trial.candidate, 0.0)
+                    return
+
+    def _fall_back_on_starts(self) -> None:
+        """While only the base holds the guards, a start that lost on its mean may still be the best that holds them."""
+        for trial in self._starts_by_value if self._study.objective.guards else ():
+            if self._finalists.leader.trial is not None:
                 return
+            with self._blaming(trial.number):
+                if self._is_sound(trial) and self._lead.may_hold_guards_with(trial.candidate):
+                    self._offer(trial.number, trial.candidate, 0.0)
 
     def _distinct_retreats(self, point: Point) -> list[Start]:
         recipe, steps = self._study.space.recipe, list(retreats(point, self._dimensions))
@@ -172,7 +200,7 @@ class Schedule:
         """Starting points lie far apart, where expected errors have a bias and no advantage. So they are decoded."""
         if not points:
             return []
-        if self._is_refit_due:
+        if self._is_refit_due and not self._is_replaying:
             self._budget.keep_time_for(self._refitter.work(self._best.candidate.recipe))
         if not self._rounds.can_begin:
             raise _LimitReached
@@ -195,12 +223,13 @@ class Schedule:
             if best and self._finalists.promote(best.number, best.candidate, self._proxies.proxy, lead):
                 self._best, self._point = best, best.point
             self._finalists.widen_front(trials, lead, self._proxies.proxy)
-        elif best:
+        elif best and self._is_sound(best):
             self._workspace.monitor.activity = f"decoding trial {best.number}"
-            if self._lead.challenge(best.candidate):
-                self._best, self._point = best, best.point
-                if self._lead.heeds_guards:
-                    self._offer(best.number, best.candidate, lead)
+            with self._blaming(best.number):
+                if self._lead.challenge(best.candidate):
+                    self._best, self._point = best, best.point
+                    if self._lead.heeds_guards:
+                        self._offer(best.number, best.candidate, lead)
 
     def _take(self, trial: Trial) -> None:
         self._workspace.monitor.activity = f"decoding trial {trial.number}"
@@ -208,24 +237,46 @@ class Schedule:
         self._best, self._point = trial, trial.point
 
     def _offer(self, number: int, candidate: Candidate, lead: float, refitted: bool = False) -> None:
-        if not self._finalists.has_tried(candidate) and self._lead.holds_guards_with(candidate):
-            self._finalists.promote(number, candidate, self._proxies.proxy, lead, refitted)
+        """Among many trials some hold a guard by luck. So one that is to displace a merge must hold it by a margin."""
+        needs_margin = number >= len(self._starts) and not refitted and self._finalists.leader.trial is not None
+        with self._blaming(number):
+            if not self._finalists.has_tried(candidate) and self._lead.holds_guards_with(candidate, needs_margin):
+                self._finalists.promote(number, candidate, self._proxies.proxy, lead, refitted)
 
     def _close(self) -> None:
         """A search that has not come to its refit has it now. If none holds the guards, the best is still scored."""
+        record, trials = self._workspace.writer.record, self._log.trials
         if self._is_refit_due and self._study.calibration.teachers:
-            if self._workspace.writer.record.earlier_trials or self._study.objective.is_multiple:
-                self._best = self._log.trials[self._finalists.leaderboard.best_to_refit.trial or 0]
+            if (recorded := [*record.lost_refits, *record.refits]) and len(trials) == self._stored_trials:
+                self._best = trials[recorded[-1]]
+            elif self._study.objective.is_multiple:
+                self._best = trials[self._finalists.leaderboard.best_to_refit(len(trials))]
             with suppress(RefitUnavailable):
                 self._refit()
+        self._budget.reserve = 0.0
         with self._in_time():
-            self._lead.heeds_guards = True
             self._offer(self._best.number, self._best.candidate, 0.0)
+            self._fall_back_on_starts()
             if self._finalists.leaderboard.ranking[0].trial is None and not self._lead.holds_guards:
                 self._finalists.score_for_the_record(self._best)
 
+    def _is_sound(self, trial: Trial) -> bool:
+        return bool(trial.outcome) and trial.number not in self._workspace.writer.record.failed_finalists
+
+    @contextmanager
+    def _blaming(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except Undecodable as error:
+            self._workspace.writer.fail_finalist(number, f"when it was decoded, {error}")
+
+    @property
+    def _is_replaying(self) -> bool:
+        """Stored rounds take no time to speak of, and must be walked through whatever is left."""
+        return self._rounds.next_trial < len(self._log.trials)
+
     def _in_time(self) -> AbstractContextManager[None]:
-        return self._workspace.monitor.calling(self._budget.check_spent)
+        return self._workspace.monitor.calling(lambda: None if self._is_replaying else self._budget.check_spent())
 
     def _expect(self, trials: int, sampler_rounds: int, finalists: float = 0) -> None:
         """Tell the budget what is likely still to come."""
@@ -233,3 +284,7 @@ class Schedule:
         if self._is_refit_due and self._study.calibration.teachers:
             work += self._refitter.work(self._study.space.recipe(self._study.starts[0].point))
         self._budget.expect(work, trials + sampler_rounds * (POPULATION + 1), len(self._log.trials))
+
+
+def _models(recipe: Recipe) -> list[tuple[str, ...]]:
+    return [block.sources for block in recipe.blocks().values()]

@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -165,6 +166,7 @@ class RunFolder:
         upgraded = _other_libraries(record)
         if (changed or upgraded) and not self._is_scored(record):
             self.database.unlink(missing_ok=True)  # Nothing was scored, perhaps for a fault that is mended now.
+            shutil.rmtree(self.path / "screening", ignore_errors=True)
             return self._new_record(inputs)
         if changed:
             if "command" in changed:

@@ -161,3 +161,24 @@ def test_a_run_with_another_seed_finds_statistics_baselines_and_the_pace_in_the_
     assert seen[-1].final_seconds is not None
     for name, result in first.baselines.items():
         assert second.baselines[name].test.domains == result.test.domains
+
+
+def test_a_trial_after_the_refit_is_rebuilt_from_a_moved_run_and_from_the_audio_alone(finished, tmp_path, monkeypatch):
+    run = shutil.copytree(finished[0], tmp_path / "moved")
+    trial = TrialLog(run / "study.db").trials[-1]
+    assert Path(trial.candidate.recipe.refit.corrections).is_relative_to(run)
+    [model] = evomerge.export(run, tmp_path / "exported", trial=trial.number)
+    assert str(tmp_path) not in (model / "evomerge.json").read_text() + (model / "README.md").read_text()
+    shutil.rmtree(run)
+    monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
+    assert same_files(evomerge.merge(model.with_suffix(".yaml"), tmp_path / "out"), model)
+
+
+def test_a_run_that_is_extended_past_its_refit_has_the_trials_of_an_unbroken_one(finished, tmp_path):
+    study = finished[0].parent / "study.yaml"
+    for trials in (3, TRIALS - 1, TRIALS):
+        evomerge.search(study, tmp_path, trials=trials)
+    ours, theirs = (
+        [(t.point, t.outcome) for t in TrialLog(run / "study.db").trials] for run in (tmp_path, finished[0])
+    )
+    assert ours == theirs

@@ -1,6 +1,7 @@
 """How guards steer a search, and when it ends."""
 
 import pytest
+import yaml
 
 import evomerge
 from evomerge.reporting.verdict import verdict
@@ -42,3 +43,11 @@ def test_it_ends_by_itself_unless_trials_are_asked_for_and_then_goes_on_as_an_un
     for run in ("run", "unbroken"):
         assert evomerge.search(file, tmp_path / run, trials=stopped.trials + 3).trials == stopped.trials + 3
     assert TrialLog(tmp_path / "run" / "study.db").trials == TrialLog(tmp_path / "unbroken" / "study.db").trials
+
+
+def test_a_start_that_holds_the_guards_wins_when_the_trials_end_before_anything_else_does(study, tmp_path, monkeypatch):
+    monkeypatch.setattr("evomerge.searching.incumbent._LEAST_PENALTY", 0.0)
+    content = yaml.safe_load(guarded(study, 0.01).read_text())
+    space = {"methods": ["linear", "task_arithmetic"], "fix": {"weight": 1}, "bounds": {"lambda": [0.1, 0.3]}}
+    summary = evomerge.search(study("two-starts", **content | {"space": space}), tmp_path, trials=2)
+    assert (summary.best.trial, summary.best.dev.broken_guards) == (1, [])

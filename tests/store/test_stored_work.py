@@ -100,6 +100,8 @@ def test_the_run_shows_the_same_results_and_goes_on_with_more_trials(work):
     assert TrialLog(work / "run" / "study.db").trials[:TRIALS] == trials
     assert weights_of("run/best") == weights_of(f"export/{EXPORTS[0]}")
     assert not list(work.glob("run/best.earlier-*"))
+    assert evomerge.search("study.yaml", "run", trials=TRIALS + 3).trials == TRIALS + 3
+    assert list(read_json(work / "run" / "run.json")["refits"]) == ["0"]
 
 
 def test_the_comparison_shows_the_same_results_and_its_recipes_build(work):

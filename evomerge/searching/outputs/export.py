@@ -18,7 +18,7 @@ from evomerge.errors import InputError
 from evomerge.ledger import Ledger, write_output
 from evomerge.recipes.recipe import Pins, Recipe
 from evomerge.searching.outputs.card_scores import card_scores
-from evomerge.searching.trials import TrialLog, with_corrections_in
+from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
@@ -36,7 +36,9 @@ def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None, device: 
     """
     if refit_of is not None:
         recipe = recipe.with_refit(Refit.parse(record.refits[refit_of]))
-    recipe = with_corrections_in(recipe, Path())
+    elif own := recipe.refit:  # The record knows where its files are now.
+        pinned_refit = next(one for one in record.refits.values() if one["sha256"] == own.sha256)
+        recipe = recipe.with_refit(Refit.parse({**pinned_refit, "share": own.share}))
     pinned = recipe.recalibrated(lambda model, *_: Calibration.parse(record.calibrations[model]))
     names = named_models(pinned.model_copy(update={"pins": None}))
     models = {name: record.inputs[".".join(model_keys(name))] for name in names}
