@@ -11,6 +11,9 @@ import yaml
 from experiments.cluster.sleeper import write_study
 from tiny import ROOT
 
+PLAIN = {"methods": ["linear", "slerp", "task_arithmetic", "ties", "dare", "dare_linear", "dare_ties", "ties_dare"]}
+"""A space that starts from the soup."""
+
 
 @contextmanager
 def sleepy(folder):

@@ -176,6 +176,8 @@ class Schedule:
         for trial in self._starts_by_value if self._study.objective.guards else ():
             if self._finalists.leader.trial is not None:
                 return
+            if self._finalists.has_tried(trial.candidate):
+                continue
             with self._blaming(trial.number):
                 if self._is_sound(trial) and self._lead.may_hold_guards_with(trial.candidate):
                     self._offer(trial.number, trial.candidate, 0.0)

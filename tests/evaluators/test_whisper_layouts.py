@@ -96,7 +96,7 @@ domains:
 evaluator: {{max_new_tokens: {LIMIT}, beam_size: {BEAMS}}}
 baselines: [base]
 """)
-    evomerge.search(folder / "study.yaml", folder, trials=4, workers=1)
+    evomerge.search(folder / "study.yaml", folder, trials=5, workers=1)
     return folder
 
 

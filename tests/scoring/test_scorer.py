@@ -17,7 +17,7 @@ from evomerge.workers.pool import Pool
 from evomerge.workers.resources import Allocation
 from evomerge.workers.retries import Fault
 from evomerge.workers.worker import Worker
-from sleepy import sleepy
+from sleepy import PLAIN, sleepy
 
 MANY = 12
 """So many workers work ahead."""
@@ -58,7 +58,7 @@ class ShuffledPool(Pool):
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     with sleepy(tmp_path_factory.mktemp("scorer")) as save:
-        yield LoadedStudy(save("study"), {})
+        yield LoadedStudy(save("study", space=PLAIN), {})
 
 
 @pytest.fixture(scope="module")

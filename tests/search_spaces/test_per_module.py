@@ -37,9 +37,11 @@ def test_every_point_is_a_legal_recipe(kind, parents, calibrated, data):
         assert len(block.settings("w", data.draw(coordinate), seed=0).models) == len(block.models) > 0
 
 
-@pytest.mark.parametrize(("calibrated", "first"), [([], "soup"), (["x"], "regmean")])
-def test_regmean_comes_first_where_there_is_audio(calibrated, first):
-    space = LayerCurvesSpace(SpaceOptions(), ["x", "y"], calibrated)
+@pytest.mark.parametrize(
+    ("calibrated", "estimates", "first"), [([], False, "soup"), ([], True, "regmean"), (["x"], False, "regmean")]
+)
+def test_regmean_comes_first_where_it_has_statistics(calibrated, estimates, first):
+    space = LayerCurvesSpace(SpaceOptions().keeping([], estimates), ["x", "y"], calibrated)
     assert (space.starts[0].label, space.calibrates) == (first, bool(calibrated))
 
 

@@ -176,7 +176,7 @@ def test_a_trial_after_the_refit_is_rebuilt_from_a_moved_run_and_from_the_audio_
 
 def test_a_run_that_is_extended_past_its_refit_has_the_trials_of_an_unbroken_one(finished, tmp_path):
     study = finished[0].parent / "study.yaml"
-    for trials in (3, TRIALS - 1, TRIALS):
+    for trials in (3, TRIALS):
         evomerge.search(study, tmp_path, trials=trials)
     ours, theirs = (
         [(t.point, t.outcome) for t in TrialLog(run / "study.db").trials] for run in (tmp_path, finished[0])

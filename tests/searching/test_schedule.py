@@ -47,7 +47,7 @@ def test_it_ends_by_itself_unless_trials_are_asked_for_and_then_goes_on_as_an_un
 
 def test_a_start_that_holds_the_guards_wins_when_the_trials_end_before_anything_else_does(study, tmp_path, monkeypatch):
     monkeypatch.setattr("evomerge.searching.incumbent._LEAST_PENALTY", 0.0)
-    content = yaml.safe_load(guarded(study, 0.01).read_text())
-    space = {"methods": ["linear", "task_arithmetic"], "fix": {"weight": 1}, "bounds": {"lambda": [0.1, 0.3]}}
+    content = yaml.safe_load(guarded(study, 0.0).read_text())
+    space = {"methods": ["ties", "task_arithmetic"], "fix": {"weight": 0.1}}  # TIES normalises its weights.
     summary = evomerge.search(study("two-starts", **content | {"space": space}), tmp_path, trials=2)
     assert (summary.best.trial, summary.best.dev.broken_guards) == (1, [])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import evomerge
-from sleepy import sleepy
+from sleepy import PLAIN, sleepy
 
 
 @pytest.fixture
@@ -25,7 +25,8 @@ def faulty_study(tmp_path, monkeypatch):
         decoding = save.evaluator["decoding"] | {"batch_size": batch_size}
         models = {"m0": "0.safetensors", "m1": "1.safetensors"}
         domains = {name: save.domains[name] for name in ("d0", "d1")}
-        return save("faulty", models=models, domains=domains, evaluator={"kind": "faulty", "decoding": decoding})
+        evaluator = {"kind": "faulty", "decoding": decoding}
+        return save("faulty", models=models, domains=domains, evaluator=evaluator, space=PLAIN)
 
     with sleepy(tmp_path) as save:
         yield with_faults
@@ -65,7 +66,7 @@ def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(fa
 
     def watch(progress):
         nonlocal skipped
-        assert skipped or progress.seconds < 300, "the rest of the round is waiting for the stuck candidate"
+        assert skipped or progress.seconds < 150, "the rest of the round is waiting for the stuck candidate"
         if len((tmp_path / "seen").read_text().split()) >= 10:  # The base, five starts and four more.
             skipped = 3600
 

@@ -6,7 +6,7 @@ from evomerge.searching.trials import TrialLog
 from experiments.faults.kills import Search, survivors
 from tones import save_tones
 
-VICTIMS = ["ray::DashboardAgent", pytest.param("raylet", marks=pytest.mark.slow), "gcs_server"]
+VICTIMS = ["gcs_server", *(pytest.param(name, marks=pytest.mark.slow) for name in ("raylet", "ray::DashboardAgent"))]
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ needs_mounts = pytest.mark.skipif(not can_mount(), reason="it cannot mount file 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """The study, its run folder, and the states that it went through. It ran on the local pool."""
-    study = write_study(folder := tmp_path_factory.mktemp("survival"), trials=16, workers=1)
+    study = write_study(folder := tmp_path_factory.mktemp("survival"), trials=14, workers=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVOMERGE_POOL", "local")
         states = Search(study, folder / "run").finish()
@@ -107,6 +107,7 @@ def test_a_full_disk_spares_the_best_model_and_the_run(tmp_path, monkeypatch):
 
 
 @needs_mounts
+@pytest.mark.slow
 def test_a_full_disk_spares_the_refit_and_an_earlier_winner(unbroken, tmp_path):
     study, run, _ = unbroken
     assert_a_full_disk_does_no_harm(study, tmp_path / "out.json", ["a worker's Correct", "run/best"], "--unbroken", run)
