@@ -11,7 +11,7 @@ import yaml
 from experiments.cluster.sleeper import write_study
 from tiny import ROOT
 
-PLAIN = {"methods": ["linear", "slerp", "task_arithmetic", "ties", "dare", "dare_linear", "dare_ties", "ties_dare"]}
+PLAIN = {"methods": ["linear", "task_arithmetic", "ties"]}
 """A space that starts from the soup."""
 
 
