@@ -115,9 +115,13 @@ class Budget:
         each = pace * _TRIAL_WORK * self._workspace.study.options.sample
         if self._timed_trials:
             each = self._trial_seconds / self._timed_trials
-        left = max(0.0, forecast.made + pace * forecast.work - self.elapsed)
-        left += max(0, forecast.trials - trials_done) * each
-        return left if self.seconds_left is None else min(left, self.seconds_left)
+        work = max(0.0, forecast.made + pace * forecast.work - self.elapsed)
+        left = work + max(0, forecast.trials - trials_done) * each
+        if self.seconds_left is None:
+            return left
+        # Racing ends while there is still time for a finalist, and most often none comes.
+        racing = self.seconds_left - pace * len(self._workspace.results.dev.keys)
+        return min(left, max(work, racing), self.seconds_left)
 
     def book(self) -> None:
         """Record the time spent so far."""

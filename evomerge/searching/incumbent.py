@@ -46,6 +46,8 @@ class Incumbent:
         self.heeds_guards = True
         self._penalty = _LEAST_PENALTY
         self._margins: Mapping[str, float] = {}
+        self.decoded: dict[str, float] = {}
+        """By fingerprint, each challenger's value with the guards at their least penalty."""
 
     @property
     def holds_guards(self) -> bool:
@@ -70,6 +72,8 @@ class Incumbent:
         rates = self._rates_of(candidate)
         self._proxies.check_signal(candidate, self.candidate, self._workspace.samples.pool)
         race = self.race((), None, 0)
+        if self.heeds_guards:
+            self.decoded[candidate.fingerprint] = replace(race, penalty=_LEAST_PENALTY).penalised(rates)
         if is_better := race.penalised(rates) < race.penalised(self.rates):
             self.take(candidate)
         return is_better

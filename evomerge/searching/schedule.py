@@ -260,7 +260,10 @@ class Schedule:
             self._offer(self._best.number, self._best.candidate, 0.0)
             self._fall_back_on_starts()
             if self._finalists.leaderboard.ranking[0].trial is None and not self._lead.holds_guards:
-                self._finalists.score_for_the_record(self._best)
+                values = self._lead.decoded
+                decoded = [trial for trial in trials if trial.candidate.fingerprint in values]
+                best = min(decoded, key=lambda trial: values[trial.candidate.fingerprint], default=self._best)
+                self._finalists.score_for_the_record(best)
 
     def _is_sound(self, trial: Trial) -> bool:
         return bool(trial.outcome) and trial.number not in self._workspace.writer.record.failed_finalists

@@ -51,3 +51,15 @@ def test_a_start_that_holds_the_guards_wins_when_the_trials_end_before_anything_
     space = {"methods": ["ties", "task_arithmetic"], "fix": {"weight": 0.1}}  # TIES normalises its weights.
     summary = evomerge.search(study("two-starts", **content | {"space": space}), tmp_path, trials=2)
     assert (summary.best.trial, summary.best.dev.broken_guards) == (1, [])
+
+
+def test_if_no_merge_holds_the_guards_the_results_name_one_that_can_be_exported(study, tmp_path):
+    content = yaml.safe_load(guarded(study, 0.0).read_text())
+    content["domains"]["d0"] |= {"weight": 0, "max_regression": 0}
+    content |= {"base_model": "0.safetensors", "models": {"d1": "1.safetensors"}}
+    content["space"] = {"methods": ["task_arithmetic"], "fix": {"weight": 1}, "bounds": {"lambda": [0.6, 1]}}
+    summary = evomerge.search(study("hopeless", **content), tmp_path, trials=6)
+    [advice] = [line for line in verdict(summary) if "evomerge export --trial" in line]
+    number = int(advice.split()[1])
+    assert summary.best.trial is None
+    assert number in [finalist.trial for finalist in summary.finalists if finalist.trial]
