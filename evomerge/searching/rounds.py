@@ -31,10 +31,10 @@ class Rounds:
     def play(self, points: Sequence[Start], race: Race, refitted: Candidate | None) -> list[Trial]:
         """A trial for each point, or fewer if a limit is reached. They get the corrections of `refitted`."""
         first, end = self.next_trial, self.next_trial + len(points)
+        self.next_trial = end
         if due := points[len(self._log.trials) - first : max(0, (self._budget.trials or end) - first)]:
             self._race(due, race, refitted)
         self.number += 1
-        self.next_trial = end
         return self._log.trials[first:end]
 
     def _race(self, points: Sequence[Start], race: Race, refitted: Candidate | None) -> None:

@@ -174,6 +174,7 @@ def test_a_trial_after_the_refit_is_rebuilt_from_a_moved_run_and_from_the_audio_
     assert same_files(evomerge.merge(model.with_suffix(".yaml"), tmp_path / "out"), model)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_extended_past_its_refit_has_the_trials_of_an_unbroken_one(finished, tmp_path):
     study = finished[0].parent / "study.yaml"
     for trials in (3, TRIALS):

@@ -36,6 +36,7 @@ def unbroken(tmp_path_factory):
     return study, folder / "run", states
 
 
+@pytest.mark.slow
 def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_path):
     study, run, states = unbroken
     search, random = Search(study, tmp_path), Random(0)
