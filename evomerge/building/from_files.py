@@ -27,7 +27,7 @@ from evomerge.recipes.recipe import Recipe
 _log = logging.getLogger("evomerge")
 
 
-def identity_note(models: list[str]) -> str:
+def no_audio_note(models: list[str]) -> str:
     return (
         f"No calibration audio for {', '.join(models)}: regmean estimates their statistics from their weights. "
         "For a better merge, add `calibration: MANIFEST` to each model's entry. It needs no transcripts."
@@ -80,7 +80,7 @@ class FileMerge:
         """The merge, and its recipe with its files pinned. Those just computed last as long as the block."""
         blocks = [block for block in self._recipe.blocks().values() if block.strategy.calibrated]
         if bare := [m for block in blocks for m, c in zip(block.models, block.calibrations, strict=True) if not c]:
-            _log.warning(identity_note(list(dict.fromkeys(bare))))
+            _log.warning(no_audio_note(list(dict.fromkeys(bare))))
         for note in self.lint:
             _log.warning(note)
         with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:

@@ -8,10 +8,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from evomerge.checkpoints.layout import module_names
+from evomerge.checkpoints.layout import WHOLE_MODEL, check_module_name
 from evomerge.checkpoints.references import Reference
 from evomerge.config.documents import FieldError, Section, blame
-from evomerge.errors import InputError, suggest
+from evomerge.errors import InputError
 from evomerge.files import find_path, hash_values
 from evomerge.speech.source import SourceEntry
 
@@ -109,13 +109,13 @@ class Teacher(Section):
         return Calibration(audio=self.audio, language=self.language, clips=self.clips)
 
 
-_Share = Annotated[float, Field(ge=0, le=10)]
+LARGEST_SHARE = 10
+_Share = Annotated[float, Field(ge=0, le=LARGEST_SHARE)]
 
 
 def _check_modules(share: float | dict[str, float]) -> float | dict[str, float]:
     for name in share if isinstance(share, dict) else ():
-        if name not in (known := [*module_names(), "default"]):
-            raise FieldError(f"unknown module '{name}'. {suggest(name, known)}", name)
+        check_module_name(name, name)
     return share
 
 
@@ -152,7 +152,7 @@ class Refit(Section):
         """For a tensor of these modules, the most specific first."""
         if not isinstance(self.share, dict):
             return self.share
-        return next((self.share[module] for module in (*modules, "default") if module in self.share), 1.0)
+        return next((self.share[module] for module in (*modules, WHOLE_MODEL) if module in self.share), 1.0)
 
     def located(self, folders: Sequence[Path], file: Path | None) -> Self:
         """With absolute paths. The audio is needed only if the corrections are not found."""

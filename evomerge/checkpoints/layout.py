@@ -8,8 +8,12 @@ from functools import lru_cache
 
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.family import Family, family_of, known_families, matches
-from evomerge.errors import InputError
+from evomerge.config.documents import FieldError
+from evomerge.errors import InputError, suggest
 from evomerge.limits import LAYERS
+
+WHOLE_MODEL = "default"
+"""The module that holds whatever no other does. It is mergekit's name for the one module of a model."""
 
 _NUMBER = re.compile(r"\.(\d+)\.")
 _LAYER_LIST = re.compile(r"(^|\.)(layers?|(res)?blocks?|blk|h|encoders|decoders)$")
@@ -49,6 +53,11 @@ def module_names() -> list[str]:
     modules = dict.fromkeys(module for family in known_families().values() for module in family.modules.values())
     parts = [f"{module}.{role}" for module in modules if module != "ctc" for role in family_of().roles]
     return [*modules, *(part for part in parts if part != "encoder.cross_attention")]
+
+
+def check_module_name(name: str, *keys: str | int) -> None:
+    if name != WHOLE_MODEL and name not in module_names():
+        raise FieldError(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
 
 
 def layout_of(names: Iterable[str], family: Family) -> Layout:

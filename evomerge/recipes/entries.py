@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from evomerge.calibration.settings import CalibrationEntry
-from evomerge.checkpoints.layout import module_names
+from evomerge.checkpoints.layout import WHOLE_MODEL, module_names
 from evomerge.checkpoints.references import Lora, Reference, as_entry
 from evomerge.config.documents import FieldError, Section, lower_keys
 from evomerge.config.schemas import Described, choice
-from evomerge.errors import suggest
 from evomerge.limits import LAYERS
 from evomerge.recipes.schema import method_meanings, parameters_schema
 from evomerge.strategies.registry import all_strategies
@@ -22,14 +21,6 @@ DtypeName = Annotated[
     Described(lambda: choice(get_args(_Dtype), prefix=r"(torch\.)?")),
 ]
 MethodName = Annotated[str, Described(lambda: choice(method_meanings()))]
-
-WHOLE_MODEL = "default"
-"""The module that holds whatever no other does. It is mergekit's name for the one module of a model."""
-
-
-def check_module_name(name: str, *keys: str | int) -> None:
-    if name != WHOLE_MODEL and name not in module_names():
-        raise FieldError(f"unknown module '{name}'. {suggest(name, module_names())}", *keys)
 
 
 def _lower_parameters(written: object) -> object:

@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from evomerge.calibration.settings import Calibration, Refit, Sha256
+from evomerge.checkpoints.layout import WHOLE_MODEL, check_module_name
 from evomerge.checkpoints.references import Reference
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import ANY_CASE, FieldError, Keys, Section, blame, format_yaml, lower_keys, read_yaml
 from evomerge.files import write_text
 from evomerge.recipes.blocks import Block, BlockKey, Level, make_block
 from evomerge.recipes.entries import (
-    WHOLE_MODEL,
     DtypeName,
     MethodName,
     Models,
@@ -22,7 +22,6 @@ from evomerge.recipes.entries import (
     Parameters,
     SliceEntry,
     Slices,
-    check_module_name,
 )
 from evomerge.recipes.references import calibrated_entries, rename_models
 from evomerge.recipes.tokenizer import Tokenizer

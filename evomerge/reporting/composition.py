@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from evomerge.checkpoints.layout import WHOLE_MODEL
 from evomerge.recipes.blocks import Block, Rules
-from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.recipes.recipe import Recipe
 from evomerge.recipes.rules import general
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,8 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import score, usual_metric
-from evomerge.evaluation.evaluator import Proxy, SupportsProxies, in_batches
-from evomerge.evaluation.pieces import pieces_of
+from evomerge.evaluation.evaluator import Proxy, in_batches
 from evomerge.files import hash_values, read_json, write_json
 from evomerge.scoring.monitor import Monitor
 from evomerge.store.run_folder import RunFolder
@@ -119,17 +118,11 @@ class Labeller:
 
     def _choose_decoding(self, exact: _Decoding, sample: Sequence[int]) -> _Decoding:
         """The fastest proxy, and for the base the best speed, that keep to the model's own transcripts."""
-        by_proxies = [replace(exact, proxy=proxy) for proxy in self._proxies(exact.domain, sample)]
+        prepared = map(self._study.data["dev"][exact.domain].prepare, sample)
+        by_proxies = [replace(exact, proxy=proxy) for proxy in self._study.proxies(prepared)]
         fastest = self._first_faithful(by_proxies, exact, sample)
         slowed = [replace(fastest, speed=speed) for speed in _BASE_SPEEDS] if exact.model == BASE else []
         return self._first_faithful(slowed, fastest, sample)
-
-    def _proxies(self, domain: str, sample: Iterable[int]) -> Sequence[Proxy]:
-        study = self._study
-        if study.options.screening == "exact" or not isinstance(study.evaluator, SupportsProxies):
-            return []
-        prepared = map(study.data["dev"][domain].prepare, sample)
-        return study.evaluator.proxies([piece for clip in prepared for piece in pieces_of(clip)])
 
     def _first_faithful(self, options: Sequence[_Decoding], plain: _Decoding, sample: Sequence[int]) -> _Decoding:
         """The first option that agrees with the plain decoding on the sample, or else that one."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evomerge.evaluation.counts import Edits
-from evomerge.evaluation.evaluator import Expected, Proxy, SupportsExpectedErrors, SupportsProxies
+from evomerge.evaluation.evaluator import Expected, Proxy, SupportsExpectedErrors
 from evomerge.evaluation.paired import Difference
 from evomerge.evaluation.pieces import pieces_of
 from evomerge.recipes.candidate import Candidate
@@ -75,11 +75,8 @@ class ProxySelector:
 
     @cached_property
     def _proxies(self) -> list[Proxy]:
-        study, sample = self._workspace.study, self._workspace.samples.check
-        if study.options.screening == "exact" or not isinstance(study.evaluator, SupportsProxies):
-            return []
-        prepared = [self._workspace.scorer.prepared(sample.split, *key) for key in sample.keys]
-        return list(study.evaluator.proxies([piece for clip in prepared for piece in pieces_of(clip)]))
+        workspace, sample = self._workspace, self._workspace.samples.check
+        return workspace.study.proxies(workspace.scorer.prepared(sample.split, *key) for key in sample.keys)
 
 
 def contradicts(expected: Difference, decoded: Difference) -> bool:

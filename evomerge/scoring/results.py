@@ -59,8 +59,8 @@ class Results:
         results = self.of(candidate, subset.split, proxy)
         return [key for key in subset.keys if key not in results]
 
-    def rates(self, candidate: Candidate, subset: Subset) -> Rates:
-        results, metrics = self.of(candidate, subset.split), self._study.metrics
+    def rates(self, candidate: Candidate, subset: Subset, proxy: Proxy | None = None) -> Rates:
+        results, metrics = self.of(candidate, subset.split, proxy), self._study.metrics
         return {
             name: pool((results[name, index] for index in indices), metrics[name]).rate
             for name, indices in subset.indices.items()

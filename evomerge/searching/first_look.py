@@ -1,6 +1,5 @@
 """A first figure for the user, before calibration and the first trial have taken their minutes."""
 
-from evomerge.evaluation.counts import pool
 from evomerge.recipes.recipe import Recipe
 from evomerge.scoring.proxies import ProxySelector
 from evomerge.scoring.scorer import Whole
@@ -19,12 +18,7 @@ def first_look(workspace: Workspace) -> float | None:
     workspace.monitor.activity = f"taking a first look at {start.label}"
     candidate, sample = study.candidate(start), workspace.samples.for_round(0)[0]
     [(_, failure)] = workspace.scorer.run([(candidate, Whole(results, sample, proxy))], candidate)
-    if failure:
-        return None
-    scored = results.of(candidate, sample.split, proxy)
-    return study.objective.value(
-        {name: pool((scored[name, at] for at in own), study.metrics[name]).rate for name, own in sample.indices.items()}
-    )
+    return None if failure else study.objective.value(results.rates(candidate, sample, proxy))
 
 
 def _is_plain(recipe: Recipe) -> bool:

@@ -154,8 +154,10 @@ class _Search:
         if ranking and ranking != self._summarised and not self._is_winner_fixed:
             if not self._summarised or ranking[0] != self._summarised[0]:
                 self._best.export(ranking[0])
-                self._publish(complete=False)
-            write_json(self._workspace.folder.interim, self._summary(complete=False).model_dump())
+                summary = self._publish(complete=False)
+            else:
+                summary = self._summary(complete=False)
+            write_json(self._workspace.folder.interim, summary.model_dump())
         self._report()
 
     def _report(self) -> None:

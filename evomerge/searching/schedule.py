@@ -63,7 +63,6 @@ class Schedule:
         self._expect(len(self._study.starts), sampler_rounds=_PATIENCE, finalists=1.25)
         self._finalists.open(self._study.starts[0])
         self._best = self._log.trials[0]
-        self._point = self._best.point
         self._lead = self.incumbent = Incumbent(self._workspace, self._proxies, self._best.candidate)
         self._lead.heeds_guards = not self._refits_first
         with suppress(OutOfTime, _LimitReached, RefitUnavailable):
@@ -102,11 +101,11 @@ class Schedule:
 
     def _sample(self) -> None:
         """A limit of trials that the user has set is used up, however little it gains."""
-        options, unset = self._study.options, {dimension.name: 0.5 for dimension in self._dimensions}
-        tried = [
-            replace(trial, point={**unset, **trial.point}) for trial in self._log.trials[: self._rounds.next_trial]
-        ]
-        opening = Opening(tried[: len(self._starts)], tried, self._point, is_refitted=bool(self._refitted))
+        options = self._study.options
+        tried = [replace(trial, point=self._point_of(trial)) for trial in self._log.trials[: self._rounds.next_trial]]
+        opening = Opening(
+            tried[: len(self._starts)], tried, self._point_of(self._best), is_refitted=bool(self._refitted)
+        )
         sampler = options.sampler_class(self._dimensions, opening, options.seed)
         stale = 0
         while (stale < _PATIENCE or options.trials) and (points := checked(sampler, sampler.ask(), self._dimensions)):
@@ -149,9 +148,7 @@ class Schedule:
             raise self._refitter.failure(origin.number, error) from None
         if refitted:
             self._refitted = refitted
-            shares = share_dimensions(refitted.recipe, self._dimensions)
-            self._dimensions += shares
-            self._point = {**origin.point, **{dimension.name: 0.5 for dimension in shares}}
+            self._dimensions += share_dimensions(refitted.recipe, self._dimensions)
             self._offer(origin.number, refitted, -_PROMISING, refitted=True)
         with self._in_time():
             self._offer(origin.number, origin.candidate, 0.0)
@@ -161,7 +158,7 @@ class Schedule:
         if self._lead.holds_guards or self._study.objective.is_multiple:
             return
         others = [] if self._refitted else self._starts_by_value
-        paths = (self._distinct_retreats(point) for point in (self._point, *(trial.point for trial in others)))
+        paths = (self._distinct_retreats(self._point_of(trial)) for trial in (self._best, *others))
         for start in next(filter(None, paths), []):
             self._expect(2, 2 * _PATIENCE, finalists=1)
             [trial] = self._play([start], _SAMPLER_SLACK, lead=0)
@@ -181,6 +178,10 @@ class Schedule:
             with self._blaming(trial.number):
                 if self._is_sound(trial) and self._lead.may_hold_guards_with(trial.candidate):
                     self._offer(trial.number, trial.candidate, 0.0)
+
+    def _point_of(self, trial: Trial) -> Point:
+        """One from before the refit lacks the shares of its corrections, and gets their centres."""
+        return {**{dimension.name: 0.5 for dimension in self._dimensions}, **trial.point}
 
     def _distinct_retreats(self, point: Point) -> list[Start]:
         recipe, steps = self._study.space.recipe, list(retreats(point, self._dimensions))
@@ -223,20 +224,20 @@ class Schedule:
         best = best_trial(ahead) if ahead else None
         if self._study.objective.is_multiple:
             if best and self._finalists.promote(best.number, best.candidate, self._proxies.proxy, lead):
-                self._best, self._point = best, best.point
+                self._best = best
             self._finalists.widen_front(trials, lead, self._proxies.proxy)
         elif best and self._is_sound(best):
             self._workspace.monitor.activity = f"decoding trial {best.number}"
             with self._blaming(best.number):
                 if self._lead.challenge(best.candidate):
-                    self._best, self._point = best, best.point
+                    self._best = best
                     if self._lead.heeds_guards:
                         self._offer(best.number, best.candidate, lead)
 
     def _take(self, trial: Trial) -> None:
         self._workspace.monitor.activity = f"decoding trial {trial.number}"
         self._lead.take(trial.candidate)
-        self._best, self._point = trial, trial.point
+        self._best = trial
 
     def _offer(self, number: int, candidate: Candidate, lead: float, refitted: bool = False) -> None:
         """Among many trials some hold a guard by luck. So one that is to displace a merge must hold it by a margin."""

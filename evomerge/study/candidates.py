@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from evomerge.calibration.statistics import Statistics
+from evomerge.checkpoints.layout import WHOLE_MODEL
 from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.candidate import Candidate
-from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.recipes.recipe import Recipe
 from evomerge.study.models import StudyModels
 from evomerge.study.modules import borrows_head

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from evomerge.recipes.entries import WHOLE_MODEL
+from evomerge.calibration.settings import LARGEST_SHARE
+from evomerge.checkpoints.layout import WHOLE_MODEL
 from evomerge.recipes.recipe import Recipe
 from evomerge.recipes.rules import general
 from evomerge.strategies.parameters import SearchRange
 from evomerge.study.space import Continuous, Dimension, Point
 
-SHARE = "share of the refit"
+_SHARE = "share of the refit"
 _SHARES = SearchRange(0, 1, 2)
-_MOST = 10
 
 
 def share_dimensions(refitted: Recipe, others: Sequence[Dimension]) -> list[Continuous]:
     """Each lies in the stage of its module's other dimensions."""
     stages = {dimension.name.partition("/")[0]: dimension.stage for dimension in others}
     return [
-        Continuous(f"{module}/{SHARE}", stage=stages.get(module, others[0].stage), parameter=SHARE)
+        Continuous(f"{module}/{_SHARE}", stage=stages.get(module, others[0].stage), parameter=_SHARE)
         for module in _modules(refitted)
     ]
 
@@ -29,7 +29,7 @@ def corrected_like(recipe: Recipe, refitted: Recipe, point: Point) -> Recipe:
     shares = {}
     for module in _modules(refitted):
         scale = _scale(recipe, module) / (_scale(refitted, module) or 1)
-        shares[module] = round(min(_MOST, abs(scale) * _SHARES.at(float(point[f"{module}/{SHARE}"]), 1)), 4)
+        shares[module] = round(min(LARGEST_SHARE, abs(scale) * _SHARES.at(float(point[f"{module}/{_SHARE}"]), 1)), 4)
     refit = refitted.refit.model_copy(update={"share": shares})
     return recipe.model_copy(update={"refit": refit, "refitted_at": refitted.with_refit(None)})
 

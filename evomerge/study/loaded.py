@@ -1,23 +1,24 @@
 """A study with its models and data opened and checked. Whatever is wrong with a user's input surfaces here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from evomerge.building.from_files import identity_note
+from evomerge.building.from_files import no_audio_note
 from evomerge.calibration.protocols import SupportsRefit, SupportsStatistics
 from evomerge.calibration.settings import Calibration
 from evomerge.calibration.statistics import Statistics
+from evomerge.checkpoints.layout import WHOLE_MODEL
 from evomerge.config.documents import blame, lower_keys, read_yaml
 from evomerge.config.plugins import SEARCH_SPACES, check_attributes, load_plugin
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import usual_metric
-from evomerge.evaluation.evaluator import code_files, open_evaluator
+from evomerge.evaluation.evaluator import Proxy, SupportsProxies, code_files, open_evaluator
+from evomerge.evaluation.pieces import pieces_of
 from evomerge.files import hash_values
 from evomerge.merging.ancestry import check_descent
 from evomerge.recipes.candidate import Candidate
-from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.store.run_folder import RunFolder
 from evomerge.study import inputs
 from evomerge.study.baselines import built_in_baselines, outside_baseline
@@ -54,7 +55,7 @@ class LoadedStudy:
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
     - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
-    - what to score: `space`, `modules`, `starts`, `candidate()`, `baseline_recipes`, `baselines`;
+    - what to score, and how: `space`, `modules`, `starts`, `candidate()`, `baseline_recipes`, `baselines`, `proxies()`;
     - for the run's record: `inputs()`, `own_decoding`, `file_guard`, `notes`.
     """
 
@@ -125,6 +126,12 @@ class LoadedStudy:
             return self._factory.candidate(start.label, recipe)
         except InputError:
             return Candidate(start.label, recipe, hash_values(recipe.content()))
+
+    def proxies(self, prepared: Iterable[Any]) -> list[Proxy]:
+        """Those that it may use, the fastest first. The clips are examples, and are drawn only if there are any."""
+        if self.options.screening == "exact" or not isinstance(self.evaluator, SupportsProxies):
+            return []
+        return list(self.evaluator.proxies([piece for clip in prepared for piece in pieces_of(clip)]))
 
     def inputs(self) -> dict[str, Any]:
         """What a run cannot be resumed without, by its place in the study."""
@@ -252,7 +259,7 @@ class LoadedStudy:
         if is_needed and not isinstance(self.evaluator, SupportsStatistics):
             self.notes.append(_NO_STATISTICS)
         elif is_needed and uncalibrated:
-            self.notes.append(identity_note(uncalibrated))
+            self.notes.append(no_audio_note(uncalibrated))
         if not (is_needed or self.settings.space.methods) and isinstance(self.evaluator, SupportsStatistics):
             self.notes.append(_NO_AUDIO)
         refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, SupportsRefit)

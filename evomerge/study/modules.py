@@ -6,11 +6,10 @@ from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
 from evomerge.checkpoints.ctc import alphabet, has_head, head_adapters, head_tokens, is_headless, same_rows
-from evomerge.checkpoints.layout import layout_of, module_names
+from evomerge.checkpoints.layout import WHOLE_MODEL, layout_of, module_names
 from evomerge.checkpoints.views import View
 from evomerge.config.documents import blame
 from evomerge.errors import InputError
-from evomerge.recipes.entries import WHOLE_MODEL
 from evomerge.study.file import Study
 from evomerge.study.space import BASE, REFERENCE
 

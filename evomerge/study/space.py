@@ -8,11 +8,10 @@ from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
-from evomerge.checkpoints.layout import module_names
+from evomerge.checkpoints.layout import WHOLE_MODEL, check_module_name, module_names
 from evomerge.config.documents import ANY_CASE, FieldError, Section
 from evomerge.config.plugins import SEARCH_SPACES, Plugin, plugin_names
 from evomerge.config.schemas import Described, listing
-from evomerge.recipes.entries import WHOLE_MODEL, check_module_name
 from evomerge.recipes.recipe import Recipe
 from evomerge.recipes.schema import method_meanings
 from evomerge.strategies.registry import find_strategy
