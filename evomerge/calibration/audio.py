@@ -55,8 +55,8 @@ class CalibrationSet:
             most = round(rate * _LONGEST_SECONDS * _CANDIDATES_PER_CLIP * math.ceil(calibration.clips / count))
             pieces = [
                 (piece, index)
-                for index in range(count)
-                for piece in split_at_pauses(spread.read(index, rate)[:most].copy(), rate, longest)
+                for index, audio in enumerate(spread.beginnings(most, rate))
+                for piece in split_at_pauses(audio, rate, longest)
             ]
             for piece, index in sorted(pieces, key=lambda entry: -len(entry[0]))[: calibration.clips]:
                 self._chosen.append((piece, spread.utterances[index].language))

@@ -76,6 +76,8 @@ def describe(progress: Progress) -> str:
         base = "" if progress.base is None else f", base {percent(progress.base)}%"
         measure = " disagreement with model labels" if progress.model_labelled else ""
         lines.append(f"best so far {percent(progress.best)}%{measure} on dev{base}")
+    elif progress.has_model:
+        lines.append("best/ holds trial 0, judged on a sample")
     if progress.estimate is not None and not progress.winner_fixed and progress.estimate != progress.best:
         lines.append(f"working on a merge at about {percent(progress.estimate)}%")
     final = "?" if progress.final_seconds is None else _clock(progress.final_seconds)

@@ -20,20 +20,33 @@ def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
         ]
     else:
         sentences = [f"The winner is trial {trial_name(summary.best)}, of {summary.trials} scored."]
+    sentences += _doubts(summary, "dev")
     sentences += _added(summary)
     sentences += _forgone(summary)
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
     sentences += caveats(summary)
-    if summary.best.test and summary.best.test.broken_guards:
-        sentences.append(f"On test the winner BREAKS the guard of {', '.join(summary.best.test.broken_guards)}.")
+    test = summary.best.test
+    if broken := [guard for guard in test.broken_guards if guard not in test.guards_in_doubt] if test else ():
+        sentences.append(f"On test the winner BREAKS the guard of {', '.join(broken)}.")
+    sentences += _doubts(summary, "test")
     if summary.failures:
         last = summary.failures[-1]
         sentences.append(f"Failed trials: {len(summary.failures)}. Trial {last.trial}: {last.reason}")
     if summary.complete and summary.best.test is None:
         sentences.append("There is no test set. Dev figures flatter the winner, since it was chosen on them.")
     return [printable(sentence) for sentence in sentences + summary.notes]
+
+
+def _doubts(summary: Summary, split: Split) -> Iterator[str]:
+    result = getattr(summary.best, split)
+    for guard in result.guards_in_doubt if result else ():
+        remedy = " Give it more clips, or reject such merges with `search.strict_guards: true`." * (split == "dev")
+        yield (
+            f"The guard of {guard} is in doubt: on {split} the winner exceeds it ({percent(result.parts[guard])}%), "
+            f"but the set is too small to tell that loss from chance.{remedy}"
+        )
 
 
 def _added(summary: Summary) -> Iterator[str]:

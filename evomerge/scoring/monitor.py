@@ -9,7 +9,7 @@ from evomerge.store.summary import Summary
 
 
 class SearchInterrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped a search. `summary` describes what was exported, or is None if nothing was scored."""
+    """Ctrl-C or SIGTERM stopped a search. `summary` describes the best so far, or is None if none is known yet."""
 
     def __init__(self, summary: Summary | None) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Split
 from evomerge.study.loaded import LoadedStudy
-from evomerge.study.objective import Rates
+from evomerge.study.objective import GuardVerdict, Rates
 from evomerge.study.space import BASE
 
 Key = tuple[str, int]
@@ -78,6 +78,12 @@ class Results:
     ) -> dict[str, Difference]:
         ours, theirs = (self.edits(candidate, subset, proxy) for candidate in (first, second))
         return {name: difference(ours[name], theirs[name]) for name in ours}
+
+    def guards(self, candidate: Candidate, subset: Subset, proxy: Proxy | None = None) -> GuardVerdict:
+        """The base too must have been scored on the subset's guarded domains."""
+        guarded = subset.only([name for name in self.objective.guarded if name in subset.indices])
+        own, base = (self.rates(model, guarded, proxy) for model in (candidate, self.base))
+        return self.objective.judge(own, base, self.differences(candidate, self.base, guarded, proxy))
 
     def add(
         self,

@@ -10,7 +10,7 @@ from evomerge.scoring.scorer import Whole
 from evomerge.scoring.subsets import Subset
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
-from evomerge.searching.leaderboard import Finalist, Leaderboard, best_first
+from evomerge.searching.leaderboard import Finalist, Leaderboard
 from evomerge.searching.pareto import Values, dominates
 from evomerge.searching.race import Outcome, Race
 from evomerge.searching.trials import Trial, TrialLog
@@ -40,7 +40,7 @@ class FinalistSelector:
 
     @property
     def leader(self) -> Finalist:
-        return best_first(self._scheduled)[0]
+        return self.leaderboard.best_first(self._scheduled)[0]
 
     @property
     def rivals(self) -> list[Values]:

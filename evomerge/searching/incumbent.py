@@ -12,12 +12,9 @@ from evomerge.scoring.scorer import Whole
 from evomerge.scoring.subsets import Subset
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.race import Race
-from evomerge.study.objective import Rates
+from evomerge.study.objective import EVIDENCE, GuardVerdict, Rates
 
 _LEAST_PENALTY, _MOST_PENALTY = 2.0, 16.0
-
-_CLEARLY = 2.0
-"""A guard that is broken by so many standard errors on a part of its clips needs no more of them."""
 
 
 class Undecodable(Exception):
@@ -32,7 +29,7 @@ class _Estimate(NamedTuple):
 
 
 class Incumbent:
-    """It may break a guard. The longer it does, the more the guards count in the races against it."""
+    """It may break a guard. The longer it clearly does, the more the guards count in the races against it."""
 
     def __init__(self, workspace: Workspace, proxies: ProxySelector, first: Candidate) -> None:
         """`first` has been scored on all of dev."""
@@ -43,20 +40,20 @@ class Incumbent:
         self._first = first
         self.candidate = first
         self.rates = results.rates(first, results.dev)
+        self.guards = results.guards(first, results.dev)
         self.heeds_guards = True
         self._penalty = _LEAST_PENALTY
         self._margins: Mapping[str, float] = {}
         self.decoded: dict[str, float] = {}
         """By fingerprint, each challenger's value with the guards at their least penalty."""
 
-    @property
-    def holds_guards(self) -> bool:
-        return not self._objective.broken_guards(self.rates, self._results.base_rates)
-
-    def holds_guards_with(self, candidate: Candidate, with_margin: bool = False) -> bool:
+    def guards_with(self, candidate: Candidate) -> GuardVerdict:
         rates, gaps = self._on_guards(candidate)
-        margins = self._margins_for(gaps) if with_margin else {}
-        return not self._objective.broken_guards(rates, self._results.base_rates, margins)
+        return self._objective.judge(rates, self._results.base_rates, gaps)
+
+    def holds_guards_by_a_margin(self, candidate: Candidate) -> bool:
+        rates, gaps = self._on_guards(candidate)
+        return not self._objective.broken_guards(rates, self._results.base_rates, self._margins_for(gaps))
 
     def may_hold_guards_with(self, candidate: Candidate) -> bool:
         """A quick test, by the proxy."""
@@ -81,11 +78,13 @@ class Incumbent:
     def take(self, candidate: Candidate) -> None:
         """Whether it is better or not."""
         self.rates = self._rates_of(candidate)
-        self._margins = self._margins_for(self._on_guards(candidate).gaps) if self.heeds_guards else {}
+        if self.heeds_guards:
+            self.guards = self.guards_with(candidate)
+            self._margins = self._margins_for(self._on_guards(candidate).gaps)
         self.candidate = candidate
 
     def end_round(self) -> None:
-        changed = self._penalty / 2 if self.holds_guards else self._penalty * 2
+        changed = self._penalty / 2 if self.guards.may_hold else self._penalty * 2
         self._penalty = min(_MOST_PENALTY, max(_LEAST_PENALTY, changed))
 
     def _rates_of(self, candidate: Candidate) -> Rates:
@@ -93,10 +92,10 @@ class Incumbent:
         return {**rates, **self._on_guards(candidate).rates} if self.heeds_guards else rates
 
     def _on_guards(self, candidate: Candidate) -> _Estimate:
-        """By full decoding, since a guard may turn on a word or two."""
+        """By full decoding, since a guard may turn on a word or two. One that is clearly broken needs no more clips."""
         for sample in self._workspace.samples.for_finalists:
             estimate = self._estimate(candidate, self._results.base, sample.only(self._objective.guarded), None)
-            if self._breaks_clearly(estimate, _CLEARLY):
+            if self._breaks_clearly(estimate, EVIDENCE):
                 break
         return estimate
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
 from evomerge.searching.pareto import Values, fronts
-
-EVIDENCE = 2.0
-"""The standard errors by which a trial must beat the best starting point on dev to displace it."""
+from evomerge.study.objective import EVIDENCE
 
 
 @dataclass(frozen=True)
@@ -25,21 +23,32 @@ class Finalist:
     values: Values
     """One for each of the objective's aims."""
 
+    is_in_doubt: bool = False
+    """It exceeds a guard, but by no more than chance might."""
 
-def best_first(finalists: Iterable[Finalist]) -> list[Finalist]:
+    @property
+    def refitted_trial(self) -> int | None:
+        return self.trial if self.refitted else None
+
+
+def _by_mean(finalists: Iterable[Finalist]) -> list[Finalist]:
     """Those that hold the guards, by their mean. On a draw the base leads, then the earlier and plainer trial."""
     return sorted(finalists, key=lambda f: (not f.holds_guards, f.mean, f.trial is not None, f.trial, f.refitted))
 
 
 def pareto_front(finalists: Iterable[Finalist]) -> list[Finalist]:
     """Of the trials that hold the guards, by their mean. The base may dominate them, and one stands for its ties."""
-    held = [f for f in best_first(finalists) if f.holds_guards]
+    held = [f for f in _by_mean(finalists) if f.holds_guards]
     held = [f for index, f in enumerate(held) if all(f.values != other.values for other in held[:index])]
     return [held[index] for index in next(fronts([f.values for f in held]), []) if held[index].trial is not None]
 
 
 class Leaderboard:
-    """Ranks the finalists. A trial displaces the best starting point only on clear evidence."""
+    """Ranks the finalists.
+
+    It takes clear evidence for a trial to displace the best starting point, and for one whose guards are in doubt to
+    displace those that hold them.
+    """
 
     def __init__(self, results: Results, starts: int) -> None:
         """Trials numbered below `starts` are starting points, and so are their refits."""
@@ -59,14 +68,22 @@ class Leaderboard:
         """A candidate that has results on all of dev. The base must have them on the guards' domains."""
         results, objective = self._results, self._objective
         rates = results.rates(candidate, results.dev)
-        broken = objective.broken_guards(rates, results.base_rates)
-        finalist = Finalist(trial, refitted, candidate, objective.value(rates), not broken, objective.values(rates))
+        guards = results.guards(candidate, results.dev)
+        is_in_doubt = guards.may_hold and not guards.holds and not objective.is_multiple
+        finalist = Finalist(
+            trial, refitted, candidate, objective.value(rates), guards.holds, objective.values(rates), is_in_doubt
+        )
         self._finalists[trial, refitted] = finalist
         self.ranking = self._ranked(self._finalists.values())
         return finalist
 
+    def best_first(self, finalists: Iterable[Finalist]) -> list[Finalist]:
+        ranked = _by_mean(finalists)
+        far_ahead = [f for f in ranked if f.is_in_doubt and ranked[0].holds_guards and self._displaces(f, ranked[0])]
+        return [*far_ahead, *(f for f in ranked if f not in far_ahead)]
+
     def _ranked(self, finalists: Iterable[Finalist]) -> list[Finalist]:
-        ranked = best_first(finalists)
+        ranked = self.best_first(finalists)
         start = next((f for f in ranked if f.holds_guards and (f.trial is None or f.trial < self._starts)), None)
         if start is None:
             return []

@@ -33,3 +33,6 @@ class Progress:
 
     estimate: float | None = None
     """The mean of the merge that the search is working on, from a part of dev. It may break a guard."""
+
+    has_model: bool = False
+    """Whether this command has written `best/`. Until `best` is known, that is trial 0, judged on a sample."""

@@ -11,7 +11,7 @@ from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import Workspace, open_workspace
 from evomerge.searching.budget import Budget
 from evomerge.searching.finalists import FinalistSelector
-from evomerge.searching.first_look import first_look
+from evomerge.searching.first_look import first_look, looks_usable
 from evomerge.searching.leaderboard import Finalist
 from evomerge.searching.outputs.best import BestExport
 from evomerge.searching.outputs.summary import Summariser
@@ -27,7 +27,7 @@ from evomerge.workers.choice import PoolChoice
 Listener = Callable[[Progress], None]
 
 _SHORT_WAIT = 20
-"""Seconds. If trial 0 is known to take less, there is no need for a figure before it."""
+"""Seconds. If trial 0 is known to take less, there is no need for a first look."""
 
 
 def run_search(study: LoadedStudy, out: Path, pool: PoolChoice, started: float, listener: Listener | None) -> Summary:
@@ -66,6 +66,7 @@ class _Search:
         self._schedule = Schedule(workspace, self._log, self._budget, self._finalists)
         self._first_figure: float | None = None
         self._best = BestExport(study, folder, workspace.writer)
+        self._has_model = False
         self._summarised: Sequence[Finalist] = ()
         self._is_winner_fixed = False
         self._final_work: int | None = None
@@ -86,10 +87,13 @@ class _Search:
         workspace = self._workspace
         try:
             wait = self._budget.estimate(len(workspace.results.dev.keys))
-            if not self._log.trials and (wait is None or wait > _SHORT_WAIT):
+            looks_ahead = not self._log.trials and (wait is None or wait > _SHORT_WAIT)
+            if looks_ahead:
                 self._first_figure = first_look(workspace)
             workspace.monitor.activity = "calibrating"
             workspace.fitter.calibrate()
+            if looks_ahead:
+                self._export_first_trial()
             self._final_work = self._guess_final_work()
             self._schedule.run()
         finally:
@@ -100,11 +104,24 @@ class _Search:
             if self._leaderboard.ranking:
                 self._export_winner()
 
+    def _export_first_trial(self) -> None:
+        """Its card has no scores and there is no summary, until it has been scored on all of dev."""
+        workspace = self._workspace
+        candidate = workspace.study.candidate(workspace.study.starts[0])
+        if looks_usable(workspace, candidate):
+            self._best.export(candidate)
+            self._has_model = True
+            self._report()
+
     def _export_winner(self) -> None:
         self._workspace.monitor.activity = "exporting the winner"
         self._report()
-        self._best.export(self._leaderboard.ranking[0])
+        self._export(self._leaderboard.ranking[0])
         self._publish(complete=False)
+
+    def _export(self, leader: Finalist) -> None:
+        self._best.export(leader.candidate, leader.refitted_trial)
+        self._has_model = True
 
     def _settle_base(self) -> None:
         leader = self._leaderboard.ranking[0].candidate
@@ -153,7 +170,7 @@ class _Search:
         ranking = self._leaderboard.ranking
         if ranking and ranking != self._summarised and not self._is_winner_fixed:
             if not self._summarised or ranking[0] != self._summarised[0]:
-                self._best.export(ranking[0])
+                self._export(ranking[0])
                 summary = self._publish(complete=False)
             else:
                 summary = self._summary(complete=False)
@@ -178,6 +195,7 @@ class _Search:
             final_seconds=None if self._final_work is None else budget.estimate(self._final_work - done),
             overtime=not self._is_winner_fixed and budget.seconds_left == 0,
             model_labelled=bool(workspace.study.labellers),
+            has_model=self._has_model,
             estimate=workspace.study.objective.value(incumbent.rates) if incumbent else self._first_figure,
         )
         self._listener(progress)

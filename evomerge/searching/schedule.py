@@ -21,6 +21,7 @@ from evomerge.searching.samplers.probes import combinations, retreats
 from evomerge.searching.samplers.sampler import POPULATION, Opening, checked
 from evomerge.searching.trials import Trial, TrialLog, best_trial
 from evomerge.study.correcting import share_dimensions
+from evomerge.study.objective import EVIDENCE
 from evomerge.study.space import Point, Start
 
 _START_SLACK, _PROBE_SLACK, _SAMPLER_SLACK = 2.0, 1.0, 0.25
@@ -60,7 +61,7 @@ class Schedule:
         self._stored_trials = len(log.trials)
 
     def run(self) -> None:
-        self._expect(len(self._study.starts), sampler_rounds=_PATIENCE, finalists=1.25)
+        self._expect(self._opening_trials, sampler_rounds=_PATIENCE, finalists=1.5)
         self._finalists.open(self._study.starts[0])
         self._best = self._log.trials[0]
         self._lead = self.incumbent = Incumbent(self._workspace, self._proxies, self._best.candidate)
@@ -76,6 +77,16 @@ class Schedule:
         return bool(self._study.calibration.teachers) and not self._study.objective.is_multiple
 
     @property
+    def _merge_holds_guards(self) -> bool:
+        leader = self._finalists.leader
+        return leader.trial is not None and leader.holds_guards
+
+    @property
+    def _opening_trials(self) -> int:
+        """About: the starts, and a probe for each parent."""
+        return len(self._study.starts) + len(self._study.settings.models)
+
+    @property
     def _starts(self) -> list[Trial]:
         return self._log.trials[: len(self._study.starts)]
 
@@ -87,7 +98,7 @@ class Schedule:
         """A refit that has begun is decoded and scored whatever the time, or all that was kept for it would be lost."""
         study = self._study
         with self._in_time():
-            self._expect(len(study.starts), _PATIENCE)
+            self._expect(self._opening_trials, _PATIENCE)
             self._play(study.starts[1:], _START_SLACK, lead=0)
             if study.options.sampler_class.probes_first:
                 self._probe()
@@ -96,6 +107,7 @@ class Schedule:
             self._refit()
         with self._in_time():
             self._retreat()
+            self._offer_incumbent()
             self._fall_back_on_starts()
             self._sample()
 
@@ -149,29 +161,41 @@ class Schedule:
         if refitted:
             self._refitted = refitted
             self._dimensions += share_dimensions(refitted.recipe, self._dimensions)
-            self._offer(origin.number, refitted, -_PROMISING, refitted=True)
+            self._offer(origin.number, refitted, -_PROMISING)
         with self._in_time():
             self._offer(origin.number, origin.candidate, 0.0)
 
     def _retreat(self) -> None:
-        """The first step that holds the guards is taken. If the incumbent has no lambda, a start retreats."""
-        if self._lead.holds_guards or self._study.objective.is_multiple:
+        """Step by step, until the guards hold. If the incumbent has no lambda, a start retreats."""
+        if self._study.objective.is_multiple:
             return
         others = [] if self._refitted else self._starts_by_value
         paths = (self._distinct_retreats(self._point_of(trial)) for trial in (self._best, *others))
         for start in next(filter(None, paths), []):
+            if self._lead.guards.holds:
+                return
             self._expect(2, 2 * _PATIENCE, finalists=1)
-            [trial] = self._play([start], _SAMPLER_SLACK, lead=0)
+            is_in_doubt = self._lead.guards.may_hold
+            [trial] = self._race([start], EVIDENCE if is_in_doubt else _SAMPLER_SLACK)
             with self._blaming(trial.number):
-                if self._is_sound(trial) and self._lead.holds_guards_with(trial.candidate):
-                    self._take(trial)
-                    self._offer(trial.number, trial.candidate, 0.0)
+                if self._is_sound(trial) and not self._steps_to(trial) and is_in_doubt:
                     return
+
+    def _steps_to(self, trial: Trial) -> bool:
+        """Make it the incumbent if it is the safer, or else the better. A mere doubt is not worth a clear loss."""
+        lead = self._lead
+        guards = lead.guards_with(trial.candidate)
+        is_safer = guards.holds and trial.is_ahead(-EVIDENCE) if lead.guards.may_hold else guards.may_hold
+        if is_safer:
+            self._take(trial)
+        elif trial.is_ahead(0) and (guards.may_hold or not lead.guards.may_hold) and lead.challenge(trial.candidate):
+            self._best = trial
+        return self._best is trial
 
     def _fall_back_on_starts(self) -> None:
         """While only the base holds the guards, a start that lost on its mean may still be the best that holds them."""
         for trial in self._starts_by_value if self._study.objective.guards else ():
-            if self._finalists.leader.trial is not None:
+            if self._merge_holds_guards:
                 return
             if self._finalists.has_tried(trial.candidate):
                 continue
@@ -232,18 +256,37 @@ class Schedule:
                 if self._lead.challenge(best.candidate):
                     self._best = best
                     if self._lead.heeds_guards:
-                        self._offer(best.number, best.candidate, lead)
+                        self._offer(best.number, best.candidate, lead, even_in_doubt=True)
 
     def _take(self, trial: Trial) -> None:
         self._workspace.monitor.activity = f"decoding trial {trial.number}"
         self._lead.take(trial.candidate)
         self._best = trial
 
-    def _offer(self, number: int, candidate: Candidate, lead: float, refitted: bool = False) -> None:
-        """Among many trials some hold a guard by luck. So one that is to displace a merge must hold it by a margin."""
-        needs_margin = number >= len(self._starts) and not refitted and self._finalists.leader.trial is not None
+    def _offer_incumbent(self) -> None:
+        self._offer(self._best.number, self._lead.candidate, 0.0, even_in_doubt=True)
+
+    def _offer(self, number: int, candidate: Candidate, lead: float, even_in_doubt: bool = False) -> None:
+        """As a finalist, if it holds the guards and is `lead` standard errors ahead of the leader.
+
+        Among many trials some hold a guard by luck, so one that is to displace a merge must hold it by a margin.
+        Between one that holds and one in doubt, the first has the benefit, as it has on the leaderboard.
+        """
+        if self._finalists.has_tried(candidate):
+            return
+        refitted = candidate == self._refitted
         with self._blaming(number):
-            if not self._finalists.has_tried(candidate) and self._lead.holds_guards_with(candidate, needs_margin):
+            guards = self._lead.guards_with(candidate)
+            if not guards.holds:
+                is_fit = even_in_doubt and guards.may_hold and not self._study.objective.is_multiple
+                lead = EVIDENCE
+            elif self._finalists.leader.is_in_doubt:
+                is_fit = True
+                lead = -_PROMISING
+            else:
+                is_later = number >= len(self._starts) and not refitted and self._merge_holds_guards
+                is_fit = not is_later or self._lead.holds_guards_by_a_margin(candidate)
+            if is_fit:
                 self._finalists.promote(number, candidate, self._proxies.proxy, lead, refitted)
 
     def _close(self) -> None:
@@ -257,10 +300,12 @@ class Schedule:
             with suppress(RefitUnavailable):
                 self._refit()
         self._budget.reserve = 0.0
+        if self._lead.candidate == self._refitted:
+            self._offer_incumbent()
         with self._in_time():
-            self._offer(self._best.number, self._best.candidate, 0.0)
+            self._offer(self._best.number, self._best.candidate, 0.0, even_in_doubt=True)
             self._fall_back_on_starts()
-            if self._finalists.leaderboard.ranking[0].trial is None and not self._lead.holds_guards:
+            if self._finalists.leaderboard.ranking[0].trial is None and not self._lead.guards.holds:
                 values = self._lead.decoded
                 decoded = [trial for trial in trials if trial.candidate.fingerprint in values]
                 best = min(decoded, key=lambda trial: values[trial.candidate.fingerprint], default=self._best)

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from evomerge.errors import InputError
 from evomerge.speech.audio import Waveform, placed, read_samples, resampled
@@ -20,6 +21,8 @@ _FIRST_FAULTS = 10
 _THREADS = 8
 _AHEAD = 32
 """A skim decodes so many clips side by side, while it is far from its end."""
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Clips:
     def read(self, index: int, rate: int) -> Waveform:
         return resampled(*self._decode(index), rate)
 
+    def beginnings(self, samples: int, rate: int) -> list[Waveform]:
+        """So many samples of each clip, at most."""
+        return _side_by_side(lambda index: self.read(index, rate)[:samples].copy(), range(len(self)))
+
     def digest(self, index: int) -> str:
         if index not in self.sounds:
             self._decode(index)
@@ -92,7 +99,7 @@ class Clips:
                     marks.append(sound.digest)
                     seconds -= sound.seconds
                     if index % _AHEAD == 0 and not self.faults and seconds > 2 * _AHEAD * sound.seconds:
-                        self._inspect_together(range(index + 1, min(index + _AHEAD, len(self), FIRST_CLIPS)))
+                        _side_by_side(self.inspect, range(index + 1, min(index + _AHEAD, len(self), FIRST_CLIPS)))
                 continue
             try:
                 with placed(utterance):
@@ -102,17 +109,13 @@ class Clips:
         return marks
 
     def inspect_all(self) -> None:
-        self._inspect_together([index for index in range(len(self)) if index not in self.fingerprints])
+        _side_by_side(self.inspect, [index for index in range(len(self)) if index not in self.fingerprints])
 
     def refuse_faults(self) -> None:
         if self.faults:
             others = len(self.faults) - 1
             more = f" At least {others} more of the {len(self)} clips fail: `evomerge check STUDY` lists all."
             raise InputError(self.faults[min(self.faults)] + (more if others else ""))
-
-    def _inspect_together(self, indices: Sequence[int]) -> None:
-        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
-            list(threads.map(self.inspect, indices))
 
     def _decode(self, index: int) -> tuple[Waveform, int]:
         utterance = self.utterances[index]
@@ -123,3 +126,8 @@ class Clips:
         if self.sounds.setdefault(index, sound) != sound:
             raise InputError(f"{utterance.place}: {utterance.audio} has changed while it was in use. Restore it.")
         return samples, rate
+
+
+def _side_by_side(decode: Callable[[int], _Result], indices: Sequence[int]) -> list[_Result]:
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
+        return list(threads.map(decode, indices))

@@ -86,6 +86,9 @@ class SplitResult(SplitRates):
     winner_gap: Gap | None = None
     contrast: Contrast | None = None
     broken_guards: list[str]
+    guards_in_doubt: list[str] = []
+    """Those of them for which the set is too small to tell the loss from chance."""
+
     utterances: str
     """The file, within the run folder, that has each utterance's hypothesis and error counts."""
 

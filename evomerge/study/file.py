@@ -111,7 +111,10 @@ class SearchOptions(Section):
     """`exact` races without proxies."""
 
     refit: bool = True
-    """Whether the search ends by correcting the winner on its parents' audio."""
+    """Whether the search corrects its best start on the parents' audio."""
+
+    strict_guards: bool = False
+    """Whether a merge is rejected even if it exceeds a guard by less than dev can tell from chance."""
 
     objectives: Names | None = None
     """Two or more domains or groups, among which the search maps out the trade-off."""
@@ -230,4 +233,4 @@ class Study(Section):
 
     @property
     def objective(self) -> Objective:
-        return Objective(self.domains, self.groups, self.search.objectives)
+        return Objective(self.domains, self.groups, self.search.objectives, self.search.strict_guards)

@@ -27,6 +27,7 @@ def of_settings(study: Study, options: SearchOptions, device: str, starts: Itera
         **{f"groups.{name}": group.model_dump() for name, group in study.groups.items()},
         "search.objectives": options.objectives,
         "search.start_from": [hash_values(recipe.content() | {"format": 1}) for recipe in starts] or None,
+        "search.strict_guards": options.strict_guards or None,
         **({} if options.refit else {"search.refit": False}),
     }
 

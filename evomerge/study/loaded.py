@@ -31,6 +31,7 @@ from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import hold_out, score_on_all
 from evomerge.study.models import StudyModels
 from evomerge.study.modules import default_modules, statistics_notes
+from evomerge.study.objective import Objective
 from evomerge.study.own_decoding import own_letters, own_prompts
 from evomerge.study.pairing import labellers_of, labelling_note, pair, pair_by_exact_name
 from evomerge.study.space import BASE, SearchSpace, SpaceOptions, Start, movable
@@ -156,7 +157,9 @@ class LoadedStudy:
         self.settings = study = revise(Study.parse(content, self.file))
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
-        self.objective = study.objective
+        # A run of format 1 chose its winner under strict guards, and keeps it.
+        is_strict = self.options.strict_guards or self._format == 1
+        self.objective = Objective(study.domains, study.groups, self.options.objectives, is_strict)
         self._normalizers = open_normalizers(study.domains, study.evaluator.normalizer, self.file)
         with blame(None) if device else blame(self.file, "device"):
             self.device = choose_device(device or study.device)

@@ -1,6 +1,7 @@
 """What a search minimises, and what it must not break."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from evomerge.evaluation import bootstrap
 from evomerge.evaluation.paired import Difference, weighted
@@ -9,6 +10,27 @@ from evomerge.study.domains import Domain, Group
 Rates = Mapping[str, float]
 """Corpus error rates, by domain."""
 
+EVIDENCE = 2.0
+"""The standard errors from which a difference counts as more than chance."""
+
+_MOST_DOUBT = 0.03
+"""No guard is in doubt that is exceeded by more than this, however few clips it has."""
+
+
+class GuardVerdict(NamedTuple):
+    """The guards that a model exceeds, and those of them whose loss to the base may be mere chance."""
+
+    broken: list[str]
+    in_doubt: list[str]
+
+    @property
+    def holds(self) -> bool:
+        return not self.broken
+
+    @property
+    def may_hold(self) -> bool:
+        return self.broken == self.in_doubt
+
 
 class Objective:
     """The weighted mean that a search minimises, and its guards.
@@ -16,7 +38,11 @@ class Objective:
     A part is a domain or a group, by its name. None stands for all the domains that steer the search.
     """
 
-    def __init__(self, domains: Mapping[str, Domain], groups: Mapping[str, Group], aims: Sequence[str] | None) -> None:
+    def __init__(
+        self, domains: Mapping[str, Domain], groups: Mapping[str, Group], aims: Sequence[str] | None, strict: bool
+    ) -> None:
+        """If it is `strict`, no guard is ever in doubt."""
+        self._is_strict = strict
         self.groups = {name: group.domains for name, group in groups.items()}
         self._weights: dict[str | None, Mapping[str, float]] = {
             None: {name: domain.weight for name, domain in domains.items() if domain.dev and domain.weight},
@@ -68,6 +94,20 @@ class Objective:
             if (own := self.mean(rates, guard)) is not None
         }
         return {name: amount for name, amount in excess.items() if amount > 1e-12}
+
+    def judge(self, rates: Rates, base: Rates, gaps: Mapping[str, Difference]) -> GuardVerdict:
+        """`gaps` are the paired differences from the base.
+
+        Where two standard errors are less than a guard allows, as on any large set, it cannot be in doubt.
+        """
+
+        def is_in_doubt(guard: str, excess: float) -> bool:
+            loss = self.guards[guard] + excess
+            return excess <= _MOST_DOUBT and loss < EVIDENCE * self.difference(gaps, guard).standard_error
+
+        broken = self.broken_guards(rates, base)
+        in_doubt = [guard for guard, excess in broken.items() if not self._is_strict and is_in_doubt(guard, excess)]
+        return GuardVerdict(list(broken), in_doubt)
 
     def _weights_of(self, present: Mapping[str, object], part: str | None) -> dict[str, float]:
         return {name: weight for name, weight in self._weights[part].items() if name in present}

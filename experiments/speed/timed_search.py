@@ -41,7 +41,8 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
         nonlocal stopping
         if course and course[-1]["winner_fixed"]:
             return
-        state = {key: getattr(progress, key) for key in ("trials", "best", "estimate", "activity", "winner_fixed")}
+        keys = "trials", "best", "estimate", "activity", "has_model", "winner_fixed"
+        state = {key: getattr(progress, key) for key in keys}
         if not course or not state.items() <= course[-1].items():
             course.append({"seconds": round(time.time() - started, 1), **state})
             course[-1]["seconds_left"] = progress.seconds_left and round(progress.seconds_left)

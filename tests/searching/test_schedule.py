@@ -45,12 +45,19 @@ def test_it_ends_by_itself_unless_trials_are_asked_for_and_then_goes_on_as_an_un
     assert TrialLog(tmp_path / "run" / "study.db").trials == TrialLog(tmp_path / "unbroken" / "study.db").trials
 
 
-def test_a_start_that_holds_the_guards_wins_when_the_trials_end_before_anything_else_does(study, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("strict", "winner", "in_doubt"), [(True, 1, []), (False, 0, ["d2"])])
+def test_a_far_better_merge_whose_guard_is_in_doubt_beats_one_that_holds_it_unless_guards_are_strict(
+    study, tmp_path, monkeypatch, strict, winner, in_doubt
+):
     monkeypatch.setattr("evomerge.searching.incumbent._LEAST_PENALTY", 0.0)
     content = yaml.safe_load(guarded(study, 0.0).read_text())
-    space = {"methods": ["ties", "task_arithmetic"], "fix": {"weight": 0.1}}  # TIES normalises its weights.
-    summary = evomerge.search(study("two-starts", **content | {"space": space}), tmp_path, trials=2)
-    assert (summary.best.trial, summary.best.dev.broken_guards) == (1, [])
+    content["space"] = {"methods": ["ties", "task_arithmetic"], "fix": {"weight": 0.1}}  # TIES normalises its weights.
+    content["search"] = {"strict_guards": strict}
+    summary = evomerge.search(study(f"two-starts-{strict}", **content), tmp_path / "run", trials=2)
+    dev = summary.best.dev
+    assert (summary.best.trial, dev.broken_guards, dev.guards_in_doubt) == (winner, in_doubt, in_doubt)
+    assert verdict(summary)[1].startswith("The guard of d2 is in doubt") == bool(in_doubt)
+    assert evomerge.export(tmp_path / "run", tmp_path / "out") == [tmp_path / "out" / f"trial-{winner}"]
 
 
 def test_if_no_merge_holds_the_guards_the_results_name_one_that_can_be_exported(study, tmp_path):

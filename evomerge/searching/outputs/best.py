@@ -13,6 +13,7 @@ from evomerge.checkpoints.earlier_records import predates_ledgers
 from evomerge.checkpoints.writer import ledger_of
 from evomerge.config.documents import format_yaml
 from evomerge.files import hash_file, hash_values, staged
+from evomerge.recipes.candidate import Candidate
 from evomerge.recipes.recipe import Recipe
 from evomerge.searching.leaderboard import Finalist
 from evomerge.searching.outputs.card_scores import card_scores
@@ -36,9 +37,9 @@ class BestExport:
         self._folder = folder
         self._writer = writer
 
-    def export(self, leader: Finalist) -> None:
+    def export(self, leader: Candidate, refitted_trial: int | None = None) -> None:
         folder = self._folder
-        recipe = self._standalone(leader)
+        recipe = self._standalone(leader, refitted_trial)
         key = hash_values(recipe.content())
         if self._writer.record.exported != key or not self._has_exported_weights():
             self._writer.set_exported(key, self._replace_model(leader, recipe))
@@ -47,7 +48,7 @@ class BestExport:
 
     def update_card(self, leader: Finalist, summary: Summary) -> None:
         """`best/` is written with a card that has no scores, and gets them as they come."""
-        recipe = self._standalone(leader)
+        recipe = self._standalone(leader.candidate, leader.refitted_trial)
         if self._writer.record.exported != hash_values(recipe.content()):
             return
         best = self._folder.best_model
@@ -59,13 +60,13 @@ class BestExport:
         elif summary.complete:
             _log.warning(f"{best} has been edited, so the scores in its {CARD_NAME} are not updated.")
 
-    def _replace_model(self, leader: Finalist, recipe: Recipe) -> dict[str, str]:
+    def _replace_model(self, leader: Candidate, recipe: Recipe) -> dict[str, str]:
         """Returns the hashes of the weight files."""
         study, folder, record = self._study, self._folder, self._writer.record
         best = folder.best_model
-        merge = study.engine.build(leader.candidate.recipe)
+        merge = study.engine.build(leader.recipe)
         parents: dict[str, Checkpoint] = {
-            record.models[name]: study.checkpoints[name] for name in named_models(leader.candidate.recipe)
+            record.models[name]: study.checkpoints[name] for name in named_models(leader.recipe)
         }
         is_earlier = predates_ledgers(Destination(best))
         with staged(best) as new:
@@ -97,6 +98,5 @@ class BestExport:
             fits(self._folder.best_model / name, one) for name, one in self._writer.record.exported_weights.items()
         )
 
-    def _standalone(self, leader: Finalist) -> Recipe:
-        recipe = standalone(leader.candidate.recipe, self._writer.record, leader.trial if leader.refitted else None)
-        return as_scored(recipe, leader.candidate.fingerprint)
+    def _standalone(self, leader: Candidate, refitted_trial: int | None) -> Recipe:
+        return as_scored(standalone(leader.recipe, self._writer.record, refitted_trial), leader.fingerprint)

@@ -127,8 +127,11 @@ def _leaders(folder: RunFolder, summary: Summary | None, top: int | None, pareto
         raise InputError(f"{folder.path} has no results yet. Let the search end, or choose a trial with --trial.")
     if not summary.finalists:
         raise InputError(f"{folder.path}: no merge has been scored on all of dev yet. Resume the search.")
+    winner = summary.best.trial, summary.best.refitted
     held = [
-        (f.trial, f.refitted) for f in summary.finalists if f.trial is not None and f.dev and not f.dev.broken_guards
+        (f.trial, f.refitted)
+        for f in summary.finalists
+        if f.trial is not None and f.dev and (not f.dev.broken_guards or (f.trial, f.refitted) == winner)
     ]
     if not held:
         raise InputError(f"{folder.path}: no fully scored trial holds the guards. Choose a trial with --trial.")

@@ -161,6 +161,7 @@ class Summariser:
         if results.missing(base, guarded):
             return None
         rates = results.rates(candidate, subset)
+        guards = results.guards(candidate, subset)
         mean, gaps = objective.mean(rates), results.differences(winner, candidate, subset)
         kinds = {name: _kinds(edits) for name, edits in results.edits(candidate, subset, None).items()}
         means = {kind: objective.mean({d: getattr(k, kind) for d, k in kinds.items()}) for kind in Kinds.model_fields}
@@ -169,6 +170,7 @@ class Summariser:
             mean_kinds=None if mean is None else Kinds.model_validate(means),
             **self._rates(rates).model_dump(),
             winner_gap=None if mean is None else Gap(**asdict(objective.difference(gaps))),
-            broken_guards=list(objective.broken_guards(rates, results.rates(base, guarded))),
+            broken_guards=guards.broken,
+            guards_in_doubt=guards.in_doubt,
             utterances=self._folder.results_name(candidate.fingerprint, subset.split),
         )
