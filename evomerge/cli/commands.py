@@ -120,7 +120,8 @@ def _search(call: Callable[..., Summary], folder: Path) -> None:
     except SearchInterrupted as interruption:
         if interruption.summary:
             _print_results(interruption.summary, folder)
-        saved = "The best so far is exported" if interruption.summary else "No winner is known yet"
+        unknown = "No winner is known yet" + ", and best/ is provisional" * (folder / "best").is_dir()
+        saved = "The best so far is exported" if interruption.summary else unknown
         typer.echo(f"Interrupted. {saved}; the same command resumes.", err=True)
         raise typer.Exit(130) from None
     _print_results(summary, folder)

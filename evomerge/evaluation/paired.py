@@ -23,10 +23,11 @@ class Difference:
         return self.mean < 0 and self.mean <= -standard_errors * self.standard_error * (1 - 1e-9)
 
 
-def difference(first: Sequence[Edits], second: Sequence[Edits]) -> Difference:
+def difference(first: Sequence[Edits], second: Sequence[Edits], chance: float = math.inf) -> Difference:
+    """Of an utterance's difference in errors, at most `chance` counts towards the standard error."""
     gaps = [a.errors - b.errors for a, b in zip(first, second, strict=True)]
     length = sum(edits.length for edits in first)
-    return Difference(sum(gaps) / length, math.hypot(*gaps) / length)
+    return Difference(sum(gaps) / length, math.hypot(*(min(abs(gap), chance) for gap in gaps)) / length)
 
 
 def weighted(differences: Mapping[str, Difference], weights: Mapping[str, float]) -> Difference:

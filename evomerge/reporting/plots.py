@@ -64,7 +64,8 @@ def progress(summary: Summary, trials: Sequence[Trial]) -> Figure | None:
     breakers: list[_Point] = []
     for one in summary.finalists:
         if one.seconds and one.dev and one.dev.mean is not None:
-            (breakers if one.dev.broken_guards else finalists).append((one.seconds / 60, 100 * one.dev.mean))
+            is_out = one.dev.broken_guards and one.dev.utterances != (summary.best.dev and summary.best.dev.utterances)
+            (breakers if is_out else finalists).append((one.seconds / 60, 100 * one.dev.mean))
     finalists.sort()
     raced = [(t.seconds / 60, 100 * t.value) for t in trials if t.seconds and t.value is not None]
     if not (finalists or breakers or raced):

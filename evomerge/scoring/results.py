@@ -25,6 +25,9 @@ from evomerge.study.space import BASE
 
 Key = tuple[str, int]
 
+_CHANCE_ERRORS = 2
+"""On one clip. A merge that loses more there has run away or dropped words, which no guard puts down to chance."""
+
 
 class Results:
     """Every transcript of a run, scored. Wherever a proxy is an argument, None stands for full fidelity."""
@@ -83,7 +86,9 @@ class Results:
         """The base too must have been scored on the subset's guarded domains."""
         guarded = subset.only([name for name in self.objective.guarded if name in subset.indices])
         own, base = (self.rates(model, guarded, proxy) for model in (candidate, self.base))
-        return self.objective.judge(own, base, self.differences(candidate, self.base, guarded, proxy))
+        ours, theirs = (self.edits(model, guarded, proxy) for model in (candidate, self.base))
+        gaps = {name: difference(ours[name], theirs[name], _CHANCE_ERRORS) for name in ours}
+        return self.objective.judge(own, base, gaps)
 
     def add(
         self,

@@ -95,7 +95,8 @@ class FinalistSelector:
         if not (refitted or self._affords(candidate)):
             raise OutOfTime
         self._announce(f"scoring {name} on all of dev")
-        outcome = self._finish(number, candidate, self.race(samples, None, _FINALIST_SLACK), "as a finalist")
+        race = self.race(samples, None, max(_FINALIST_SLACK, -lead))
+        outcome = self._finish(number, candidate, race, "as a finalist")
         if outcome:
             self.latest = candidate
         if outcome and outcome.finished:

@@ -26,6 +26,7 @@ class _Estimate(NamedTuple):
 
     rates: Rates
     gaps: Mapping[str, Difference]
+    subset: Subset
 
 
 class Incumbent:
@@ -48,17 +49,24 @@ class Incumbent:
         """By fingerprint, each challenger's value with the guards at their least penalty."""
 
     def guards_with(self, candidate: Candidate) -> GuardVerdict:
-        rates, gaps = self._on_guards(candidate)
-        return self._objective.judge(rates, self._results.base_rates, gaps)
+        return self._results.guards(candidate, self._on_guards(candidate).subset)
 
     def holds_guards_by_a_margin(self, candidate: Candidate) -> bool:
-        rates, gaps = self._on_guards(candidate)
+        rates, gaps, _ = self._on_guards(candidate)
         return not self._objective.broken_guards(rates, self._results.base_rates, self._margins_for(gaps))
 
     def may_hold_guards_with(self, candidate: Candidate) -> bool:
         """A quick test, by the proxy."""
         guarded = self._workspace.samples.pool.only(self._objective.guarded)
         return not self._breaks_clearly(self._estimate(candidate, self._results.base, guarded, self._proxies.proxy), 1)
+
+    def is_far_ahead_of(self, candidate: Candidate) -> bool:
+        """In the mean alone, by decoding."""
+        pool, proxy = self._workspace.samples.pool, self._proxies.proxy
+        for one in (candidate, self.candidate):
+            self._estimate(one, self._first, pool, proxy)
+        gaps = self._results.differences(self.candidate, candidate, pool, proxy)
+        return self._objective.difference(gaps).is_below(EVIDENCE)
 
     def race(self, samples: Sequence[Subset], proxy: Proxy | None, slack: float) -> Race:
         race = Race(self._results, self.candidate, samples, proxy, slack, known=self.rates)
@@ -108,7 +116,7 @@ class Incumbent:
             raise Undecodable(str(failure))
         known = results.rates(scored, results.dev.only(list(subset.indices)))
         gaps = results.differences(candidate, scored, subset, proxy)
-        return _Estimate({name: known[name] + gap.mean for name, gap in gaps.items()}, gaps)
+        return _Estimate({name: known[name] + gap.mean for name, gap in gaps.items()}, gaps, subset)
 
     def _breaks_clearly(self, estimate: _Estimate, standard_errors: float) -> bool:
         doubts = {guard: -standard_errors * noise for guard, noise in self._noise(estimate.gaps).items()}

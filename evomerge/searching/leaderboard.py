@@ -1,6 +1,6 @@
 """The finalists, and which of them wins."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from evomerge.recipes.candidate import Candidate
@@ -77,18 +77,27 @@ class Leaderboard:
         self.ranking = self._ranked(self._finalists.values())
         return finalist
 
+    @property
+    def has_only_breakers(self) -> bool:
+        """Whether there are finalists, and all of them clearly break a guard."""
+        return bool(self._finalists) and not any(f.holds_guards or f.is_in_doubt for f in self._finalists.values())
+
     def best_first(self, finalists: Iterable[Finalist]) -> list[Finalist]:
         ranked = _by_mean(finalists)
-        far_ahead = [f for f in ranked if f.is_in_doubt and ranked[0].holds_guards and self._displaces(f, ranked[0])]
-        return [*far_ahead, *(f for f in ranked if f not in far_ahead)]
+        return sorted(ranked, key=lambda finalist: not self._is_far_ahead(finalist, ranked[0]))
 
-    def _ranked(self, finalists: Iterable[Finalist]) -> list[Finalist]:
+    def _ranked(self, finalists: Collection[Finalist]) -> list[Finalist]:
         ranked = self.best_first(finalists)
-        start = next((f for f in ranked if f.holds_guards and (f.trial is None or f.trial < self._starts)), None)
+        contenders = [f for f in ranked if f.holds_guards or self._is_far_ahead(f, _by_mean(finalists)[0])]
+        start = next((f for f in contenders if f.trial is None or f.trial < self._starts), None)
         if start is None:
             return []
-        winner = next(f for f in ranked if f is start or self._displaces(f, start))
+        winner = next(f for f in contenders if f is start or self._displaces(f, start))
         return [winner, *(f for f in ranked if f is not winner)]
+
+    def _is_far_ahead(self, finalist: Finalist, safest: Finalist) -> bool:
+        """Whether one in doubt goes before the best of those that hold the guards."""
+        return finalist.is_in_doubt and safest.holds_guards and self._displaces(finalist, safest)
 
     def _displaces(self, finalist: Finalist, start: Finalist) -> bool:
         if self._objective.is_multiple:  # The winner is then a point of the front.

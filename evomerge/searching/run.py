@@ -67,6 +67,7 @@ class _Search:
         self._first_figure: float | None = None
         self._best = BestExport(study, folder, workspace.writer)
         self._has_model = False
+        self._has_withdrawn = False
         self._summarised: Sequence[Finalist] = ()
         self._is_winner_fixed = False
         self._final_work: int | None = None
@@ -101,17 +102,25 @@ class _Search:
                 self._budget.book()
             self._is_winner_fixed = True
             self._final_work = workspace.scorer.utterances_done + (self._final_work or 0)
+            self._withdraw_first_trial()
             if self._leaderboard.ranking:
                 self._export_winner()
 
     def _export_first_trial(self) -> None:
-        """Its card has no scores and there is no summary, until it has been scored on all of dev."""
+        """There is no summary until it has been scored on all of dev, and its card says so."""
         workspace = self._workspace
         candidate = workspace.study.candidate(workspace.study.starts[0])
         if looks_usable(workspace, candidate):
-            self._best.export(candidate)
+            self._best.export_provisionally(candidate)
             self._has_model = True
             self._report()
+
+    def _withdraw_first_trial(self) -> None:
+        """If all of dev shows that it breaks a guard, `best/` must not keep it while the base is being scored."""
+        if self._workspace.writer.record.exported and self._leaderboard.has_only_breakers and not self._has_withdrawn:
+            self._has_withdrawn = True
+            self._has_model = False
+            self._best.export(self._workspace.results.base)
 
     def _export_winner(self) -> None:
         self._workspace.monitor.activity = "exporting the winner"
@@ -167,6 +176,7 @@ class _Search:
         return summary
 
     def _tick(self) -> None:
+        self._withdraw_first_trial()
         ranking = self._leaderboard.ranking
         if ranking and ranking != self._summarised and not self._is_winner_fixed:
             if not self._summarised or ranking[0] != self._summarised[0]:

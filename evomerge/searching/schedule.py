@@ -176,7 +176,7 @@ class Schedule:
                 return
             self._expect(2, 2 * _PATIENCE, finalists=1)
             is_in_doubt = self._lead.guards.may_hold
-            [trial] = self._race([start], EVIDENCE if is_in_doubt else _SAMPLER_SLACK)
+            [trial] = self._race([start], _SAMPLER_SLACK)
             with self._blaming(trial.number):
                 if self._is_sound(trial) and not self._steps_to(trial) and is_in_doubt:
                     return
@@ -185,7 +185,10 @@ class Schedule:
         """Make it the incumbent if it is the safer, or else the better. A mere doubt is not worth a clear loss."""
         lead = self._lead
         guards = lead.guards_with(trial.candidate)
-        is_safer = guards.holds and trial.is_ahead(-EVIDENCE) if lead.guards.may_hold else guards.may_hold
+        if lead.guards.may_hold:
+            is_safer = guards.holds and not lead.is_far_ahead_of(trial.candidate)
+        else:
+            is_safer = guards.may_hold
         if is_safer:
             self._take(trial)
         elif trial.is_ahead(0) and (guards.may_hold or not lead.guards.may_hold) and lead.challenge(trial.candidate):
@@ -201,7 +204,7 @@ class Schedule:
                 continue
             with self._blaming(trial.number):
                 if self._is_sound(trial) and self._lead.may_hold_guards_with(trial.candidate):
-                    self._offer(trial.number, trial.candidate, 0.0)
+                    self._offer(trial.number, trial.candidate, 0.0, even_in_doubt=True)
 
     def _point_of(self, trial: Trial) -> Point:
         """One from before the refit lacks the shares of its corrections, and gets their centres."""
@@ -282,7 +285,7 @@ class Schedule:
                 lead = EVIDENCE
             elif self._finalists.leader.is_in_doubt:
                 is_fit = True
-                lead = -_PROMISING
+                lead = -EVIDENCE
             else:
                 is_later = number >= len(self._starts) and not refitted and self._merge_holds_guards
                 is_fit = not is_later or self._lead.holds_guards_by_a_margin(candidate)

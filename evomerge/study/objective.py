@@ -13,8 +13,8 @@ Rates = Mapping[str, float]
 EVIDENCE = 2.0
 """The standard errors from which a difference counts as more than chance."""
 
-_MOST_DOUBT = 0.03
-"""No guard is in doubt that is exceeded by more than this, however few clips it has."""
+_MOST_DOUBT, _MOST_DOUBT_IN_LIMITS = 0.03, 3
+"""No guard is in doubt that is exceeded by more than this, or by more than so many times its limit."""
 
 
 class GuardVerdict(NamedTuple):
@@ -102,8 +102,9 @@ class Objective:
         """
 
         def is_in_doubt(guard: str, excess: float) -> bool:
-            loss = self.guards[guard] + excess
-            return excess <= _MOST_DOUBT and loss < EVIDENCE * self.difference(gaps, guard).standard_error
+            limit = self.guards[guard]
+            is_near = excess <= min(_MOST_DOUBT, _MOST_DOUBT_IN_LIMITS * limit)
+            return is_near and limit + excess < EVIDENCE * self.difference(gaps, guard).standard_error
 
         broken = self.broken_guards(rates, base)
         in_doubt = [guard for guard, excess in broken.items() if not self._is_strict and is_in_doubt(guard, excess)]

@@ -50,7 +50,7 @@ def test_a_far_better_merge_whose_guard_is_in_doubt_beats_one_that_holds_it_unle
     study, tmp_path, monkeypatch, strict, winner, in_doubt
 ):
     monkeypatch.setattr("evomerge.searching.incumbent._LEAST_PENALTY", 0.0)
-    content = yaml.safe_load(guarded(study, 0.0).read_text())
+    content = yaml.safe_load(guarded(study, 0.002).read_text())
     content["space"] = {"methods": ["ties", "task_arithmetic"], "fix": {"weight": 0.1}}  # TIES normalises its weights.
     content["search"] = {"strict_guards": strict}
     summary = evomerge.search(study(f"two-starts-{strict}", **content), tmp_path / "run", trials=2)

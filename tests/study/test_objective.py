@@ -50,3 +50,8 @@ def test_a_guard_is_in_doubt_only_if_the_set_cannot_tell_a_small_loss_from_chanc
     objective = Objective(DOMAINS, groups={}, aims=None, strict=strict)
     verdict = objective.judge({"guard": 0.06 + loss}, {"guard": 0.06}, {"guard": Difference(loss, standard_error)})
     assert verdict == (broken, in_doubt)
+
+
+def test_a_guard_that_allows_no_loss_is_never_in_doubt():
+    objective = Objective({"guard": Domain(dev="x", max_regression=0)}, groups={}, aims=None, strict=False)
+    assert objective.judge({"guard": 0.061}, {"guard": 0.06}, {"guard": Difference(0.001, 0.02)}) == (["guard"], [])

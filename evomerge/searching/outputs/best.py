@@ -4,7 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from evomerge.building.model_card import model_card
+from evomerge.building.model_card import Scores, model_card
 from evomerge.building.provenance import named_models
 from evomerge.building.publishing import publish
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -27,6 +27,10 @@ from evomerge.study.loaded import LoadedStudy
 _log = logging.getLogger("evomerge")
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".nemo")
+_PROVISIONAL = (
+    "This is trial 0 of a search, and is provisional. It beat the base on a small sample of dev. It has not been "
+    "scored on all of dev, so it may break a guard."
+)
 
 
 class BestExport:
@@ -48,17 +52,26 @@ class BestExport:
 
     def update_card(self, leader: Finalist, summary: Summary) -> None:
         """`best/` is written with a card that has no scores, and gets them as they come."""
+        scores = card_scores(summary, self._writer.record, leader.trial, leader.refitted)
         recipe = self._standalone(leader.candidate, leader.refitted_trial)
-        if self._writer.record.exported != hash_values(recipe.content()):
-            return
+        is_exported = self._writer.record.exported == hash_values(recipe.content())
+        if is_exported and not self._write_card(leader.candidate, recipe, scores) and summary.complete:
+            _log.warning(
+                f"{self._folder.best_model} has been edited, so the scores in its {CARD_NAME} are not updated."
+            )
+
+    def export_provisionally(self, first: Candidate) -> None:
+        self.export(first)
+        self._write_card(first, self._standalone(first, None), Scores([_PROVISIONAL]))
+
+    def _write_card(self, exported: Candidate, recipe: Recipe, scores: Scores) -> bool:
+        """Unless the user has edited it. Returns whether it was written."""
         best = self._folder.best_model
         ledger, card = ledger_of(best), best / CARD_NAME
-        if ledger.is_kept and not ledger.would_lose(card):
-            merge = self._study.engine.build(leader.candidate.recipe)
-            scores = card_scores(summary, self._writer.record, leader.trial, leader.refitted)
-            ledger.write_text(card, model_card(recipe, merge, scores))
-        elif summary.complete:
-            _log.warning(f"{best} has been edited, so the scores in its {CARD_NAME} are not updated.")
+        if not ledger.is_kept or ledger.would_lose(card):
+            return False
+        ledger.write_text(card, model_card(recipe, self._study.engine.build(exported.recipe), scores))
+        return True
 
     def _replace_model(self, leader: Candidate, recipe: Recipe) -> dict[str, str]:
         """Returns the hashes of the weight files."""

@@ -31,6 +31,10 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         paragraphs = ["This is the base model of a search: no merge proved better on dev while holding the guards."]
     else:
         paragraphs = [f"This is {name} of a search: the winner among {summary.trials} trials."]
+    if doubts := ", ".join(map(literal, own.dev.guards_in_doubt)):
+        paragraphs.append(
+            f"It exceeds the guard of {doubts} on dev, where the set is too small to tell that from chance."
+        )
     if not summary.complete:
         paragraphs.append("The search had not ended when this was written, so scores may be missing.")
     if own.test:

@@ -133,7 +133,7 @@ def _leaders(folder: RunFolder, summary: Summary | None, top: int | None, pareto
         for f in summary.finalists
         if f.trial is not None and f.dev and (not f.dev.broken_guards or (f.trial, f.refitted) == winner)
     ]
-    if not held:
+    if not held or (pareto and not any(f.dev and not f.dev.broken_guards for f in summary.finalists)):
         raise InputError(f"{folder.path}: no fully scored trial holds the guards. Choose a trial with --trial.")
     if pareto and summary.objectives and not summary.pareto:
         raise InputError(f"{folder.path}: the base is as good as every finalist in every objective. Use --top instead.")
