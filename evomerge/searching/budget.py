@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from evomerge.files import hash_values
 from evomerge.scoring.workspace import Workspace
+from evomerge.searching.samplers.sampler import POPULATION
 from evomerge.store.cache import Cache
 
 DEFAULT_TRIALS = 60
@@ -45,8 +46,7 @@ class Budget:
         """The work for which time is kept: that of the refit."""
 
         self._forecast = _Forecast(0.0, math.inf, 0)
-        self._timed_trials = 0
-        self._trial_seconds = 0.0
+        self._trial_seconds: float | None = None
 
         # A run whose first scores all come from the cache has nothing to time, so the pace is kept there too.
         decoding = study.settings.evaluator.model_dump(include={"beam_size", "decoding", "command"})
@@ -104,17 +104,16 @@ class Budget:
         self._forecast = _Forecast(self.elapsed, work, trials_done + trials)
 
     def time_trials(self, count: int, seconds: float) -> None:
-        self._timed_trials += count
-        self._trial_seconds += seconds
+        """The last generation tells best what the next will take. Starts and probes take longer, and tell nothing."""
+        if count >= POPULATION:
+            self._trial_seconds = seconds / count
 
     def seconds_to_end(self, trials_done: int) -> float | None:
         """As far as that can be told yet."""
         forecast = self._forecast
         if (pace := self.estimate(1)) is None or math.isinf(forecast.work):
             return self.seconds_left
-        each = pace * _TRIAL_WORK * self._workspace.study.options.sample
-        if self._timed_trials:
-            each = self._trial_seconds / self._timed_trials
+        each = self._trial_seconds or pace * _TRIAL_WORK * self._workspace.study.options.sample
         work = max(0.0, forecast.made + pace * forecast.work - self.elapsed)
         left = work + max(0, forecast.trials - trials_done) * each
         if self.seconds_left is None:

@@ -34,6 +34,9 @@ _PROMISING = 1.0
 _PATIENCE = 4
 """So many generations without a gain end the search."""
 
+_REFIT_CHECKS = 0.8
+"""What racing a refit and judging its guards costs, in full decodings of the pool."""
+
 
 class _LimitReached(Exception):
     """A round was cut short, since no trial is left or there is no time for one."""
@@ -337,6 +340,7 @@ class Schedule:
         work = finalists * len(self._workspace.results.dev.keys)
         if self._is_refit_due and self._study.calibration.teachers:
             work += self._refitter.work(self._study.space.recipe(self._study.starts[0].point))
+            work += _REFIT_CHECKS * len(self._workspace.samples.pool.keys)
         self._budget.expect(work, trials + sampler_rounds * (POPULATION + 1), len(self._log.trials))
 
 

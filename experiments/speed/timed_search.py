@@ -56,7 +56,7 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
     try:
         summary = evomerge.search(out / "study.yaml", out / "run", on_progress=watch)
     except evomerge.SearchInterrupted as interruption:
-        if not (dev_only and interruption.summary):
+        if not dev_only:
             raise
         summary = interruption.summary
     if final_cache:
@@ -66,7 +66,7 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
         for t in TrialLog(out / "run" / "study.db").trials
         if t.outcome
     ]
-    return {"summary": summary.model_dump(), "course": course, "trials": trials}
+    return {"summary": summary and summary.model_dump(), "course": course, "trials": trials}
 
 
 def gigabytes() -> float:
