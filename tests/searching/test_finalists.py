@@ -14,6 +14,7 @@ from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.finalists import FinalistSelector
 from evomerge.searching.refitting import Refitter, RefitUnavailable
+from evomerge.searching.samplers.sampler import POPULATION
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord, RunWriter
@@ -110,7 +111,8 @@ def test_the_time_left_counts_down_from_what_is_expected_and_never_passes_the_li
     _, budget = stage.opened(500)
     budget.expect(100, 10, 0)
     assert budget.seconds_to_end(0) == pytest.approx(100 + 10 * 2, abs=1)
-    budget.time_trials(4, 20)
+    budget.time_trials(POPULATION, POPULATION * 5)
+    budget.time_trials(1, 60)
     assert budget.seconds_to_end(4) == pytest.approx(100 + 6 * 5, abs=1)
     budget.expect(1000, 0, 0)
     assert budget.seconds_to_end(0) == pytest.approx(budget.seconds_left, abs=1)
