@@ -31,7 +31,7 @@ class FinalistSelector:
         self._writer = workspace.writer
         self._log = log
         self._budget = budget
-        self.leaderboard = Leaderboard(self._results, len(self._study.starts))
+        self.leaderboard = Leaderboard(self._results, len(self._study.starts), self._study.format > 1)
         self._tried: set[str] = set()
         """Fingerprints of those that have had their chance to become finalists."""
 

@@ -8,6 +8,9 @@ from evomerge.scoring.results import Results
 from evomerge.searching.pareto import Values, fronts
 from evomerge.study.objective import EVIDENCE
 
+REFIT_BENEFIT = 1.0
+"""In standard errors, how far a refit may be behind its trial and still win."""
+
 
 @dataclass(frozen=True)
 class Finalist:
@@ -47,11 +50,12 @@ class Leaderboard:
     """Ranks the finalists.
 
     It takes clear evidence for a trial to displace the best starting point, and for one whose guards are in doubt to
-    displace those that hold them.
+    displace those that hold them. A refit is mostly better than its trial, so it has the benefit of the doubt.
     """
 
-    def __init__(self, results: Results, starts: int) -> None:
+    def __init__(self, results: Results, starts: int, favours_refits: bool = True) -> None:
         """Trials numbered below `starts` are starting points, and so are their refits."""
+        self._favours_refits = favours_refits and not results.objective.is_multiple
         self._results = results
         self._objective = results.objective
         self._starts = starts
@@ -89,6 +93,7 @@ class Leaderboard:
     def _ranked(self, finalists: Collection[Finalist]) -> list[Finalist]:
         ranked = self.best_first(finalists)
         contenders = [f for f in ranked if f.holds_guards or self._is_far_ahead(f, _by_mean(finalists)[0])]
+        contenders = [f for f in contenders if not any(self._stands_in_for(other, f) for other in contenders)]
         start = next((f for f in contenders if f.trial is None or f.trial < self._starts), None)
         if start is None:
             return []
@@ -99,8 +104,15 @@ class Leaderboard:
         """Whether one in doubt goes before the best of those that hold the guards."""
         return finalist.is_in_doubt and safest.holds_guards and self._displaces(finalist, safest)
 
+    def _stands_in_for(self, refit: Finalist, plain: Finalist) -> bool:
+        is_its_refit = refit.refitted and not plain.refitted and refit.trial == plain.trial
+        is_as_safe = refit.holds_guards >= plain.holds_guards
+        return self._favours_refits and is_its_refit and is_as_safe and not self._leads(plain, refit, REFIT_BENEFIT)
+
     def _displaces(self, finalist: Finalist, start: Finalist) -> bool:
-        if self._objective.is_multiple:  # The winner is then a point of the front.
-            return True
-        gaps = self._results.differences(finalist.candidate, start.candidate, self._results.dev)
-        return self._objective.difference(gaps).is_below(EVIDENCE)
+        """With several objectives, the winner is a point of the front."""
+        return self._objective.is_multiple or self._leads(finalist, start, EVIDENCE)
+
+    def _leads(self, first: Finalist, second: Finalist, standard_errors: float) -> bool:
+        gaps = self._results.differences(first.candidate, second.candidate, self._results.dev)
+        return self._objective.difference(gaps).is_below(standard_errors)

@@ -15,6 +15,7 @@ from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget, OutOfTime
 from evomerge.searching.finalists import FinalistSelector
 from evomerge.searching.incumbent import Incumbent, Undecodable
+from evomerge.searching.leaderboard import REFIT_BENEFIT
 from evomerge.searching.refitting import Refitter, RefitUnavailable
 from evomerge.searching.rounds import Rounds
 from evomerge.searching.samplers.probes import combinations, retreats
@@ -164,7 +165,7 @@ class Schedule:
         if refitted:
             self._refitted = refitted
             self._dimensions += share_dimensions(refitted.recipe, self._dimensions)
-            self._offer(origin.number, refitted, -_PROMISING)
+            self._offer(origin.number, refitted, -REFIT_BENEFIT)
         with self._in_time():
             self._offer(origin.number, origin.candidate, 0.0)
 

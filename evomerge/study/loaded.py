@@ -76,7 +76,9 @@ class LoadedStudy:
         """
         self.file = file
         self._holds_out = not (out and RunFolder(out).was_scored_without(_LEFT_OUT))
-        self._format = 2 if self._holds_out else 1
+        self.format = 2 if self._holds_out else 1
+        """1 for a run that release 0.1.0 began. It keeps that release's rules, and so its winner."""
+
         self._read_settings(revise, overrides, device)
         self._open_models()
         self._pair_parents_with_domains()
@@ -111,7 +113,7 @@ class LoadedStudy:
             kind = load_plugin(SEARCH_SPACES, options.kind)
             if (options.fix or options.bounds or self.settings.keep) and not kind.takes_limits:
                 raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`, or `keep`. Remove them.")
-            options = options.keeping(self._pairing.kept, self._format > 1, guarded)
+            options = options.keeping(self._pairing.kept, self.format > 1, guarded)
             space = kind(options, list(self.settings.models), list(self._calibrations))
             check_attributes(space, SearchSpace)
             return space
@@ -157,8 +159,7 @@ class LoadedStudy:
         self.settings = study = revise(Study.parse(content, self.file))
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
-        # A run of format 1 chose its winner under strict guards, and keeps it.
-        is_strict = self.options.strict_guards or self._format == 1
+        is_strict = self.options.strict_guards or self.format == 1
         self.objective = Objective(study.domains, study.groups, self.options.objectives, is_strict)
         self._normalizers = open_normalizers(study.domains, study.evaluator.normalizer, self.file)
         with blame(None) if device else blame(self.file, "device"):
@@ -169,7 +170,7 @@ class LoadedStudy:
         self.references = self._models.locations
         self.checkpoints = self._models.checkpoints
         self.reference = self._models.reference
-        self._factory = CandidateFactory(self._models, self.options.seed, self.device, self._format)
+        self._factory = CandidateFactory(self._models, self.options.seed, self.device, self.format)
         self.engine = self._factory.engine
         with blame(self.file, "evaluator"):
             options = self.settings.evaluator.seen_from(self.file.parent)
@@ -215,7 +216,7 @@ class LoadedStudy:
 
     def _open_own_space(self) -> None:
         self.modules = self.settings.space.modules or default_modules(self.reference, self._models.heads)
-        guarded = bool(self.objective.guards) and self._format > 1
+        guarded = bool(self.objective.guards) and self.format > 1
         self.space = self.open_space(self.settings.space.model_copy(update={"modules": self.modules}), guarded)
         with blame(self.file, "space"):
             if not movable(self.space.dimensions):

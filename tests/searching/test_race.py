@@ -47,7 +47,7 @@ def results(loaded, tmp_path):
 @pytest.fixture
 def model(results):
     def with_errors(name, main, guard=(0,) * SIZE, proxy=None):
-        candidate = Candidate(name, None, name)
+        candidate = results.base if name == "base" else Candidate(name, None, name)
         transcripts = {
             (domain, index): Transcript("no " * wrong + "yes " * (WORDS - wrong), ())
             for domain, errors in {"main": main, "guard": guard}.items()
@@ -141,6 +141,25 @@ def test_only_paired_evidence_displaces_the_best_start(errors, guard, winner, re
     leaderboard.admit(0, model("start", [5] * SIZE))
     leaderboard.admit(7, model("later", errors, [guard] * SIZE))
     assert leaderboard.ranking[0].trial == winner
+
+
+@pytest.mark.parametrize(
+    ("errors", "guard", "favours", "refitted"),
+    [
+        ([6, 6, 4] + [5] * 13, 0, True, True),
+        ([6, 6] + [5] * 14, 0, True, False),
+        ([6, 6, 4] + [5] * 13, 1, True, False),
+        ([6, 6, 4] + [5] * 13, 0, False, False),
+    ],
+    ids=["behind by chance", "a standard error behind", "a broken guard", "an earlier run"],
+)
+@pytest.mark.parametrize("trial", [0, 7])
+def test_a_trial_beats_its_own_refit_only_by_a_standard_error(trial, errors, guard, favours, refitted, results, model):
+    leaderboard = Leaderboard(results, starts=5, favours_refits=favours)
+    leaderboard.admit(None, model("base", [9] * SIZE))
+    leaderboard.admit(trial, model("plain", [5] * SIZE))
+    leaderboard.admit(trial, model("refit", errors, [guard] * SIZE), refitted=True)
+    assert (leaderboard.ranking[0].trial, leaderboard.ranking[0].refitted) == (trial, refitted)
 
 
 @pytest.mark.parametrize(("by_proxy", "faithful"), [([1, 2, 1, 2], True), ([5] * 4, False), ([9, 0, 9, 0], False)])
