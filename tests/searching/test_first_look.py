@@ -32,9 +32,13 @@ def forgetful(study):
 def interrupted(file, run, monkeypatch, activity, blind_to=None):
     """A search whose proxy hears no errors in the domain that it is blind to. Returns its last progress."""
 
-    def screen(self, prepared, drafts, proxy):
-        heard = zip(prepared, self.transcribe(prepared, drafts), strict=True)
-        return [Transcript("yes " * 8) if clip[0] == blind_to else text for clip, text in heard]
+    class Glancing(Sleeper):
+        def proxies(self, examples):
+            return [Glance()]
+
+        def screen(self, prepared, drafts, proxy):
+            heard = zip(prepared, self.transcribe(prepared, drafts), strict=True)
+            return [Transcript("yes " * 8) if clip[0] == blind_to else text for clip, text in heard]
 
     def press(progress):
         if progress.activity.startswith(activity) and not seen:
@@ -43,8 +47,7 @@ def interrupted(file, run, monkeypatch, activity, blind_to=None):
 
     seen = []
     monkeypatch.setenv("EVOMERGE_HOME", str(run.with_name("home")))
-    monkeypatch.setattr(Sleeper, "proxies", lambda self, examples: [Glance()], raising=False)
-    monkeypatch.setattr(Sleeper, "screen", screen, raising=False)
+    monkeypatch.setattr("experiments.cluster.sleeper.Sleeper", Glancing)
     with pytest.raises(evomerge.SearchInterrupted):
         evomerge.search(file, run, trials=2, pool="local", on_progress=press)
     return seen[0]
