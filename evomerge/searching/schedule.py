@@ -111,7 +111,7 @@ class Schedule:
             self._refit()
         with self._in_time():
             self._retreat()
-            self._offer_incumbent()
+            self._offer(self._best.number, self._lead.candidate, 0.0, even_in_doubt=True)
             self._fall_back_on_starts()
             self._sample()
 
@@ -165,7 +165,7 @@ class Schedule:
         if refitted:
             self._refitted = refitted
             self._dimensions += share_dimensions(refitted.recipe, self._dimensions)
-            self._offer(origin.number, refitted, -REFIT_BENEFIT)
+            self._offer(origin.number, refitted, -REFIT_BENEFIT, even_in_doubt=True)
         with self._in_time():
             self._offer(origin.number, origin.candidate, 0.0)
 
@@ -270,9 +270,6 @@ class Schedule:
         self._lead.take(trial.candidate)
         self._best = trial
 
-    def _offer_incumbent(self) -> None:
-        self._offer(self._best.number, self._lead.candidate, 0.0, even_in_doubt=True)
-
     def _offer(self, number: int, candidate: Candidate, lead: float, even_in_doubt: bool = False) -> None:
         """As a finalist, if it holds the guards and is `lead` standard errors ahead of the leader.
 
@@ -286,7 +283,7 @@ class Schedule:
             guards = self._lead.guards_with(candidate)
             if not guards.holds:
                 is_fit = even_in_doubt and guards.may_hold and not self._study.objective.is_multiple
-                lead = EVIDENCE
+                lead = lead if self._finalists.leader.is_in_doubt else EVIDENCE
             elif self._finalists.leader.is_in_doubt:
                 is_fit = True
                 lead = -EVIDENCE
@@ -307,8 +304,6 @@ class Schedule:
             with suppress(RefitUnavailable):
                 self._refit()
         self._budget.reserve = 0.0
-        if self._lead.candidate == self._refitted:
-            self._offer_incumbent()
         with self._in_time():
             self._offer(self._best.number, self._best.candidate, 0.0, even_in_doubt=True)
             self._fall_back_on_starts()

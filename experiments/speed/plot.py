@@ -4,7 +4,7 @@ python -m experiments.speed.plot PLOT.svg --loop replay.json price.json "evomerg
 """
 
 import argparse
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -17,7 +17,11 @@ Curve = list[tuple[float, float]]
 
 
 def of_search(result: Path) -> Curve:
-    return [(step["seconds"], step["best"]) for step in read_json(result)["course"] if step["best"] is not None]
+    """A provisional `best/` that was not withdrawn counts from when it was written, at the rate that it later got."""
+    course = read_json(result)["course"]
+    curve = [(step["seconds"], step["best"]) for step in course if step["best"] is not None]
+    kept = list(takewhile(lambda step: step["has_model"], reversed(course)))
+    return [(kept[-1]["seconds"], curve[0][1]), *curve]
 
 
 def of_loop(replay: Path, price: Path) -> Curve:

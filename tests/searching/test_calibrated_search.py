@@ -11,6 +11,7 @@ import evomerge
 from evomerge import InputError
 from evomerge.searching.trials import TrialLog
 from evomerge.speech.formats import read_data
+from evomerge.study.objective import GuardVerdict
 from tiny import edit_json, edited, same_files, save_clips, stock_transcripts
 
 TRIALS = 13
@@ -126,6 +127,26 @@ def test_a_refit_that_there_is_no_time_for_is_offered(finished, tmp_path):
     assert not any(finalist.refitted for finalist in summary.finalists)
     minutes = int(summary.notes[-1].removesuffix(".").rpartition("--minutes ")[2])
     assert any(finalist.refitted for finalist in evomerge.search(study, run, trials=TRIALS, minutes=minutes).finalists)
+
+
+def test_a_refit_whose_guard_is_in_doubt_is_scored_before_a_retreat_can_replace_it(finished, tmp_path, monkeypatch):
+    def guards(self, candidate, *_):
+        exceeded = [] if candidate == self.base else list(self.objective.guards)
+        return GuardVerdict(exceeded, exceeded)
+
+    def promote(self, number, candidate, proxy, lead, refitted=False):
+        if refitted:
+            trials_before.append(len(TrialLog(tmp_path / "study.db").trials))
+        return False
+
+    trials_before = []
+    monkeypatch.setattr("evomerge.scoring.results.Results.guards", guards)
+    monkeypatch.setattr("evomerge.searching.finalists.FinalistSelector.promote", promote)
+    study = finished[0].with_name("regmean.yaml")
+    study.write_text(study.with_name("study.yaml").read_text() + "space: {methods: [regmean]}\n")
+    evomerge.search(study, tmp_path, trials=TRIALS, pool="local")
+    labels = [trial.candidate.label for trial in TrialLog(tmp_path / "study.db").trials]
+    assert trials_before[0] == labels.index("nearer to the base")
 
 
 def test_the_audio_alone_gives_the_same_bits(exported, tmp_path, monkeypatch):
