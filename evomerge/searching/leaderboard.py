@@ -93,11 +93,11 @@ class Leaderboard:
     def _ranked(self, finalists: Collection[Finalist]) -> list[Finalist]:
         ranked = self.best_first(finalists)
         contenders = [f for f in ranked if f.holds_guards or self._is_far_ahead(f, _by_mean(finalists)[0])]
-        contenders = [f for f in contenders if not any(self._stands_in_for(other, f) for other in contenders)]
         start = next((f for f in contenders if f.trial is None or f.trial < self._starts), None)
         if start is None:
             return []
         winner = next(f for f in contenders if f is start or self._displaces(f, start))
+        winner = next((f for f in contenders if self._stands_in_for(f, winner)), winner)
         return [winner, *(f for f in ranked if f is not winner)]
 
     def _is_far_ahead(self, finalist: Finalist, safest: Finalist) -> bool:

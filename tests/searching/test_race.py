@@ -162,6 +162,15 @@ def test_a_trial_beats_its_own_refit_only_by_a_standard_error(trial, errors, gua
     assert (leaderboard.ranking[0].trial, leaderboard.ranking[0].refitted) == (trial, refitted)
 
 
+def test_a_refit_inherits_the_lead_of_its_trial(results, model):
+    leaderboard = Leaderboard(results, starts=5)
+    leaderboard.admit(None, model("base", [9] * SIZE))
+    leaderboard.admit(0, model("start", [5] * SIZE))
+    leaderboard.admit(7, model("plain", [4] * 4 + [5] * 12))
+    leaderboard.admit(7, model("refit", [4] * 5 + [6] * 2 + [5] * 9), refitted=True)
+    assert (leaderboard.ranking[0].trial, leaderboard.ranking[0].refitted) == (7, True)
+
+
 @pytest.mark.parametrize(("by_proxy", "faithful"), [([1, 2, 1, 2], True), ([5] * 4, False), ([9, 0, 9, 0], False)])
 def test_a_proxy_that_erases_or_drowns_a_difference_is_unfaithful(by_proxy, faithful, results, model):
     pair = model("tuned", [1] * 4), model("base", [5] * 4)
