@@ -70,13 +70,13 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
             if not first and "waiting for workers" in search.lines[-1]:
                 cluster.add(gigabytes=1)
                 first = cluster.add()
-            if trials >= 7 and activity == "racing" and first in cluster.nodes:
+            if trials >= 1 and activity == "racing" and first in cluster.nodes:
                 [tree] = first.glob("cache/searches/tree-*")
                 sent = Path(f"{tree}{study.parent}", "a", "model.safetensors")
                 assert hash_file(sent) == hash_file(study.parent / "a" / "model.safetensors")
                 cluster.kill(first)
                 second = cluster.add(cores=2)
-            if trials >= 12 and not caches:  # The refit will need a new one.
+            if trials >= 6 and not caches:  # The refit will need a new one.
                 caches = [process for process in cluster.processes() if process.cmdline()[:1] == ["ray::NodeFileCache"]]
                 for cache in caches:
                     cache.kill()
