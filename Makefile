@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-lowest test-espnet lint install
+.PHONY: demo test test-slow test-lowest test-espnet gpu-check lint install
 
 demo: install
 	$(BIN)/evomerge demo
@@ -30,6 +30,12 @@ test-lowest: .venv-lowest/installed
 # ESPnet needs an older torch, so it has an environment of its own.
 test-espnet: .venv-espnet/installed
 	OMP_NUM_THREADS=1 .venv-espnet/bin/python -m pytest -q tests/espnet
+
+# For a borrowed machine: it takes that machine's own Python and packages, and needs no network, Ray or Optuna.
+GPU_RESULT ?= gpu-check.json
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu-check .
+	PYTHONPATH=build/gpu-check:$$PYTHONPATH $(PYTHON) -m experiments.gpu.check $(GPU_RESULT)
 
 lint: install
 	$(BIN)/ruff check .

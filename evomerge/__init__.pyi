@@ -27,10 +27,12 @@ from .api.strategies import unload_method as unload_method
 from .building.blending import BlendReport as BlendReport
 from .calibration.grams import GramRecorder as GramRecorder
 from .calibration.protocols import Forced as Forced
+from .calibration.protocols import LayerInputs as LayerInputs
 from .calibration.protocols import LayerResidual as LayerResidual
 from .calibration.protocols import SupportsDistillation as SupportsDistillation
 from .calibration.protocols import SupportsRefit as SupportsRefit
 from .calibration.protocols import SupportsStatistics as SupportsStatistics
+from .calibration.protocols import SupportsStreaming as SupportsStreaming
 from .calibration.protocols import Transcription as Transcription
 from .calibration.tracing import trace_linear_layers as trace_linear_layers
 from .checkpoints.family import Family as Family

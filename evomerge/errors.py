@@ -1,9 +1,17 @@
 """The errors that users are meant to see."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 from evomerge.printing import printable
+
+_NO_MEMORY = re.compile(
+    "can(not|'t) allocate memory|out[ _]of[ _]memory|MemoryError|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED|"
+    "CUFFT_ALLOC_FAILED|cudaErrorMemoryAllocation|std::bad_alloc",
+    re.IGNORECASE,
+)
+MEMORY_REMEDY = "End other programs that use it, or take a larger machine. If it is a GPU's, --device cpu does without."
 
 
 class _Shown(Exception):
@@ -36,6 +44,12 @@ Failure = InputError | RunError
 def is_disk_full(error: BaseException) -> bool:
     """By its words, which are all that SQLite, safetensors and a study's own program pass on."""
     return any(words in str(error) for words in ("No space left", "Disk quota exceeded", "disk is full"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words: PyTorch's allocator for the CPU and CUDA's libraries raise a plain RuntimeError, and a study's
+    command can only print it."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

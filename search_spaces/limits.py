@@ -7,7 +7,7 @@ from evomerge.config.documents import FieldError
 from evomerge.errors import InputError, suggest
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.registry import find_strategy
-from evomerge.study.space import BASE, SpaceOptions
+from evomerge.study.space import BASE, SOLVED, SpaceOptions
 
 SHARES = ("weight", "emphasis")
 """A model for which either is zero is left out."""
@@ -20,6 +20,7 @@ class Limits:
         self._models = models
         self.kept = options.kept
         self._guarded = options.guarded
+        self.solved_once = options.solved_once
         self._given: dict[str, tuple[str, Sequence[float | str]]] = {}
         self._spellings: dict[str, None] = {}
         fixed = {key: [value] for key, value in (options.fix or {}).items()}
@@ -44,6 +45,10 @@ class Limits:
         usual = parameter.search
         assert usual
         place, values = self._find(module, parameter.name, owner)
+        if self.is_solved(parameter):
+            return SearchRange(usual.centre, usual.centre, usual.centre)
+        if self.solved_once and parameter.name == "weight" and usual.low > 0:
+            usual = replace(usual, low=0)  # There is no other way to leave a model out.
         if not values:
             return self._keeping(parameter, usual, owner)
         numbers = [value for value in values if not isinstance(value, str)]
@@ -57,6 +62,9 @@ class Limits:
         centre = usual.at(0.5, self._models)
         centre = centre if low < centre < high else (low + high) / 2
         return SearchRange(low, centre, high, log=usual.log and 0 < low < high, steps=usual.steps)
+
+    def is_solved(self, parameter: Parameter) -> bool:
+        return self.solved_once and parameter.name in SOLVED
 
     def check_keys(self) -> None:
         """Once every dimension has been asked for."""

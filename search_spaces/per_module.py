@@ -28,7 +28,17 @@ from evomerge.study.space import (
 from .limits import SHARES, Limits, coordinate
 
 _SIMPLE_MERGES = {"regmean": "regmean", "linear": "soup", "ties": "ties", "task_arithmetic": "task arithmetic"}
-_USUAL = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_linear", "dare_ties", "ties_dare", "regmean")
+USUAL_METHODS = (
+    "linear",
+    "slerp",
+    "task_arithmetic",
+    "ties",
+    "dare",
+    "dare_linear",
+    "dare_ties",
+    "ties_dare",
+    "regmean",
+)
 """Every further method thins out the trials that each gets."""
 
 _PROBE_STEP = 0.15
@@ -38,13 +48,14 @@ class PerModuleSpace(SearchSpace):
     """A method for each module. Methods share the coordinates of like-named parameters, so each learns for the rest."""
 
     takes_limits = True
+    takes_directions = True
 
     def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str] = ()) -> None:
         self._parents = list(parents)
         self._calibrated = calibrated
         self._modules = options.modules or ["encoder", "decoder"]
         strategies = list(
-            all_strategies() if options.methods == ALL_METHODS else map(find_strategy, options.methods or _USUAL)
+            all_strategies() if options.methods == ALL_METHODS else map(find_strategy, options.methods or USUAL_METHODS)
         )
         if options.methods in (None, ALL_METHODS):
             strategies = [
@@ -133,7 +144,7 @@ class PerModuleSpace(SearchSpace):
             for module, methods in self._methods.items()
             for method in methods
             for p in self._strategies[method].parameters
-            if p.search and p.name in SHARES
+            if p.search and p.name in SHARES and not self._limits.is_solved(p)
         )
 
     def _fits(self, strategy: MergeStrategy) -> bool:
@@ -153,7 +164,7 @@ class PerModuleSpace(SearchSpace):
 
     def _starts(self) -> Iterator[Start]:
         simple = [method for method in _SIMPLE_MERGES if method in self._strategies]
-        unusual = [method for method in self._strategies if method not in _USUAL]
+        unusual = [method for method in self._strategies if method not in USUAL_METHODS]
         seen = []
         for method in [*simple, *unusual] if simple else self._strategies:
             if (point := self._centre(method)) not in seen:
@@ -198,7 +209,8 @@ class PerModuleSpace(SearchSpace):
 
         own = {parent: values(parent) for parent in self._parents}
         included = {name: given for name, given in own.items() if all(given.get(key) != 0 for key in SHARES)}
-        if not strategy.model_count and len(included) >= strategy.fewest_models:
+        lists_all = strategy.model_count or (strategy.calibrated and self._limits.solved_once)
+        if not lists_all and len(included) >= strategy.fewest_models:
             own = included
         if not included:
             return {

@@ -73,7 +73,7 @@ class CtcEvaluator(Evaluator):
             raise InputError(f"{reference.label} is not a Hugging Face folder of wav2vec2 or its kin. Name one.")
         architecture = architecture_of(reference)
         with trying_config(reference):
-            _build(architecture)
+            _build(architecture, torch.float32)
         self._heads = Heads(reference, device)
         try:
             with gathered(reference) as folder:
@@ -103,6 +103,10 @@ class CtcEvaluator(Evaluator):
         self._heads.take(candidate)
         self._loaded: Head | None = None
         self._head_for(None)
+
+    def release(self) -> None:
+        self._resident.release()
+        self._encodings.clear()
 
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         return self.screen(prepared, drafts, Precision(torch.float32))
@@ -174,7 +178,7 @@ class CtcEvaluator(Evaluator):
         return self._encodings.fetch(self._front_end[1], [clip], convolve)[0]
 
 
-def _build(architecture: dict[str, Any]) -> nn.Module:
+def _build(architecture: dict[str, Any], _: torch.dtype) -> nn.Module:
     config = transformers.AutoConfig.for_model(**architecture | {"gradient_checkpointing": False})
     with no_init_weights():
         return transformers.AutoModelForCTC.from_config(config, dtype=torch.float32, trust_remote_code=False)

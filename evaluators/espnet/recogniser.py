@@ -51,7 +51,7 @@ class Recogniser:
         self._config, self._settings, self._device = config, decoding.settings, device
         self._speech2text, prefix = decoding.build(device), config.task[:3]
         self._model = getattr(self._speech2text, f"{prefix}_model")
-        self._resident = Resident(lambda: self._model, device, str(config.path))
+        self._resident = Resident(lambda _: self._model, device, str(config.path))
         self._encodings = Encodings(device)
         task = getattr(espnet_module(f"tasks.{config.task}"), f"{prefix.upper()}Task")
         with quietly():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evomerge.tensors.keeping import set_apart
 
-_KEPT_BYTES = {"cpu": 256 * 2**20, "cuda": 2 * 2**30}
+_KEPT_BYTES = {"cpu": 2**27, "cuda": 2**30}
 
 
 class _Hashed(Protocol):
@@ -33,6 +33,9 @@ class Encodings:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
         return type(self), (self._device,)
+
+    def clear(self) -> None:
+        self._kept.clear()
 
     def fetch(
         self, encoder: str, clips: Sequence[_Clip], encode: Callable[[list[_Clip]], Iterable[_Output]]

@@ -13,6 +13,9 @@ from evomerge.errors import InputError
 from evomerge.files import hash_values
 from evomerge.tensors.products import linear
 
+Build = Callable[[torch.dtype], nn.Module]
+"""Makes a model, with any weights. It saves memory by making it in this dtype, and on the device, at once."""
+
 Names = Callable[[str], bool]
 """Chooses tensors by their names in a checkpoint."""
 
@@ -20,8 +23,8 @@ Names = Callable[[str], bool]
 class Resident:
     """A model in memory for each precision. Each takes on what differs in the candidate when it is next used."""
 
-    def __init__(self, build: Callable[[], nn.Module], device: str, config: str, ignored: Names | None = None) -> None:
-        """`build` makes the model, with any weights, and is not called until the first load. Callables must pickle.
+    def __init__(self, build: Build, device: str, config: str, ignored: Names | None = None) -> None:
+        """`build` is not called until the first load. Callables must pickle.
 
         `config` is what messages call the model's description. `ignored` tensors are never read, and may be absent.
         """
@@ -47,7 +50,7 @@ class Resident:
             if name in given and candidate.info(name).shape != tensor.shape:
                 raise self._misfit(candidate, f"{name} is {candidate.info(name).shape}, not {tuple(tensor.shape)}")
         wanted = {name: candidate.identity(name) for name in slots if name in given}
-        _update(model, slots, held, wanted, candidate.read)
+        _update(model, slots, held, wanted, partial(candidate.read_on, device=self._device))
 
     @torch.inference_mode()
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
@@ -57,6 +60,11 @@ class Resident:
             full = self._slots(self._models[torch.float32])
             _update(model, self._slots(model), self._held[dtype], wanted, lambda name: full[name][1])
         return model
+
+    def release(self) -> None:
+        """The copies in other precisions."""
+        for dtype in self._models.keys() - {torch.float32}:
+            del self._models[dtype], self._held[dtype]
 
     def identity(self, part: Names) -> str:
         """A key for some of the loaded weights, such as the encoder's."""
@@ -70,6 +78,7 @@ class Resident:
         state = model.state_dict(keep_vars=True)
         return {name: (own, state[own]) for own, name in standard(state).items() if self._wanted(name)}
 
+    @torch.inference_mode(False)  # Or no gradient could pass through its weights.
     def _made(self, dtype: torch.dtype) -> nn.Module:
         if dtype not in self._models:
             if self._device == "cuda":
@@ -77,7 +86,7 @@ class Resident:
                 torch.backends.cudnn.allow_tf32 = False
                 # cuDNN's attention builds a plan for each new shape, and nearly every step of decoding has one.
                 torch.backends.cuda.enable_cudnn_sdp(False)
-            model = self._build().to(self._device, dtype).eval().requires_grad_(False)
+            model = self._build(dtype).to(self._device, dtype).eval().requires_grad_(False)
             for module in model.modules():
                 if type(module) is nn.Linear:
                     module.forward = partial(_apply, module)  # type: ignore[method-assign]
@@ -109,7 +118,8 @@ def _update(
         first = firsts.setdefault(id(tensor), name)
         if wanted[first] != identity:
             owner, _, key = own.rpartition(".")
-            tensor = nn.Parameter(tensor.clone(), False) if isinstance(tensor, nn.Parameter) else tensor.clone()
+            with torch.inference_mode(False):
+                tensor = nn.Parameter(tensor.clone(), False) if isinstance(tensor, nn.Parameter) else tensor.clone()
             setattr(model.get_submodule(owner), key, tensor)
             held.pop(name, None)
         elif first != name:  # Tied to one that has just been loaded.

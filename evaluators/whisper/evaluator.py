@@ -1,20 +1,19 @@
 """Hugging Face Whisper, kept resident while candidates' weights are swapped in."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle, islice, takewhile
-from typing import Any
+from itertools import cycle, groupby, islice
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from transformers.modeling_outputs import BaseModelOutput
 
 from evomerge.calibration.grams import GramRecorder
-from evomerge.calibration.protocols import Grams, LayerResidual, Transcription
+from evomerge.calibration.protocols import Grams, LayerInputs, LayerResidual, Transcription
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.families.whisper import is_whisper
 from evomerge.checkpoints.families.whisper.prompt import GENERATION, PROMPT_KEYS
@@ -26,7 +25,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript, in_batches
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
-from evomerge.tensors.device import fast_half_precision
+from evomerge.tensors.device import fast_half_precision, free_bytes
 from evomerge.tensors.keeping import set_apart
 
 from ..pytorch.configs import architecture_of, gathered, trying_config
@@ -34,20 +33,27 @@ from ..pytorch.encodings import Encodings
 from ..pytorch.padding import thin_padding
 from ..pytorch.resident import Resident
 from .attention import Encoded
-from .decoding import decode, detect_language
+from .beams import search_beams
+from .decoder import bytes_per_clip
+from .decoding import GreedyRules, decode, detect_languages
 from .drafts import runaway_period
 from .encoding import encode
 from .expected_errors import ErrorCounter
 from .forcing import Forcing, forced_logits
 from .prompts import Prompts
-from .sketch import Sketcher
-from .tracing import Tracer
+from .sketch import Sketcher, survey
+from .tracing import Inputs, Residuals
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 32}
-_GPU_ENCODER_BATCH = 16
-"""A processor takes one clip at a time, whose activations stay in its cache."""
+_SHARE_OF_FREE = 0.4
+"""Of the memory that is free, what the caches of one batch may take."""
+
+_GPU_ENCODER_WIDTH = 6144
+"""Of a batch's clips together. A processor takes one clip at a time, whose activations stay in its cache."""
 
 _TEMPLATE_FRAMES = 150
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -93,10 +99,10 @@ def _template(examples: Sequence[Prepared]) -> Prepared:
     return Prepared(np.hstack([shortest[:, :-1][:, :_TEMPLATE_FRAMES], shortest[:, -1:]]), None)
 
 
-def _empty_model(config: Any, generation: Any) -> Any:
+def _empty_model(config: Any, generation: Any, device: str, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         model = transformers.WhisperForConditionalGeneration(config)
-    model = model.to_empty(device="cpu")
+    model = model.to(dtype).to_empty(device=device)
     model.proj_out.weight = model.get_input_embeddings().weight
     model.generation_config = generation
     return model
@@ -160,7 +166,7 @@ class WhisperEvaluator(Evaluator):
             )
         self._extractor.dither = 0.0
         self._device, self._encodings = device, Encodings(device)
-        build = partial(_empty_model, self._config, self._generation)
+        build = partial(_empty_model, self._config, self._generation, device)
         self._resident = Resident(build, device, str(folder / "config.json"), _is_foreign)
         self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
@@ -192,6 +198,11 @@ class WhisperEvaluator(Evaluator):
         self._resident.load(candidate)
         self._encoder_identity = self._resident.identity(lambda name: ".encoder." in name)
 
+    def release(self) -> None:
+        self._resident.release()
+        self._encodings.clear()
+        self._sketcher = None
+
     @torch.inference_mode()
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         return self._transcripts(self._decode(prepared, drafts, self._beams))
@@ -213,7 +224,7 @@ class WhisperEvaluator(Evaluator):
             return self._transcripts(self._decode(prepared, drafts, beams=1))
         model, encoded = self._resident.model(proxy.dtype), self._encode(prepared, proxy)
         rules = replace(self._prompts.rules, stops_runaways=True)
-        decoded = decode(model, encoded, self._prompts_for(model, prepared, encoded, self._forced), drafts, rules)
+        decoded = self._greedy(model, encoded, self._prompts_for(model, prepared, encoded, self._forced), drafts, rules)
         for tokens in decoded:
             # A runaway is charged for the words that it would have gone on to repeat.
             if period := runaway_period(tokens):
@@ -247,6 +258,12 @@ class WhisperEvaluator(Evaluator):
                 model.get_decoder()(input_ids=fed, encoder_hidden_states=audio.states[None], use_cache=False)
         return recorder.grams
 
+    def layer_stream(self, model: Checkpoint, prepared: Sequence[Prepared]) -> Iterator[LayerInputs]:
+        forcing = self.forcing(prepared)
+        texts = forcing.transcribe(prepared, forcing.encode(prepared))
+        template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
+        return Inputs(self._resident.model(), model).walk(forcing.sketcher.window, template, clips, lambda _: texts)
+
     def trace(
         self,
         teacher: Checkpoint,
@@ -256,9 +273,9 @@ class WhisperEvaluator(Evaluator):
     ) -> Iterator[LayerResidual]:
         template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
         model = self._resident.model()
-        return Tracer(model, corrections, teacher, catch_up).trace(
-            template, clips, partial(self._pseudo_labels, model, prepared)
-        )
+        window, _ = survey(model.get_encoder(), template)
+        transcribe = partial(self._pseudo_labels, model, prepared)
+        yield from Residuals(model, corrections, teacher, catch_up).walk(window, template, clips, transcribe)
 
     def forcing(self, examples: Sequence[Prepared]) -> Forcing:
         # Gradients would vanish in float16.
@@ -270,27 +287,44 @@ class WhisperEvaluator(Evaluator):
     def _decode(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], beams: int) -> list[list[int]]:
         """What `generate` gives for each clip alone."""
         if not self._prompts.is_argmax:
-            return [self._generate(clip, beams, input_features=self._window(clip)) for clip in prepared]
+            return self._generate(prepared, beams)
         model, encoded = self._resident.model(), self._encode(prepared, _EXACT)
+        prompts, rules = self._prompts_for(model, prepared, encoded, self._forced), self._prompts.rules
         if beams == 1:
-            prompts = self._prompts_for(model, prepared, encoded, self._forced)
-            decoded = decode(model, encoded, prompts, drafts, self._prompts.rules)
+            decoded = self._greedy(model, encoded, prompts, drafts, rules)
         else:
-            decoded = [self._search_beams(*pair, beams) for pair in zip(prepared, encoded, strict=True)]
+            search = partial(search_beams, model, beams=beams, rules=rules, ending=self._prompts.beam_rules)
+            decoded = self._in_memory(search, model.dtype, encoded, prompts, beams=beams)
         # Timestamps, which a model can emit unasked, make `generate` cut the clip there and decode the rest anew.
-        return [
-            self._generate(clip, beams, input_features=self._window(clip))
-            if max(tokens, default=0) > self._generation.no_timestamps_token_id
-            else tokens
-            for clip, tokens in zip(prepared, decoded, strict=True)
-        ]
+        last = self._generation.no_timestamps_token_id
+        timed = [index for index, tokens in enumerate(decoded) if max(tokens, default=0) > last]
+        for index, tokens in zip(timed, self._generate([prepared[index] for index in timed], beams), strict=True):
+            decoded[index] = tokens
+        return decoded
 
-    def _search_beams(self, clip: Prepared, encoded: Encoded, beams: int) -> list[int]:
-        """In one pass: after a timestamp, `generate` would take the same encoder output for the rest of the clip."""
-        output = BaseModelOutput(encoded.states[None])
-        tokens = self._generate(clip, beams, encoder_outputs=output, force_unique_generate_call=True)
-        hypothesis = tokens[tokens.index(self._generation.no_timestamps_token_id) + 1 :]
-        return list(takewhile(lambda token: token != self._prompts.rules.end, hypothesis))
+    def _greedy(
+        self,
+        model: Any,
+        encoded: Sequence[Encoded],
+        prompts: Sequence[Sequence[int]],
+        drafts: Sequence[Sequence[int]],
+        rules: GreedyRules,
+    ) -> list[list[int]]:
+        return self._in_memory(partial(decode, model, rules=rules), model.dtype, encoded, prompts, drafts)
+
+    def _in_memory(
+        self,
+        work: Callable[..., list[_Result]],
+        dtype: torch.dtype,
+        *columns: Sequence[Any],
+        beams: int = 1,
+        copies: int = 1,
+    ) -> list[_Result]:
+        """`work` on as many clips at once as the memory that is free now holds. Each column has an entry for each."""
+        each = copies * bytes_per_clip(self._config, dtype, beams)
+        size = max(1, min(self.batch_size, int(_SHARE_OF_FREE * free_bytes(self._device) / each)))
+        batches = zip(*(in_batches(column, size) for column in columns), strict=True)
+        return [result for batch in batches for result in work(*batch)]
 
     @torch.inference_mode()
     def _pseudo_labels(
@@ -298,11 +332,8 @@ class WhisperEvaluator(Evaluator):
     ) -> list[Transcription]:
         # The study's token limit and beams have no say, so that a recipe alone gives the same weights.
         rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
-        size = self.batch_size
-        prompts, decoded = self._prompts_for(model, prepared, encoded, self._calibration_prompt), []
-        for batch, starts in zip(in_batches(encoded, size), in_batches(prompts, size), strict=True):
-            decoded += decode(model, batch, starts, [()] * len(batch), rules)
-        return list(map(Transcription, prompts, decoded))
+        prompts = self._prompts_for(model, prepared, encoded, self._calibration_prompt)
+        return list(map(Transcription, prompts, self._greedy(model, encoded, prompts, [()] * len(prompts), rules)))
 
     def _encode(self, prepared: Sequence[Prepared], fidelity: Fidelity) -> list[Encoded]:
         encoder = self._resident.model(fidelity.dtype).get_encoder()
@@ -311,6 +342,7 @@ class WhisperEvaluator(Evaluator):
         def fresh(clips: list[Prepared]) -> Iterator[Encoded]:
             if fidelity.template:
                 if not (self._sketcher and self._sketcher[0] == key):
+                    self._sketcher = None  # Before its successor takes as much memory.
                     self._sketcher = key, Sketcher(encoder, torch.tensor(fidelity.template.features))
                 made: Iterable[Encoded] = (self._sketcher[1].encode(torch.tensor(clip.features)) for clip in clips)
             elif self._device == "cpu":
@@ -323,8 +355,9 @@ class WhisperEvaluator(Evaluator):
 
     def _encode_in_batches(self, encoder: Any, clips: Sequence[Prepared]) -> Iterator[Encoded]:
         """They are filled up to one size, so that a clip's bits do not depend on how many others were kept."""
-        for batch in in_batches(clips, _GPU_ENCODER_BATCH):
-            windows = torch.cat([self._window(clip) for clip in islice(cycle(batch), _GPU_ENCODER_BATCH)])
+        size = min(16, max(1, _GPU_ENCODER_WIDTH // self._config.d_model))
+        for batch in in_batches(clips, size):
+            windows = torch.cat([self._window(clip) for clip in islice(cycle(batch), size)])
             yield from map(Encoded, encoder(windows.to(encoder.dtype)).last_hidden_state[: len(batch)])
 
     def _window(self, clip: Prepared) -> torch.Tensor:
@@ -334,26 +367,44 @@ class WhisperEvaluator(Evaluator):
     def _prompts_for(
         self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded], forced: Prompt
     ) -> list[list[int]]:
-        def language(clip: Prepared, audio: Encoded) -> int | None:
-            if token := clip.language or self._prompts.language_token(forced.language):
-                return self._generation.lang_to_id[token]
-            return detect_language(model, audio) if self._prompts.multilingual else None
-
-        return [self._prompts.prompt(language(*pair), forced.task) for pair in zip(prepared, encoded, strict=True)]
+        named = [clip.language or self._prompts.language_token(forced.language) for clip in prepared]
+        languages = [self._generation.lang_to_id[token] if token else None for token in named]
+        if self._prompts.multilingual:
+            unknown = [index for index, token in enumerate(named) if not token]
+            detected = self._in_memory(partial(detect_languages, model), model.dtype, [encoded[i] for i in unknown])
+            for index, language in zip(unknown, detected, strict=True):
+                languages[index] = language
+        return [self._prompts.prompt(language, forced.task) for language in languages]
 
     def _transcripts(self, decoded: Sequence[list[int]]) -> list[Transcript]:
         texts = self._tokenizer.batch_decode(decoded, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [Transcript(text, tuple(tokens)) for text, tokens in zip(texts, decoded, strict=True)]
 
-    def _generate(self, clip: Prepared, beams: int, **inputs: Any) -> list[int]:
-        language = clip.language or self._prompts.language_token(self._forced.language)
-        asked = {"language": language, "task": self._forced.task} if self._prompts.multilingual else {}
-        limit = self._prompts.rules.max_new_tokens
+    def _generate(self, prepared: Sequence[Prepared], beams: int) -> list[list[int]]:
+        """By Transformers, in whose batches every clip has a language or none has."""
+        decoded = []
+        for _, alike in groupby(prepared, key=lambda clip: clip.language is None):
+            work = partial(self._generate_batch, beams=beams)
+            decoded += self._in_memory(work, torch.float32, list(alike), copies=2 * beams)
+        return decoded
+
+    def _generate_batch(self, clips: Sequence[Prepared], beams: int) -> list[list[int]]:
+        languages = [clip.language or self._prompts.language_token(self._forced.language) for clip in clips]
+        asked = {"language": languages if all(languages) else None, "task": self._forced.task}
+        features, rules = torch.cat(list(map(self._window, clips))), self._prompts.rules
         # Whisper's `generate` logs warnings about the arguments that it passes on itself.
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()
         try:
-            tokens = self._resident.model().generate(**inputs, max_new_tokens=limit, num_beams=beams, **asked)
+            rows = self._resident.model().generate(
+                features,
+                attention_mask=torch.ones_like(features[:, 0], dtype=torch.long),
+                max_new_tokens=rules.max_new_tokens,
+                num_beams=beams,
+                **(asked if self._prompts.multilingual else {}),
+            )
         finally:
             transformers.logging.set_verbosity(verbosity)
-        return tokens[0].tolist()
+        return [
+            [token for token in row if token not in (rules.end, self._generation.pad_token_id)] for row in rows.tolist()
+        ]

@@ -7,6 +7,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from evomerge.errors import InputError, suggest
 from evomerge.speech.language_codes import own_code
 
+from .beams import BeamRules
 from .decoding import GreedyRules
 
 # Settings under which `generate` is more than a suppressed arg-max, each with the value that turns it off.
@@ -15,6 +16,7 @@ _BEYOND_ARGMAX = {
     "repetition_penalty": 1.0,
     "encoder_repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
+    "renormalize_logits": False,
     "min_length": 0,
     "min_new_tokens": 0,
     "bad_words_ids": None,
@@ -51,6 +53,8 @@ class Prompts:
             suppressed_first=list(generation.begin_suppress_tokens or ()),
             max_new_tokens=max_new_tokens or min(room, generation.max_new_tokens or generation.max_length or room),
         )
+        penalty = generation.length_penalty
+        self.beam_rules = BeamRules(1.0 if penalty is None else penalty, generation.early_stopping or False)
         self.is_argmax = all(getattr(generation, key, None) in (None, off) for key, off in _BEYOND_ARGMAX.items())
 
     def language_token(self, language: str | None) -> str | None:

@@ -5,6 +5,8 @@ padding, above all to a few frames of very large norm. But the padding's states 
 computed once for each encoder, after a short template clip, and every clip attends to a thinned copy of them.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,42 +26,60 @@ _GROUPS = 48
 """The other padding frames fall in runs that lengthen with the distance from the speech. One frame stands for each."""
 
 
-class Sketcher:
-    """Sketches clips with one encoder. Features are (mel bins, frames), and go on as their last frame."""
+@dataclass(frozen=True)
+class Window:
+    """Which of the encoder's frames a sketch keeps. Features are (mel bins, frames), and go on as their last frame."""
 
-    def __init__(self, encoder: Any, template: Tensor) -> None:
-        self._encoder, self.window = encoder, encoder.embed_positions.num_embeddings
-        self.first_padding = min(self.window, template.shape[1] // 2 + _MARGIN)
-        self._memories: list[Tensor] = []
-        x = embed(encoder.get_parameter, template, self.window)
-        prominence = torch.zeros(self.window)
-        for layer in encoder.layers:
-            x, memory = through(layer, x, None, None)
-            self._memories.append(memory)
-            norms = x.float().norm(dim=1).cpu()
-            prominence = torch.maximum(prominence, norms / norms.median())
-        self._output = encoder.layer_norm(x)
-        prominence[: self.first_padding] = 0
-        prominence[-_LAST_FRAMES:] = torch.inf
-        self.is_landmark = torch.zeros(self.window, dtype=torch.bool)
-        self.is_landmark[prominence.topk(_LANDMARKS + _LAST_FRAMES).indices] = True
+    first_padding: int
+    is_landmark: Tensor
 
-    def encode(self, features: Tensor) -> Encoded:
-        own = self.own_frames(features)
-        kept, bias = self.padding(own)
-        x = embed(self._encoder.get_parameter, features, own)
-        for layer, memory in zip(self._encoder.layers, self._memories, strict=True):
-            x, _ = through(layer, x, memory[:, :, kept], bias)
-        return Encoded(torch.cat([self._encoder.layer_norm(x), self._output[kept]]), bias)
+    def __len__(self) -> int:
+        return len(self.is_landmark)
 
     def own_frames(self, features: Tensor) -> int:
-        return min(self.window, max(features.shape[1] // 2 + _MARGIN, self.first_padding))
+        return min(len(self), max(features.shape[1] // 2 + _MARGIN, self.first_padding))
 
     def padding(self, own: int) -> tuple[Tensor, Tensor]:
         """The frames that are kept after a clip's own, and the attention bias of both together."""
-        frames = torch.arange(own, self.window)
+        frames = torch.arange(own, len(self))
         landmarks, others = frames[self.is_landmark[own:]], frames[~self.is_landmark[own:]]
         edges = (torch.linspace(0, 1, _GROUPS + 1) ** 2 * len(others)).round().long().unique()
         middles = others[(edges[:-1] + edges[1:]) // 2]
         bias = pad(edges.diff().log(), (own + len(landmarks), 0))[None]
-        return torch.cat([landmarks, middles]), bias.to(self._output)
+        return torch.cat([landmarks, middles]), bias
+
+
+def survey(encoder: Any, template: Tensor, keep: Callable[[Tensor], object] = id) -> tuple[Window, Tensor]:
+    """From the template's pass, with its output. `keep` gets each layer's keys and values."""
+    frames = encoder.embed_positions.num_embeddings
+    first_padding = min(frames, template.shape[1] // 2 + _MARGIN)
+    x = embed(encoder.get_parameter, template, frames)
+    prominence = torch.zeros(frames)
+    for layer in encoder.layers:
+        x, memory = through(layer, x, None, None)
+        keep(memory)
+        norms = x.float().norm(dim=1).cpu()
+        prominence = torch.maximum(prominence, norms / norms.median())
+    prominence[:first_padding] = 0
+    prominence[-_LAST_FRAMES:] = torch.inf
+    is_landmark = torch.zeros(frames, dtype=torch.bool)
+    is_landmark[prominence.topk(_LANDMARKS + _LAST_FRAMES).indices] = True
+    return Window(first_padding, is_landmark), encoder.layer_norm(x)
+
+
+class Sketcher:
+    """Sketches clips with one encoder."""
+
+    def __init__(self, encoder: Any, template: Tensor) -> None:
+        self._encoder = encoder
+        self._memories: list[Tensor] = []
+        self.window, self._output = survey(encoder, template, self._memories.append)
+
+    def encode(self, features: Tensor) -> Encoded:
+        own = self.window.own_frames(features)
+        kept, bias = self.window.padding(own)
+        kept, bias = kept.to(self._output.device), bias.to(self._output)
+        x = embed(self._encoder.get_parameter, features, own)
+        for layer, memory in zip(self._encoder.layers, self._memories, strict=True):
+            x, _ = through(layer, x, memory[:, :, kept], bias)
+        return Encoded(torch.cat([self._encoder.layer_norm(x), self._output[kept]]), bias)

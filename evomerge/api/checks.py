@@ -117,8 +117,10 @@ def _check_study(loaded: LoadedStudy, listener: _Listener) -> CheckReport:
     }
     sets = survey(loaded.listed)
     found = list(descent_faults("the base", base, parents))
+    estimates, shortages = search_costs(loaded)
+    found += shortages
     warnings = [*found, *diagnostics.warnings(), *data_warnings(loaded, sets), *loaded.notes]
-    return CheckReport("study", *_size(base), utterances, sets, diagnostics, search_costs(loaded), warnings, found)
+    return CheckReport("study", *_size(base), utterances, sets, diagnostics, estimates, warnings, found)
 
 
 def _size(model: Checkpoint) -> tuple[int, int]:

@@ -15,12 +15,15 @@ from evomerge.calibration.fitted import provide
 from evomerge.calibration.protocols import SupportsDistillation, SupportsRefit
 from evomerge.calibration.refit import corrections_key, refit
 from evomerge.calibration.settings import Calibration, Refit
-from evomerge.calibration.statistics import Statistics, calibrate, statistics_key
+from evomerge.calibration.statistics import Statistics, calibrate, has_large_grams, statistics_key
 from evomerge.checkpoints.loader import ModelLoader
+from evomerge.config.documents import Keys
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
+from evomerge.merging.directions import Regression, solve_directions
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.merged import MergedCheckpoint
+from evomerge.recipes.blocks import Block
 from evomerge.recipes.lint import lint
 from evomerge.recipes.recipe import Recipe
 
@@ -41,6 +44,12 @@ def _check_models(recipe: Recipe, load: ModelLoader) -> None:
                 f"{name} has other weights than the recipe's `pins` record, so this would be another model. "
                 "Restore it, or remove `pins` to merge it as it is now."
             )
+
+
+def _placed_blocks(recipe: Recipe) -> Iterator[tuple[Keys, Block]]:
+    yield from ((block.keys, block) for block in recipe.blocks().values())
+    if recipe.refitted_at:
+        yield from ((("refitted_at", *keys), block) for keys, block in _placed_blocks(recipe.refitted_at))
 
 
 class FileMerge:
@@ -64,6 +73,7 @@ class FileMerge:
         self.lint = lint(recipe, load)
         self._sets: dict[str, CalibrationSet] = {}
         recipe.recalibrated(self._open_audio)
+        self._to_solve = {place: block for place, block in _placed_blocks(recipe) if self._is_solved_once(block)}
         if recipe.refit and not recipe.refit.corrections:
             if not isinstance(self._evaluator, SupportsRefit):
                 raise InputError("this kind of model cannot be refitted. Remove `refit`.")
@@ -84,7 +94,12 @@ class FileMerge:
         for note in self.lint:
             _log.warning(note)
         with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
-            recipe = self._recipe.recalibrated(lambda model, given, _: self._stored(model, given, Path(scratch)))
+            solved = {place: self._solved(block, Path(scratch)) for place, block in self._to_solve.items()}
+
+            def stored(model: str, given: Calibration, keys: Keys) -> Calibration:
+                return self._stored(model, given, solved.get(keys[:-3]), Path(scratch))
+
+            recipe = self._recipe.recalibrated(stored)
             recipe = recipe.with_refit(recipe.refit and self._corrected(recipe, recipe.refit, Path(scratch)))
             yield self._engine.build(recipe), recipe
 
@@ -129,7 +144,36 @@ class FileMerge:
                 "To refit on theirs, remove `corrections` and `sha256` from `refit`."
             )
 
-    def _stored(self, model: str, calibration: Calibration, scratch: Path) -> Calibration:
+    def _is_solved_once(self, block: Block) -> bool:
+        """A pin without the key `directions` is that of Gram matrices."""
+        given = list(filter(None, block.calibrations))
+        asked = {one.directions for one in given} - {None}
+        if not given or any(one.statistics for one in given) or asked == {False}:
+            return False
+        if asked and (False in asked or not Regression.of(block)):
+            raise InputError(
+                "`directions` are solved for all the models of a regmean together, with one `emphasis` for each, one "
+                "`ridge`, and a `prior`. Remove the key, or the gradients and filters of those."
+            )
+        is_open = Regression.of(block) and not any(one.sha256 for one in given)
+        return bool(asked or (is_open and has_large_grams(self._load(str(block.base)))))
+
+    def _solved(self, block: Block, scratch: Path) -> Statistics:
+        regression = Regression.of(block)
+        assert regression
+        entries = zip(block.models, block.calibrations, strict=True)
+        audio = {model: self._sets[given.model_dump_json()] for model, given in entries if given}
+        key = regression.file_key(self._load, audio, self._device)
+
+        def compute(path: Path) -> Path:
+            prepared = {model: own.prepare() for model, own in audio.items()}
+            threads = torch.get_num_threads()
+            return solve_directions(regression, self._load, prepared, self._evaluator, self._device, threads, path)
+
+        provide({(path := scratch / f"{key}.safetensors"): key}, partial(map, compute))
+        return self._engine.statistics(str(path))
+
+    def _stored(self, model: str, calibration: Calibration, solved: Statistics | None, scratch: Path) -> Calibration:
         audio = self._sets.get(calibration.model_dump_json())
         if calibration.statistics:
             statistics = self._engine.statistics(calibration.statistics)
@@ -137,9 +181,10 @@ class FileMerge:
                 raise statistics.other_origin(f"another model or other audio than those of {model}")
         else:
             assert audio
-            statistics = self._computed(model, audio, scratch)
+            statistics = solved or self._computed(model, audio, scratch)
             statistics.check(model, self._load(model), calibration.sha256, audio)
-        return calibration.model_copy(update={"statistics": str(statistics.path), "sha256": statistics.digest})
+        pin = {"statistics": str(statistics.path), "sha256": statistics.digest}
+        return calibration.model_copy(update={**pin, "directions": statistics.holds_directions or None})
 
     def _computed(self, name: str, audio: CalibrationSet, scratch: Path) -> Statistics:
         model = self._load(name)

@@ -16,7 +16,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.counts import score
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
-from evomerge.evaluation.pieces import prepare, transcribe
+from evomerge.evaluation.pieces import prepare, transcribe_within_memory
 from evomerge.evaluation.speech_set import check_languages
 from evomerge.files import write_json
 from evomerge.speech.audio import read_audio
@@ -83,7 +83,7 @@ class SmokeTest:
         prepared = [
             prepare(evaluator, read_audio(one, evaluator.sample_rate), one.language) for one in self._utterances
         ]
-        texts = [transcript.text for transcript in transcribe(evaluator, prepared)]
+        texts = [transcript.text for transcript in transcribe_within_memory(evaluator, prepared)]
         pairs = zip(self._utterances, texts, strict=True)
         edits = [score(one.text, text, (), plain, one.language).characters for one, text in pairs]
         lengths = [len(plain(text)) for text in texts]

@@ -21,6 +21,7 @@ _NO_WEIGHTS = ("format", "recipe")
 class Correctable(Checkpoint):
     """A merge, as far as a refit needs to know it."""
 
+    device: str
     refit_key: str
     """A hash of all that its corrections must have been made for."""
 
@@ -51,6 +52,9 @@ class Corrections(FittedFile):
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return {name: tensor for name, tensor in self._file.tensors.items() if name not in _NO_WEIGHTS}
 
+    def read(self, name: str) -> torch.Tensor:
+        return self._file.tensors[name]
+
     def check(self, recipe: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """That they were computed for the refit with this key, on a model with these tensors."""
         stored = self._file.tensors if self.path.suffix.lower() == ".safetensors" else {}
@@ -69,4 +73,5 @@ class Corrections(FittedFile):
 def write_corrections(tensors: Mapping[str, torch.Tensor], origin: Origin, path: Path) -> None:
     """The origin's model is the key of the refit."""
     key = torch.tensor(list(bytes.fromhex(origin.model)), dtype=torch.uint8)
-    write_fitted({**tensors, "format": torch.tensor(_FORMAT), "recipe": key}, origin, path)
+    held = {name: tensor.cpu() for name, tensor in tensors.items()}
+    write_fitted({**held, "format": torch.tensor(_FORMAT), "recipe": key}, origin, path)

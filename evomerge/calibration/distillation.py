@@ -103,7 +103,7 @@ def _teach(teacher: Forced, emphasis: float, clips: Sequence[Any]) -> list[_Less
 
 
 def _distance(weight: Tensor, name: str, teachers: Sequence[Checkpoint]) -> float:
-    squares = [float((teacher.read(name).to(weight) - weight).square().mean()) for teacher in teachers]
+    squares = [float((teacher.read_on(name, weight.device) - weight).square().mean()) for teacher in teachers]
     return math.sqrt(sum(squares) / len(squares))
 
 

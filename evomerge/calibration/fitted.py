@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel, ValidationError
 
+from evomerge.checkpoints.formats.shards import write_as_they_come
 from evomerge.checkpoints.formats.weight_files import WeightFile, write_tensors
 from evomerge.errors import InputError
-from evomerge.files import hash_file, hash_values
+from evomerge.files import hash_file, hash_values, staged
 from evomerge.store.cache import Cache
 
 _ORIGIN = "origin"
@@ -26,7 +27,7 @@ class Origin(BaseModel):
     """What a fitted file was computed from."""
 
     model: str
-    """The fingerprint of the model that the audio was run through."""
+    """The fingerprint of the model that the audio was run through, or the key of a refit or of directions."""
 
     clips: Sequence[ClipRecord]
 
@@ -68,6 +69,12 @@ class FittedFile:
 
 def write_fitted(tensors: dict[str, torch.Tensor], origin: Origin | None, path: Path) -> None:
     write_tensors(tensors, path, {_ORIGIN: origin.model_dump_json()} if origin else None)
+
+
+def stream_fitted(tensors: Iterable[tuple[str, torch.Tensor]], most: int, origin: Origin, path: Path) -> None:
+    """Whole or not at all, without holding the tensors. There are at `most` so many, the widest dtype first."""
+    with staged(path) as new:
+        write_as_they_come(tensors, most, new, {_ORIGIN: origin.model_dump_json()})
 
 
 def provide(keys: Mapping[Path, str], compute: Callable[[list[Path]], Iterable[Path]]) -> None:

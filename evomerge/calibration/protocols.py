@@ -23,6 +23,26 @@ class SupportsStatistics(Protocol):
         """
 
 
+class LayerInputs(NamedTuple):
+    """What the linear layers that share an input receive. Each row is scaled by how much it counts."""
+
+    weights: Sequence[str]
+    rows: Tensor
+    """(rows, in)."""
+
+
+@runtime_checkable
+class SupportsStreaming(Protocol):
+    """An evaluator that can calibrate layer by layer, so that no model's Gram matrices are ever held or stored."""
+
+    def layer_stream(self, model: Checkpoint, prepared: Sequence[Any]) -> Iterator[LayerInputs]:
+        """As `layer_inputs`, for a model that has just been loaded. Every model must stop at the same layers.
+
+        Others are loaded before the iterator is first advanced, and several advance in threads at once. So it must
+        read its weights from `model`.
+        """
+
+
 @dataclass(frozen=True)
 class LayerResidual:
     """How far the linear layers that share an input are from a teacher's. Each row is scaled by how much it counts."""

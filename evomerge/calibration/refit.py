@@ -8,9 +8,7 @@ and the errors add up. A refit sees the merge's own inputs Xᵢ, as corrected so
 where cᵢ is teacher i's emphasis, scaled so that its Gram matrix has a trace equal to its size.
 """
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,8 +26,9 @@ from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.files import hash_values
 from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.keeping import release_free_pages, set_apart
 from evomerge.tensors.products import cross_product
-from evomerge.tensors.threads import fixed_order
+from evomerge.tensors.threads import side_by_side
 
 
 class _Sums(NamedTuple):
@@ -60,34 +59,54 @@ def refit(
     engine = TensorEngine()
     emphases = [teacher.emphasis for teacher in settings.teachers]
     corrections: dict[str, Tensor] = {}
+    evaluator.release()
     evaluator.load(merge)
-    with fixed_order(), ThreadPoolExecutor(threads, initializer=partial(torch.set_num_threads, 1)) as pool:
+    with side_by_side(threads, merge.device) as pool:
         traces = [
             evaluator.trace(teacher, own.clips, corrections, settings.catch_up)
             for teacher, own in zip(teachers, audio, strict=True)
         ]
         stops = 0
-        while stop := list(filter(None, pool.map(_next_sums, traces))):
+        while total := _weighted(pool.map(_next_sums, traces), emphases):
             stops += 1
-            if not (names := [name for name in stop[0].targets if merge.is_merged(name)]):
+            if not (names := [name for name in total.targets if merge.is_merged(name)]):
                 continue
-            system = engine.weighted_sum((sums.gram.double() for sums in stop), emphases)
+            system, targets = total.gram, [total.targets[name] for name in names]
             system.diagonal().add_(settings.ridge)
-            targets = [engine.weighted_sum((sums.targets[n].double() for sums in stop), emphases) for n in names]
             if not all(map(engine.is_finite, [system, *targets])):
                 raise InputError(f"the refit meets NaN or infinity at {names[0]}. Use checkpoints that are not broken.")
             solved = engine.solve(torch.cat(targets), system).split([len(target) for target in targets])
             # Rounded now, so that later layers make up for it. A correction is small beside its weight.
-            corrections |= {n: delta.bfloat16().contiguous() for n, delta in zip(names, solved, strict=True)}
+            corrections |= {n: set_apart(delta.bfloat16().contiguous()) for n, delta in zip(names, solved, strict=True)}
+            del total, system, targets, solved
         if not stops:
             raise InputError(
                 "the evaluator's `trace` reached no linear layer. Have `forward` call the model that it is given."
             )
+        release_free_pages()
         if settings.steps:
             corrections = distil(merge, corrections, settings, teachers, audio, evaluator, pool)
     records = [record for own in audio for record in own.records]
     write_corrections(corrections, Origin(model=merge.refit_key, clips=records), path)
     return path
+
+
+def _weighted(each: Iterable[_Sums | None], emphases: Sequence[float]) -> _Sums | None:
+    """In float64. A teacher's sums are dropped as soon as they are added."""
+    total = None
+    for sums, emphasis in zip(each, emphases, strict=True):
+        if sums is None:
+            continue
+        gram = sums.gram.to(torch.float64, copy=True).mul_(emphasis)
+        targets = {name: target.double() * emphasis for name, target in sums.targets.items()}
+        if total is None:
+            total = _Sums(gram, targets)
+        else:
+            total.gram.add_(gram)
+            for name, target in targets.items():
+                total.targets[name].add_(target)
+        del sums, gram, targets
+    return total
 
 
 @torch.inference_mode()
@@ -97,4 +116,4 @@ def _next_sums(trace: Iterator[LayerResidual]) -> _Sums | None:
     x = residual.inputs
     gram = cross_product(x, x)
     scale = len(gram) / (float(gram.trace()) or 1)
-    return _Sums(gram * scale, {name: cross_product(errors, x) * scale for name, errors in residual.errors.items()})
+    return _Sums(gram.mul_(scale), {name: cross_product(errors, x) * scale for name, errors in residual.errors.items()})

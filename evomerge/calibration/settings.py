@@ -54,6 +54,9 @@ class Calibration(Section):
     sha256: Sha256 | None = None
     """Pins the statistics."""
 
+    directions: bool | None = None
+    """Whether regmean is solved once, so that `statistics` holds every model's direction. By default, by size."""
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not (self.audio or self.statistics):

@@ -2,30 +2,40 @@
 
 The file is a safetensors file of Gram matrices, beside a `format` number. Each is named for the weights whose input it
 describes, joined by `+`, since the query, key and value projections of a layer have one input.
+
+A file of format 2 serves all the models of one merge, and has their directions in place of Gram matrices. The n-th
+model's is `WEIGHT/n`, or for an adapter `WEIGHT/n/up` and `WEIGHT/n/down`. A model that has none adds nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from evomerge.calibration.audio import CalibrationSet, PreparedAudio
-from evomerge.calibration.fitted import FittedFile, Origin, write_fitted
+from evomerge.calibration.fitted import FittedFile, Origin, stream_fitted, write_fitted
 from evomerge.calibration.protocols import Grams, SupportsStatistics
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.family import family_of, matches
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.files import hash_values
+from evomerge.tensors.low_rank import Change, Factors
 from evomerge.tensors.threads import fixed_order
 
-_FORMAT = 1
+_GRAMS, _DIRECTIONS = 1, 2
+"""The formats."""
+
+_MOST_GRAM_BYTES = 2 * 10**8
+"""For one model. Beyond that, solving for each candidate takes longer than scoring it. whisper-tiny has half."""
+
 _ROUNDING = 1e-3
 """How far, relative to their size, statistics of one model and one audio may differ between machines."""
 
 
 class Statistics(FittedFile):
-    """The Gram matrix of each linear layer's inputs, by the name of its weight."""
+    """The Gram matrix of each linear layer's inputs, by the name of its weight. Or else the directions of a merge."""
 
     def __contains__(self, weight: str) -> bool:
         return weight in self._keys
@@ -33,8 +43,27 @@ class Statistics(FittedFile):
     def read(self, weight: str) -> torch.Tensor:
         return self._file.tensors[self._keys[weight]]
 
+    @property
+    def weights(self) -> list[str]:
+        return list(self._keys)
+
+    @cached_property
+    def holds_directions(self) -> bool:
+        tensors = self._file.tensors if self.path.suffix.lower() == ".safetensors" else {}
+        if "format" not in tensors or tensors["format"].tolist() not in (_GRAMS, _DIRECTIONS):
+            raise InputError(
+                f"{self.path}: not calibration statistics, or from a newer evomerge. "
+                "Name a file from a run's statistics folder, or a manifest as `audio`."
+            )
+        return tensors["format"].tolist() == _DIRECTIONS
+
+    def direction(self, weight: str, model: int) -> Change:
+        tensors, key = self._file.tensors, f"{weight}/{model}"
+        return Factors(tensors[f"{key}/up"], tensors[f"{key}/down"]) if f"{key}/up" in tensors else tensors.get(key)
+
     def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        for weight in self._keys:
+        """Directions record their models, so they need no such check."""
+        for weight in () if self.holds_directions else self._keys:
             if self.read(weight).shape != shapes.get(weight, ())[1:] * 2:
                 raise InputError(f"{self.path}: these statistics are of another model, as {weight} shows. Name audio.")
 
@@ -46,9 +75,12 @@ class Statistics(FittedFile):
                 f"the calibration statistics of {name} are not those that its `sha256` pins. The model, the audio, the "
                 "hardware or a library has changed. Name the original file as `statistics`, or remove `sha256`."
             )
-        if self.origin and self.origin.model != model.fingerprint:
+        if not self.origin:
+            return
+        if not self.holds_directions and self.origin.model != model.fingerprint:
             raise self.other_origin(f"another model than {name} as it is now")
-        if self.origin and audio and list(self.origin.clips) != audio.records:
+        clips = list(self.origin.clips)
+        if audio and not (set(audio.records) <= set(clips) if self.holds_directions else audio.records == clips):
             raise self.other_origin(f"other audio than the calibration of {name} names")
 
     def other_origin(self, origin: str) -> InputError:
@@ -65,13 +97,11 @@ class Statistics(FittedFile):
 
     @cached_property
     def _keys(self) -> dict[str, str]:
-        tensors = self._file.tensors if self.path.suffix.lower() == ".safetensors" else {}
-        if "format" not in tensors or tensors["format"].tolist() != _FORMAT:
-            raise InputError(
-                f"{self.path}: not calibration statistics, or from a newer evomerge. "
-                "Name a file from a run's statistics folder, or a manifest as `audio`."
-            )
-        return {weight: key for key in tensors if key != "format" for weight in key.split("+")}
+        is_solved = self.holds_directions
+        keys = [key for key in self._file.tensors if key != "format"]
+        if is_solved:
+            return {key.partition("/")[0]: key for key in keys}
+        return {weight: key for key in keys for weight in key.split("+")}
 
 
 def statistics_key(model: Checkpoint, audio: CalibrationSet, device: str) -> str:
@@ -98,4 +128,41 @@ def calibrate(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, pat
 def write_statistics(grams: Grams, path: Path, origin: Origin | None = None) -> None:
     """Each is scaled in place, to a trace equal to its size, so a model with more audio does not count for more."""
     tensors = {"+".join(names): gram.mul_(len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
-    write_fitted({**tensors, "format": torch.tensor(_FORMAT)}, origin, path)
+    write_fitted({**tensors, "format": torch.tensor(_GRAMS)}, origin, path)
+
+
+def write_directions(layers: Iterable[tuple[str, Sequence[Change]]], most: int, path: Path, origin: Origin) -> None:
+    """`layers` gives each weight's name and the models' directions, which are at `most` so many in all."""
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        yield "format", torch.tensor(_DIRECTIONS)
+        for weight, directions in layers:
+            for model, direction in enumerate(directions):
+                if isinstance(direction, Factors):
+                    yield f"{weight}/{model}/up", direction.up.bfloat16()
+                    yield f"{weight}/{model}/down", direction.down.bfloat16()
+                elif direction is not None:
+                    yield f"{weight}/{model}", direction.bfloat16()
+
+    stream_fitted(tensors(), 2 * most + 1, origin, path)
+
+
+def is_linear(name: str, shape: Sequence[int]) -> bool:
+    """Whether it is a linear layer's weight, as far as a name and a shape tell."""
+    common = family_of()
+    is_table = matches((*common.roles["embedding"], *common.inputs), name)
+    is_table |= name.rpartition(".")[0].endswith(common.token_layers)
+    return len(shape) == 2 and name.endswith("weight") and not is_table
+
+
+def linear_shapes(model: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {name: info.shape for name, info in model.tensors.items() if is_linear(name, info.shape)}
+
+
+def gram_bytes(model: Checkpoint) -> int:
+    """At most, since layers that share an input share a matrix."""
+    return 4 * sum(inputs**2 for _, inputs in linear_shapes(model).values())
+
+
+def has_large_grams(model: Checkpoint) -> bool:
+    return gram_bytes(model) > _MOST_GRAM_BYTES

@@ -79,6 +79,16 @@ class TensorInfo:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@dataclass(frozen=True)
+class LowRank:
+    """A matrix as an adapter gives it: that of `origin`, plus scale · up · down."""
+
+    origin: "Checkpoint"
+    up: torch.Tensor
+    down: torch.Tensor
+    scale: float
+
+
 class Checkpoint(ABC):
     """Named tensors, read one at a time: a stored model, a base with an adapter, or a merge not yet computed.
 
@@ -118,6 +128,18 @@ class Checkpoint(ABC):
     @abstractmethod
     def identity(self, name: str) -> str:
         """A key for `read(name)` that does not depend on paths: equal keys mean equal values."""
+
+    def read_on(self, name: str, device: str | torch.device) -> torch.Tensor:
+        """An adapter is multiplied out there."""
+        change = None if torch.device(device).type == "cpu" else self.low_rank(name)
+        if not change:
+            return self.read(name).to(device)
+        up, down = (factor.to(device).float() for factor in (change.up, change.down))
+        return change.origin.read_on(name, device).float() + (up * change.scale) @ down
+
+    def low_rank(self, name: str) -> LowRank | None:
+        """The same tensor without multiplying it out, if it is a base's matrix with an adapter."""
+        return None
 
     @property
     def stored_as(self) -> Storage:

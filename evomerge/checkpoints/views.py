@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evomerge.checkpoints.checkpoint import Checkpoint, Storage, TensorInfo
+from evomerge.checkpoints.checkpoint import Checkpoint, LowRank, Storage, TensorInfo
 from evomerge.checkpoints.family import Companions
 from evomerge.files import hash_values, read_json
 
@@ -55,6 +55,10 @@ class View(Checkpoint):
 
     def identity(self, name: str) -> str:
         return self._origin.identity(name)
+
+    def low_rank(self, name: str) -> LowRank | None:
+        change = self._origin.low_rank(name)
+        return change if change and self.identity(name) == self._origin.identity(name) else None
 
 
 class Assembled(View):

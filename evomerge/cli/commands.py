@@ -16,7 +16,7 @@ from evomerge.cli import checks, comparing, espnet, merges, models, scoring, sta
 from evomerge.cli.display import describe, print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
-from evomerge.errors import InputError, RunError, suggest
+from evomerge.errors import MEMORY_REMEDY, InputError, RunError, is_out_of_memory, suggest
 from evomerge.reporting.tables import TextTable, result_tables
 from evomerge.reporting.verdict import verdict
 from evomerge.scoring.monitor import SearchInterrupted
@@ -143,3 +143,9 @@ def main() -> None:
     except (InputError, RunError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        typer.echo(f"error: memory ran out ({cause}). {MEMORY_REMEDY}", err=True)
+        sys.exit(1)

@@ -136,6 +136,9 @@ class Evaluator(Plugin):
     def load(self, candidate: Checkpoint) -> None:
         """Take on these weights. Tensors whose identity is that of the last load need not be read."""
 
+    def release(self) -> None:
+        """Give up what is kept only to save time, since memory is short. The loaded weights stay."""
+
     @abstractmethod
     def transcribe(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         """A draft is another model's tokens for the utterance, or empty. It may save time, but not change the text."""

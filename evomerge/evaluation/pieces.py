@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from evomerge.errors import InputError
+from evomerge.errors import InputError, is_out_of_memory
 from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript, in_batches
 from evomerge.speech.audio import Waveform
 from evomerge.speech.pauses import split_at_pauses
+from evomerge.tensors.keeping import release_free_pages
 
 _BREAK = -1
 """Stands between the tokens of two pieces."""
@@ -57,6 +58,20 @@ def transcribe(
         raise InputError(f"{type(evaluator).__name__} must return a list with one `Transcript(text)` for each clip.")
     following = iter(transcripts)
     return [_joined(list(islice(following, len(clip)))) for clip in clips]
+
+
+def transcribe_within_memory(evaluator: Evaluator, prepared: Sequence[Any]) -> list[Transcript]:
+    """For work outside a pool, which would otherwise halve the batch itself when memory runs out."""
+    at_once = evaluator.batch_size
+    while True:
+        try:
+            return transcribe(evaluator, prepared, at_once=at_once)
+        except Exception as error:
+            if at_once == 1 or not is_out_of_memory(error):
+                raise
+        at_once //= 2
+        evaluator.release()
+        release_free_pages()
 
 
 def _parts(draft: Sequence[int], count: int) -> list[Sequence[int]]:

@@ -9,7 +9,7 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.evaluation.alignment import Pair, aligned_pairs
 from evomerge.evaluation.counts import Edits, Metric, Scored, pool, usual_metric
 from evomerge.evaluation.evaluator import Evaluator, in_batches
-from evomerge.evaluation.pieces import transcribe
+from evomerge.evaluation.pieces import transcribe_within_memory
 from evomerge.evaluation.speech_set import SpeechSet
 
 
@@ -69,7 +69,8 @@ class Transcribed:
         self._results: dict[str, list[Scored]] = {name: [] for name in sets}
         for name, data in sets.items():
             for batch in in_batches(range(len(data)), evaluator.batch_size):
-                self._results[name] += map(data.score, batch, transcribe(evaluator, list(map(data.prepare, batch))))
+                transcripts = transcribe_within_memory(evaluator, list(map(data.prepare, batch)))
+                self._results[name] += map(data.score, batch, transcripts)
                 if listener:
                     listener(sum(map(len, self._results.values())), sum(map(len, sets.values())))
 

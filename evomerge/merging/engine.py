@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from evomerge.merging.alignment.conforming import conformed, free_keys
 from evomerge.merging.alignment.heads import HeadFitter
 from evomerge.merging.alignment.layer_matching import LayerMatcher
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
+from evomerge.merging.directions import check_directions
 from evomerge.merging.merged import MergedCheckpoint, Step, TensorPlan
 from evomerge.merging.splicing import Splice
 from evomerge.recipes.blocks import Block
@@ -47,12 +48,13 @@ class MergeEngine:
         """
         self._resolve = resolver
         self._resolve_statistics = statistics
-        self._tensors = TensorEngine(device)
+        self._device = device
         self._analyzer = ModelCompatibilityAnalyzer()
         self._matcher = LayerMatcher()
         self._heads = HeadFitter()
         self._statistics: dict[str, Statistics] = {}
-        self._memo = Memo(memo_bytes)
+        self._corrections = lru_cache(4)(lambda path, _: Corrections(path))
+        self._memo = Memo(memo_bytes, device)
 
     def statistics(self, name: str) -> Statistics:
         assert self._resolve_statistics
@@ -94,22 +96,26 @@ class MergeEngine:
         }
         names = sorted((reference.tensors.keys() | reference.ties.keys()) - ties.keys())
         shapes = {name: reference.info(name).shape for name in names}
-        for calibration in (calibration for block in blocks.values() for calibration in block.calibrations):
-            if calibration:
-                self.statistics(str(calibration.statistics)).check_shapes(shapes)
+        for block in blocks.values():
+            files = [self.statistics(str(given.statistics)) for given in block.calibrations if given]
+            for file in dict.fromkeys(files):
+                file.check_shapes(shapes)
+            check_directions(block, files, self._resolve)
         plans = {name: self._plan(name, recipe, splice) for name in names}
         for v, g in factor_pairs(reference).items():
             if plans[v].step and plans[g].step:
                 plans[v] = replace(plans[v], sources=tuple(Multiplied(one, v, g) for one in plans[v].sources))
                 plans[v], plans[g] = (replace(plans[name], factors=(v, g)) for name in (v, g))
         described = self._prompted(reference, recipe, blocks.values())
-        planned = partial(MergedCheckpoint, described, used, plans, ties, self._tensors, self._memo)
+        tensors = TensorEngine(self._device, format=recipe.format)
+        planned = partial(MergedCheckpoint, described, used, plans, ties, tensors, self._memo)
         if not recipe.refit:
             return planned()
         key = recipe.refit.key((fitted or planned()).fingerprint, [teacher.fingerprint for teacher in teachers])
         if not recipe.refit.corrections:
             return planned(key)
-        corrections = Corrections(Path(recipe.refit.corrections))
+        path = Path(recipe.refit.corrections)
+        corrections = self._corrections(path, path.exists() and path.stat().st_mtime_ns)  # So it is hashed only once.
         corrections.check(key, shapes)
         places = layout_of(names, reference.family).places
         merged = [name for name in corrections.tensors if name in plans and plans[name].step]
@@ -138,8 +144,13 @@ class MergeEngine:
             return TensorPlan(name, info, sources, _dtype(recipe.dtype), None)
         files = (self.statistics(str(given.statistics)) if given else None for given in block.calibrations)
         statistics = tuple(file if file and name in file else None for file in files)
+        if any(file and file.holds_directions for file in statistics):
+            # They were solved from the models as stored, which a head whose letters are reordered is not.
+            pairs = zip(sources, map(self._resolve, block.sources), strict=True)
+            if any(name not in own.tensors or own.identity(name) != one.identity(name) for one, own in pairs):
+                statistics = (None,) * len(statistics)
         settings = block.settings(name, position, recipe.seed, splice.own_names(block, name))
-        step = Step(block.strategy, settings, block.base is not None, statistics, scope=id(block))
+        step = Step(block.strategy, settings, block.base is not None, statistics, id(block), recipe.format)
         return TensorPlan(name, info, sources, _dtype(recipe.dtype), step)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from pathlib import Path
@@ -19,10 +19,14 @@ from evomerge.checkpoints.weight_norms import Multiplied, lengths
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_values
 from evomerge.strategies.interpolation import Passthrough
+from evomerge.strategies.operands import Adapted, Operand, sample_of
 from evomerge.strategies.parents import Parents, WholeModel
 from evomerge.strategies.strategy import MergeStrategy, Settings
 from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.low_rank import Change, Factors
 from evomerge.tensors.memo import Memo
+
+_Samples = Callable[[], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class Step:
 
     scope: Hashable
     """Tensors with one scope are one model to a method that looks at the whole model."""
+
+    format: int
+    """That of the recipe. From 2 on, masks are counter-based, and adapters stay factored."""
 
     @property
     def digests(self) -> list[str | None]:
@@ -70,12 +77,19 @@ class TensorPlan:
         """A tensor that no model has changed is kept as it is, whatever the method."""
         return self.step is None or (len(self.inputs) > 1 and len(set(self.inputs)) == 1)
 
+    @property
+    def keeps_factors(self) -> bool:
+        is_allowed = self.step is not None and self.step.format > 1 and self.rounding in (None, torch.float32)
+        return is_allowed and any(source.low_rank(self.name) for source in self.sources)
+
     @cached_property
     def identity(self) -> str:
         if self.step is None or self.is_copy:
             return hash_values(self.inputs[0], str(self.info.dtype))
         step = self.step
         method = step.strategy.name + step.strategy.version
+        if step.format > 1 and (step.strategy.random or self.keeps_factors):
+            method += f" in format {step.format}"
         return hash_values(self.name, self.inputs, str(self.info.dtype), method, vars(step.settings), step.digests)
 
 
@@ -160,59 +174,77 @@ class MergedCheckpoint(View, Correctable):
     def read(self, name: str) -> torch.Tensor:
         return self.read_with_inputs(name)[0]
 
-    def read_with_inputs(self, name: str) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-        """The tensor, and what it was made from: one input for a copy, else the base (if any) and each model."""
+    def read_with_inputs(self, name: str) -> tuple[torch.Tensor, _Samples]:
+        """The tensor, and samples of what it was made from: the base (if any) and each model. A copy has none."""
         plan = self._plan(name)
-        result, tensors = self._factor(plan, *plan.factors) if plan.factors else self._compute(plan)
+        if plan.factors:
+            result, samples = self._factor(plan, *plan.factors)
+        else:
+            result, samples = self._compute(plan, self._operands(plan))
         result = result.to(plan.info.dtype)
         if self._corrections and (share := self._shares.get(name)):
-            correction = self._engine.widen(self._corrections.tensors[name]) * share
-            result = (self._engine.widen(result) + correction).to(plan.info.dtype)
+            corrections = self._corrections
+            kept = self._memo.on_device((corrections.digest, name), lambda: corrections.read(name))
+            result = (self._engine.widen(result) + self._engine.widen(kept) * share).to(plan.info.dtype)
         if not self._engine.is_finite(result):
             raise InputError(
                 f"the merged {name} overflows {plan.info.dtype}. Use smaller weights or a wider `out_dtype`."
             )
-        return result, tensors
+        return result, samples
 
     def _plan(self, name: str) -> TensorPlan:
         return self._plans[self._ties.get(name, name)]
 
-    def _compute(self, plan: TensorPlan) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-        tensors = self._inputs(plan, 1 if plan.is_copy else len(plan.sources))
-        frozen = len(tensors) > 1 and all(_equal(tensors[0], other) for other in tensors[1:])
-        if plan.step and tensors[0].numel() and not (plan.is_copy or frozen):
-            return self._merge(plan, plan.step, tensors), tensors
-        return tensors[0], tensors
+    def _compute(self, plan: TensorPlan, operands: Sequence[Operand]) -> tuple[torch.Tensor, _Samples]:
+        if plan.step and math.prod(plan.info.shape) and not (plan.is_copy or self._are_equal(operands)):
+            return self._merge(plan, plan.step, operands), lambda: [one.sample() for one in operands]
+        return operands[0].stored, tuple
 
-    def _factor(self, plan: TensorPlan, direction: str, length: str) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    def _are_equal(self, operands: Sequence[Operand]) -> bool:
+        """As where a layer was frozen in training."""
+
+        def compare() -> bool:
+            first, *others = operands
+            if any(isinstance(one, Adapted) and one.changes_anything for one in operands):
+                return False
+            return all(_equal(first.stored, other.stored) for other in others)
+
+        return len(operands) > 1 and self._memo.get(("equal", *(one.identity for one in operands)), compare)
+
+    def _factor(self, plan: TensorPlan, direction: str, length: str) -> tuple[torch.Tensor, _Samples]:
         """The merged weight is its own direction. One that is some model's keeps that model's factors."""
         whole, shape = self._plans[direction], self._plans[length].info.shape
-        weight, weights = self._compute(whole)
-        weight = weight.cpu()
+        operands = self._operands(whole)
+        weight = self._compute(whole, operands)[0].cpu()
+        weights = [one.stored for one in operands]
         for source, own in zip(whole.sources, weights, strict=False):
             if isinstance(source, Multiplied) and _equal(weight, own.to(weight.dtype)):
                 factor = source.factors.read(plan.name)
-                return (factor := factor.to(plan.rounding or factor.dtype)), [factor]
+                return factor.to(plan.rounding or factor.dtype), tuple
         weight = weight.to(whole.info.dtype)
         if plan.name == length:
-            return lengths(weight, shape), [lengths(own, shape) for own in weights]
-        return weight.where(lengths(weight, shape) > 0, 1), weights  # A direction of no length would give NaN.
+            return lengths(weight, shape), lambda: [sample_of(lengths(own, shape)) for own in weights]
+        # A direction of no length would give NaN.
+        return weight.where(lengths(weight, shape) > 0, 1), lambda: list(map(sample_of, weights))
 
-    def _merge(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        parents = self._parents(plan, step, tensors)
+    def _merge(self, plan: TensorPlan, step: Step, operands: Sequence[Operand]) -> torch.Tensor:
+        parents = self._parents(plan, step, operands)
         result = step.strategy.merge(parents, step.settings)
         if not isinstance(result, torch.Tensor) or result.shape != parents.shape:
             given = f"the shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else "no tensor"
             raise RunError(f"{step.strategy.name} gave {given} for {plan.name}, which is {plan.info.shape}.")
         return result.reshape(plan.info.shape)
 
-    def _parents(self, plan: TensorPlan, step: Step, tensors: Sequence[torch.Tensor]) -> Parents:
-        stored, inputs = [tensor if tensor.ndim else tensor[None] for tensor in tensors], list(plan.inputs)
-        base, origin = (stored.pop(0), inputs.pop(0)) if step.has_base else (None, None)
-        grams = [self._engine.widen(file.read(plan.name)) if file else None for file in step.statistics]
+    def _parents(self, plan: TensorPlan, step: Step, operands: Sequence[Operand]) -> Parents:
+        models = list(operands)
+        base = models.pop(0) if step.has_base else None
+        solved = next((file for file in step.statistics if file and file.holds_directions), None)
+        directions = [self._direction(solved, plan.name, index) for index in range(len(models))] if solved else None
+        grams = [self._engine.widen(file.read(plan.name)) if file and not solved else None for file in step.statistics]
         # Our methods share what they precompute. A plug-in could mean something else by the same key.
         owner = step.strategy.version and step.strategy.name + step.strategy.version
-        identities = [f"{owner} {origin} {own} {digest}" for own, digest in zip(inputs, step.digests, strict=True)]
+        shared = f"{owner} {step.format} {base and base.identity}"
+        identities = [f"{shared} {own.identity} {digest}" for own, digest in zip(models, step.digests, strict=True)]
         whole = WholeModel(
             partial(self._all_parents, step.scope),
             lambda: self._scope_sizes[step.scope],
@@ -220,7 +252,16 @@ class MergedCheckpoint(View, Correctable):
             self._memo,
             self._surveys.setdefault(step.scope, {}),
         )
-        return Parents(plan.name, stored, base, grams, identities, self._engine, self._memo, whole)
+        return Parents(plan.name, models, base, grams, directions, identities, self._engine, self._memo, whole)
+
+    def _direction(self, file: Statistics, name: str, model: int) -> Change:
+        """Factors are small enough to stay on a GPU."""
+        direction = file.direction(name, model)
+        if not isinstance(direction, Factors):
+            return direction
+        up = self._memo.on_device((file.digest, name, model, "up"), lambda: direction.up)
+        down = self._memo.on_device((file.digest, name, model, "down"), lambda: direction.down)
+        return Factors(up, down)
 
     @cached_property
     def _scopes(self) -> Mapping[Hashable, Sequence[TensorPlan]]:
@@ -233,7 +274,7 @@ class MergedCheckpoint(View, Correctable):
     def _all_parents(self, scope: Hashable) -> Iterator[Parents]:
         for plan in self._scopes[scope]:
             assert plan.step
-            yield self._parents(plan, plan.step, self._inputs(plan, len(plan.sources)))
+            yield self._parents(plan, plan.step, self._operands(plan))
 
     @cached_property
     def _scope_sizes(self) -> Mapping[Hashable, int]:
@@ -244,18 +285,23 @@ class MergedCheckpoint(View, Correctable):
             self._scope_identities[scope] = hash_values([plan.inputs for plan in self._scopes[scope]])
         return self._scope_identities[scope]
 
-    def _inputs(self, plan: TensorPlan, count: int) -> list[torch.Tensor]:
-        tensors = []
-        for source, identity in zip(plan.sources[:count], plan.inputs, strict=False):
-            tensor = source.read(plan.name)
-            if not self._memo.get(("finite", identity), partial(self._engine.is_finite, tensor)):
-                raise InputError(
-                    f"{source.label}: {plan.name} holds NaN or infinity. Use a checkpoint that is not broken."
-                )
-            # The arithmetic is float32 anyway, and a chunk at a time needs no wider copy of each parent.
-            keeps = plan.rounding is None or (plan.rounding == torch.float32 and tensor.dtype != torch.float64)
-            tensors.append(tensor if keeps else tensor.to(plan.rounding))
-        return tensors
+    def _operands(self, plan: TensorPlan) -> list[Operand]:
+        """A copy has only its first."""
+        known: dict[str, Operand] = {}
+
+        def operand(source: Checkpoint, is_base: bool) -> Operand:
+            new = Operand(source, plan.name, plan.rounding, self._engine, self._memo)
+            (found := known.setdefault(new.identity, new)).is_kept |= is_base
+            return found
+
+        operands: list[Operand] = []
+        keeps_factors = plan.keeps_factors
+        for index, source in enumerate(plan.sources[: 1 if plan.is_copy else None]):
+            if change := keeps_factors and source.low_rank(plan.name):
+                operands.append(Adapted(source, operand(change.origin, True), change))
+            else:
+                operands.append(operand(source, index == 0 and plan.step is not None and plan.step.has_base))
+        return operands
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

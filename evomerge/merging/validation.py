@@ -6,7 +6,6 @@ Wrong shapes, NaN and infinity never get this far, since `MergedCheckpoint` refu
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import median
 from typing import Any
 
@@ -16,9 +15,7 @@ from torch import Tensor
 
 from evomerge.checkpoints.views import View
 from evomerge.merging.merged import MergedCheckpoint
-
-_RUNS, _RUN = 64, 16
-"""The sample is so many runs of so many neighbours, since fetching from memory is most of its cost."""
+from evomerge.strategies.operands import sample_of
 
 _FEWEST = 16
 """Fewer entries have no distribution to speak of."""
@@ -75,13 +72,13 @@ class Comparison:
 
 
 def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison | None:
-    """None if there is nothing to go by."""
-    if not (merged.is_floating_point() and merged.numel() >= _FEWEST):
+    """From the same entries of each. None if there is nothing to go by."""
+    count = merged.numel()
+    if count < _FEWEST:
         return None
-    places = _places(merged.numel())
-    rows = torch.stack([tensor.take(places.to(tensor.device)).cpu() for tensor in (merged, *parents)]).double().numpy()
+    rows = torch.stack([tensor.flatten() for tensor in (merged, *parents)]).double().numpy()
     # All else follows from the inner products, which saves many small operations for each candidate of a search.
-    gram = (np.einsum("ik,jk->ij", rows, rows) / len(places)).tolist()
+    gram = (np.einsum("ik,jk->ij", rows, rows) / count).tolist()
     size, *sizes = (math.sqrt(gram[i][i]) for i in range(len(rows)))
     if min(sizes) <= _VANISHED * max(sizes):  # It began as zeros, and is all task vector: any size may be right.
         return None
@@ -91,7 +88,7 @@ def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison 
         squares = (gram[i][i] - 2 * gram[i][j] + gram[j][j] for j in range(1, len(rows)))
         return [math.sqrt(max(square, 0)) / max(sizes) for square in squares]
 
-    means = (rows.sum(axis=1) / len(places)).tolist()
+    means = (rows.sum(axis=1) / count).tolist()
     stds = [math.sqrt(max(gram[i][i] - mean * mean, 0)) for i, mean in enumerate(means)]
     gain, *gains = (row[1] / gram[1][1] for row in gram)
     leeway = _GAIN_SLACK + _SPREAD_SLACK * sum(abs(own - 1) for own in gains)
@@ -105,7 +102,7 @@ def compare(name: str, merged: Tensor, parents: Sequence[Tensor]) -> Comparison 
         distance=min(distances(0)),
         allowed=_SCALE_SLACK + _SPREAD_SLACK * sum(distances(1)),
         gain=gain,
-        is_rescaled=abs(gain - 1) > leeway if len(places) >= _ENOUGH_ENTRIES else None,
+        is_rescaled=abs(gain - 1) > leeway if count >= _ENOUGH_ENTRIES else None,
     )
 
 
@@ -118,9 +115,9 @@ class Inspected(View):
         self.comparisons: dict[str, Comparison | None] = {}
 
     def read(self, name: str) -> Tensor:
-        tensor, parents = self._merged.read_with_inputs(name)
-        is_copy = any(tensor is parent for parent in parents) or self._merged.is_passed_through(name)
-        self.comparisons[name] = None if is_copy else compare(name, tensor, parents)
+        tensor, samples = self._merged.read_with_inputs(name)
+        parents = () if self._merged.is_passed_through(name) else samples()
+        self.comparisons[name] = compare(name, sample_of(tensor), parents) if parents else None
         return tensor
 
     @property
@@ -156,12 +153,3 @@ class Inspected(View):
                 "worst": [vars(one) for one in odd[:_LISTED]],
             },
         }
-
-
-@lru_cache(256)
-def _places(count: int) -> Tensor:
-    """Drawn at random, since a stride could fall on one column. They are the same for every tensor of this size."""
-    if count <= _RUNS * _RUN:
-        return torch.arange(count)
-    starts = np.sort(np.random.default_rng(0).choice(count // _RUN, _RUNS, replace=False)) * _RUN
-    return torch.from_numpy((starts[:, None] + np.arange(_RUN)).ravel())

@@ -8,7 +8,7 @@ from typing import Any
 from evomerge.calibration.settings import Calibration
 from evomerge.config.documents import FieldError, Keys
 from evomerge.errors import InputError, suggest
-from evomerge.recipes.rules import Rule, parse_rules, value_for
+from evomerge.recipes.rules import Rule, general, parse_rules, value_for
 from evomerge.strategies.parameters import Parameter, Value
 from evomerge.strategies.strategy import MergeStrategy, Settings
 
@@ -73,6 +73,12 @@ class Block:
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.base, *self.models) if self.base else self.models
+
+    @property
+    def contributors(self) -> tuple[str, ...]:
+        """Its models, but for those whose weight is zero throughout."""
+        weights = (general(rules["weight"]).knots if "weight" in rules else (1,) for rules in self.model_rules)
+        return tuple(model for model, knots in zip(self.models, weights, strict=True) if any(knots))
 
     def settings(self, tensor: str, position: float, seed: int, own_names: Sequence[str] = ()) -> Settings:
         """As in mergekit, a model's filters see the name that the tensor has in that model, if that is another."""

@@ -99,9 +99,10 @@ def changes(summary: Summary) -> Figure | None:
     contrasts = summary.contrasts
     if "base" not in contrasts or not summary.best.test:
         return None
-    on_dev = {name: model.dev.mean or 0 for name, model in summary.baselines.items() if model.dev}
-    others = [name for name in contrasts if name != "base" and name in on_dev and not summary.is_winner(name)]
-    shown = ["base", *sorted(others, key=on_dev.__getitem__)[:1]]
+    on_dev = {name: one.dev.mean for name, one in summary.baselines.items() if one.dev and one.dev.mean is not None}
+    whole = [name for name, one in contrasts.items() if one.parts.keys() == contrasts["base"].parts.keys()]
+    others = [name for name in whole if name != "base" and not summary.is_winner(name)]
+    shown = ["base", *sorted(others, key=lambda name: on_dev.get(name, float("inf")))[:1]]
     parts = list(contrasts["base"].parts)
     names = [_label(part) + " (out of domain)" * (part in summary.out_of_domain) for part in parts] + ["mean"]
     figure = Figure((_WIDTH, 1.1 + 0.3 * len(names)), layout="constrained")
@@ -135,6 +136,9 @@ def trade_off(summary: Summary) -> Figure | None:
     front = [one.dev for one in summary.front if one.dev]
     rest = [one.dev for one in summary.finalists if one.dev and one.dev not in front]
     baselines = {name: model.dev for name, model in summary.baselines.items() if model.dev}
+    baselines = {
+        name: one for name, one in baselines.items() if one.mean is not None and one.parts.keys() >= set(objectives)
+    }
     series: dict[str, tuple[Sequence[SplitRates], dict[str, Any]]] = {
         "baseline": (list(baselines.values()), {"marker": "s", "facecolor": "white", "edgecolor": "black", "s": 22}),
         "breaks a guard": ([one for one in rest if one.broken_guards], {"marker": "x", "color": ORANGE}),

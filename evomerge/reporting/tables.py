@@ -112,11 +112,11 @@ def _contrasts(summary: Summary) -> TextTable | None:
     if not contrasts:
         return None
     sizes = summary.sizes["test"]
-    parts = [*sizes, *next(iter(contrasts.values())).groups]
+    parts = [*sizes, *dict.fromkeys(group for one in contrasts.values() for group in one.groups)]
     return TextTable(
         title="The winner less each baseline on test, in points, with 95% intervals",
         header=["baseline", *(_heading(summary, part, "test") for part in parts), "mean"],
-        rows=[[name, *(bounds(one.parts[p]) for p in parts), bounds(one.mean)] for name, one in contrasts.items()],
+        rows=[[name, *(bounds(one.parts.get(p)) for p in parts), bounds(one.mean)] for name, one in contrasts.items()],
         note=f"Below zero the winner is better. {resampling(sizes)}",
         totals=1,
     )
@@ -155,7 +155,7 @@ def _row(result: SplitRates, parts: Iterable[str]) -> list[str]:
     broken, kinds = (result.broken_guards, result.mean_kinds) if isinstance(result, SplitResult) else ([], None)
     rates = {part: percent(result.parts.get(part)) for part in parts}
     marked = [Figure(f"{rate}*", {"": rate, "guard": "broken"}) if p in broken else rate for p, rate in rates.items()]
-    return [*marked, percent(result.mean), *(percent(rate) for _, rate in kinds or ())]
+    return [*marked, percent(result.mean), *([percent(rate) for _, rate in kinds] if kinds else [Figure("")] * 3)]
 
 
 def _rates(summary: Summary, split: Split) -> TextTable | None:
@@ -165,7 +165,7 @@ def _rates(summary: Summary, split: Split) -> TextTable | None:
     results: dict[str, SplitResult] = {name: result for name, m in models.items() if (result := getattr(m, split))}
     rows = [[name, *_row(result, winner.parts)] for name, result in results.items()]
     if kept := summary.best_parents.get(split):
-        rows.append(["best parent per domain", *_row(kept, winner.parts), *[Figure("")] * 3])
+        rows.append(["best parent per domain", *_row(kept, winner.parts)])
     metrics = {summary.metrics[domain] for domain in winner.domains}
     notes = ["* breaks the guard"] * any(result.broken_guards for result in results.values())
     if untested := [domain for domain in summary.sizes.get("dev", ()) if domain not in winner.domains]:

@@ -26,6 +26,7 @@ def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
     sentences += _passed_over(summary)
     for split in SPLITS:
         sentences += _compare(summary, split)
+    sentences += _against_parents(summary)
     sentences += caveats(summary)
     test = summary.best.test
     if broken := [guard for guard in test.broken_guards if guard not in test.guards_in_doubt] if test else ():
@@ -93,6 +94,17 @@ def _passed_over(summary: Summary) -> Iterator[str]:
             return
 
 
+def _against_parents(summary: Summary) -> Iterator[str]:
+    """Where they have no mean of their own, for having been scored on their own domains alone."""
+    winner, kept = summary.best.test, summary.best_parents.get("test")
+    is_partial = any(one.test and one.test.mean is None for one in summary.baselines.values())
+    if is_partial and winner and kept and kept.domains.keys() == winner.domains.keys() and kept.mean is not None:
+        yield (
+            f"Keeping every parent for its own domains would give {percent(kept.mean)}% on test. "
+            "To have a parent scored on all domains, list it in the study's `baselines`."
+        )
+
+
 def _compare(summary: Summary, split: Split) -> Iterator[str]:
     winner = getattr(summary.best, split)
     if winner is None or winner.mean is None:
@@ -105,7 +117,7 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
         yield disagreement_note(summary.model_labelled)
         yield "So dev does not tell whether the winner is more accurate than a baseline. Only a test set can."
         return
-    results = {name: result for name, result in results.items() if name not in twins}
+    results = {name: result for name, result in results.items() if name not in twins and result.mean is not None}
     if not results:
         return
 
@@ -119,6 +131,8 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
         yield f"{opening} is NO BETTER than {', '.join(map(described, unbeaten))}."
     else:
         which = f"every {'other ' * bool(twins)}baseline" if summary.complete else "the baselines scored so far"
+        if summary.complete and len(results) + len(twins) < len(summary.baselines):
+            which += " that was scored on every domain"
         nearest, margin = results[ranked[0]], ""
         if split == "test" and nearest.contrast:
             margin = f", from which it differs by {bounds(nearest.contrast.mean)} points"

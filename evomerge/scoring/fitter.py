@@ -15,16 +15,20 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunWriter
 from evomerge.study.loaded import LoadedStudy
 from evomerge.workers.pool import Pool
-from evomerge.workers.tasks import Calibrate, Correct, Task
+from evomerge.workers.tasks import Calibrate, Correct, Solve, Task
 
 
 def place_statistics(study: LoadedStudy, folder: RunFolder) -> dict[Path, str]:
     """Tell the study where the statistics of its audio will lie. Returns each file's key."""
     keys = {}
+    files: dict[Path, Statistics] = {}
     for name, audio in study.calibration.audio.items():
-        key = statistics_key(study.checkpoints[name], audio, study.device)
+        if study.regression:
+            key = study.regression.file_key(study.checkpoints.__getitem__, study.calibration.audio, study.device)
+        else:
+            key = statistics_key(study.checkpoints[name], audio, study.device)
         path = folder.path.resolve() / folder.statistics_name(key)
-        study.calibration.statistics[name] = Statistics(path)
+        study.calibration.statistics[name] = files.setdefault(path, Statistics(path))
         keys[path] = key
     return keys
 
@@ -45,6 +49,9 @@ class Fitter:
         models = {plan.statistics[name].path: name for name in plan.audio}
 
         def task(path: Path) -> Task:
+            if study.regression:
+                audio = {name: own.prepare() for name, own in plan.audio.items()}
+                return Solve(model="the models", regression=study.regression, audio=audio, writes=path)
             return Calibrate(model=models[path], audio=plan.audio[models[path]].prepare(), writes=path)
 
         self._provide(keys, task, "{} could not be calibrated: ")
@@ -54,7 +61,9 @@ class Fitter:
             statistics.check(name, study.checkpoints[name], calibration.sha256, plan.audio.get(name))
             file = self._folder.statistics_name(keys[statistics.path]) if name in plan.audio else calibration.statistics
             pin = _pin("statistics", file, statistics, self._writer.record.calibrations.get(name, {}))
-            pinned[name] = calibration.model_dump(exclude_none=True) | pin
+            pinned[name] = calibration.model_dump(exclude_none=True, exclude={"directions"}) | pin
+            if study.regression:
+                pinned[name]["directions"] = True
         self._writer.pin_calibrations(pinned)
 
     def refit(self, trial: int, candidate: Candidate) -> Candidate:

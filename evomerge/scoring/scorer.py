@@ -117,7 +117,10 @@ class Scorer:
     def complete(self, candidates: Iterable[Candidate], plan: Plan, neighbour: Candidate | None = None) -> None:
         """For candidates without which the run cannot go on."""
         distinct = {candidate.fingerprint: candidate for candidate in candidates}.values()
-        for entry in self._ended(((candidate, plan) for candidate in distinct), neighbour):
+        self.complete_each(((candidate, plan) for candidate in distinct), neighbour)
+
+    def complete_each(self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate | None) -> None:
+        for entry in self._ended(plans, neighbour):
             entry.raise_failure()
 
     def _ended(self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate | None) -> Iterator[_Entry]:

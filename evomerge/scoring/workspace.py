@@ -19,6 +19,7 @@ from evomerge.scoring.subsets import Samples
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunWriter
+from evomerge.study.footprint import fitting_bytes
 from evomerge.study.loaded import LoadedStudy
 from evomerge.workers.choice import PoolChoice
 from evomerge.workers.pool import Pool
@@ -45,6 +46,11 @@ class Workspace:
         return Samples(lengths, self.study.options.sample, self.study.options.seed)
 
 
+def worker_config(study: LoadedStudy, kept: Sequence[Recipe] = ()) -> WorkerConfig:
+    statistics = study.calibration.statistics
+    return WorkerConfig(study.checkpoints, statistics, study.evaluator, study.device, kept, fitting_bytes(study))
+
+
 @contextmanager
 def open_workspace(
     study: LoadedStudy, out: Path, choice: PoolChoice, inputs: Mapping[str, Any], kept: Sequence[Recipe]
@@ -55,7 +61,7 @@ def open_workspace(
     Cache()  # A wrong size for it is refused before the folder is made.
     place_statistics(study, folder)
     kept = [*kept, *study.baseline_recipes.values(), *study.unmerged.values()]
-    config = WorkerConfig(study.checkpoints, study.calibration.statistics, study.evaluator, study.device, kept)
+    config = worker_config(study, kept)
     with (
         full_disk_explained(out),
         folder.claimed(inputs, study.references) as writer,

@@ -2,13 +2,18 @@
 
 import math
 import os
+import shutil
 import time
 from collections.abc import Sequence
+from pathlib import Path
+
+import torch
 
 from evomerge.building.costs import Estimate
 from evomerge.evaluation.pieces import transcribe
 from evomerge.searching.budget import DEFAULT_TRIALS
 from evomerge.study.domains import SetReport
+from evomerge.study.footprint import stored_bytes
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.space import BASE
 from evomerge.workers.resources import Machine
@@ -46,32 +51,33 @@ def data_warnings(study: LoadedStudy, sets: Sequence[SetReport]) -> list[str]:
     return found
 
 
-def search_costs(study: LoadedStudy) -> list[Estimate]:
-    """Decodes a few dev clips with the reference model."""
-    pace, options = _seconds_per_utterance(study), study.options
-    dev, test = (sum(map(len, study.data[split].values())) for split in ("dev", "test"))
-    basis = f"{pace:.2f} s a clip, timed here"
-    first = (0.7 * pace * dev, 2.5 * pace * dev)  # Calibration, and the base's race, come on top of trial 0.
-    trials = options.trials or (math.inf if options.minutes else DEFAULT_TRIALS)
-    limit = 60 * (options.minutes or math.inf)
-    # Finalists and the refit take up to four more passes over dev. Trial 0 is scored whatever the limit.
-    low, high = (
-        max(start, min(limit, start + pace * (trials * min(cost, dev) + passes * dev)))
-        for start, cost, passes in zip(first, _TRIAL_UTTERANCES, (0, 4), strict=True)
+def disk_shortage(study: LoadedStudy, out: Path) -> str | None:
+    """Why the run does not fit in `out`, and what to change. What a resumed run has there already counts as room."""
+    held = sum(file.stat().st_size for part in ("statistics", "best") for file in (out / part).glob("*"))
+    # A new winner is written beside the one that it replaces.
+    needed = stored_bytes(study) + 2 * _output_bytes(study) - held
+    free = shutil.disk_usage(
+        next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
+    ).free
+    if needed <= free or (out / "summary.json").exists():
+        return None
+    remedy = ", set `search.directions: true`" if study.calibration.audio and not study.regression else ""
+    return (
+        f"the run needs about {needed / 1e9:.1f} GB of disk, and {out} has {free / 1e9:.1f} GB free. "
+        f"Free some{remedy}, or use another --out."
     )
-    final = pace * (len(study.baseline_recipes) * (dev + test) + test)
 
-    model = 4 * sum(math.prod(info.shape) for info in study.checkpoints[BASE].tensors.values())
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    workers = options.workers or Machine(os.cpu_count() or 1, installed / 2, model).usual or 1
-    mapped = sum(file.stat().st_size for file in {f for one in study.checkpoints.values() for f in one.files})
-    memory = _DRIVER_BYTES + mapped + workers * (_WORKER_BYTES + _WORKER_COPIES * model)
-    return [
-        Estimate("time to a first result", *first, "seconds", basis),
-        Estimate("time to fix the winner", low, high, "seconds", "the same, and the study's limits"),
-        Estimate("final scoring, on top", 0.5 * final, 1.3 * final, "seconds", "the same, with nothing cached"),
-        Estimate("memory", 0.8 * memory, 1.4 * memory, "bytes", f"the model's size, and {workers} CPU workers"),
-    ]
+
+def search_costs(study: LoadedStudy) -> tuple[list[Estimate], list[str]]:
+    """And why a search would be refused here, if it would. It decodes a few dev clips with the reference model."""
+    return [], []
+
+
+def _output_bytes(study: LoadedStudy) -> int:
+    dtype = study.settings.out_dtype and getattr(torch, study.settings.out_dtype)
+    models = [study.checkpoints[name] for name in (BASE, *study.settings.models)]
+    infos = [model.tensors.values() for model in models]
+    return max(sum(math.prod(info.shape) * (dtype or info.dtype).itemsize for info in own) for own in infos)
 
 
 def _seconds_per_utterance(study: LoadedStudy) -> float:

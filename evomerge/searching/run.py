@@ -7,9 +7,10 @@ from evomerge.errors import InputError
 from evomerge.files import find_path, write_json
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.monitor import SearchInterrupted
-from evomerge.scoring.scorer import Whole
 from evomerge.scoring.workspace import Workspace, open_workspace
 from evomerge.searching.budget import Budget
+from evomerge.searching.estimates import disk_shortage
+from evomerge.searching.final_scoring import FinalScoring
 from evomerge.searching.finalists import FinalistSelector
 from evomerge.searching.first_look import first_look, looks_usable
 from evomerge.searching.leaderboard import Finalist
@@ -33,6 +34,8 @@ _SHORT_WAIT = 20
 def run_search(study: LoadedStudy, out: Path, pool: PoolChoice, started: float, listener: Listener | None) -> Summary:
     """`started` is when this command began, by `time.monotonic`."""
     _check_spares_inputs(study, RunFolder(out).best_model.resolve())
+    if shortage := disk_shortage(study, out):
+        raise InputError(shortage)
     kept = [study.space.recipe(study.starts[0].point), *(start.recipe for start in study.starts if start.recipe)]
     with open_workspace(study, out, pool, study.inputs(), kept) as workspace:
         return _Search(workspace, started, listener).run()
@@ -64,6 +67,7 @@ class _Search:
         self._finalists = FinalistSelector(workspace, self._log, self._budget)
         self._leaderboard = self._finalists.leaderboard
         self._schedule = Schedule(workspace, self._log, self._budget, self._finalists)
+        self._final = FinalScoring(workspace, self._budget)
         self._first_figure: float | None = None
         self._best = BestExport(study, folder, workspace.writer)
         self._has_model = False
@@ -95,7 +99,7 @@ class _Search:
             workspace.fitter.calibrate()
             if looks_ahead:
                 self._export_first_trial()
-            self._final_work = self._guess_final_work()
+            self._final_work = self._final.work(None)
             self._schedule.run()
         finally:
             if workspace.pool.has_started:  # Abandoned work took its time too.
@@ -140,33 +144,13 @@ class _Search:
             self._export_winner()
 
     def _score_results(self, winner: Candidate) -> None:
-        """The only place where test sets are decoded. The winner is fixed by now."""
-        workspace, results = self._workspace, self._workspace.results
-        baselines = list(workspace.study.baselines.values())
-        self._final_work = workspace.scorer.utterances_done
-        for candidate in {one.fingerprint: one for one in (*baselines, winner)}.values():
-            for subset in (results.dev, results.test):
-                results.recall(candidate, subset)
-                self._final_work += len(results.missing(candidate, subset))
-        for who, candidates, subset, neighbour in (
-            ("the winner", [winner], results.test, None),
-            ("the baselines", baselines, results.test, winner),
-            ("the baselines", baselines, results.dev, winner),
-        ):
-            if subset.keys:
-                workspace.monitor.activity = f"scoring {who} on {subset.split}"
-                workspace.scorer.complete(candidates, Whole(results, subset), neighbour)
-
-    def _guess_final_work(self) -> int:
-        """A rough count, which reads nothing of the test sets."""
-        study, results = self._workspace.study, self._workspace.results
-        baselines = {candidate.fingerprint for candidate in study.baselines.values()}
-        unscored = baselines - {study.candidate(study.starts[0]).fingerprint}
-        return len(unscored) * len(results.dev.keys) + (len(baselines) + 1) * len(results.test.keys)
+        self._final_work = self._workspace.scorer.utterances_done + self._final.work(winner)
+        self._final.run(winner)
 
     def _summary(self, complete: bool) -> Summary:
         self._summarised = self._leaderboard.ranking
-        return Summariser(self._workspace, self._summarised).summary(self._log.trials, self._schedule.notes, complete)
+        notes = self._schedule.notes + self._final.notes
+        return Summariser(self._workspace, self._summarised).summary(self._log.trials, notes, complete)
 
     def _publish(self, complete: bool) -> Summary:
         folder, summary = self._workspace.folder, self._summary(complete)

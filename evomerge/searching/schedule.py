@@ -341,4 +341,4 @@ class Schedule:
 
 
 def _models(recipe: Recipe) -> list[tuple[str, ...]]:
-    return [block.sources for block in recipe.blocks().values()]
+    return [block.contributors for block in recipe.blocks().values()]

@@ -19,7 +19,7 @@ class SplitRates(Frozen):
     """A model's error rates on dev or on test, by domain and by group."""
 
     mean: float | None
-    """Weighted as in the study. None if none of these domains has any weight."""
+    """Weighted as in the study. None if none of these domains has any weight, or a weighted one was not scored."""
 
     domains: dict[str, float]
     groups: dict[str, float] = {}

@@ -38,7 +38,18 @@ def drop(probability: float, parents: Parents, settings: Settings, model: int) -
     if probability >= 1:
         return lambda tau, _: tau
     key = settings.seed, model, parents.name
-    return lambda tau, chunk: tau * (parents.engine.uniform(tau.shape, key, chunk.start) < probability)
+    masks: dict[tuple[int, int], Tensor] = {}
+
+    def dropped(tau: Tensor, chunk: Chunk) -> Tensor:
+        """A method that restores norms passes over the tensor twice, and the second pass gets the first one's mask."""
+        mask = masks.pop(rows := (chunk.rows.start, chunk.rows.stop), None)
+        if mask is None:
+            mask = parents.engine.uniform(tau.shape, key, chunk.start) < probability
+            if settings.shared.get("rescale"):
+                masks[rows] = mask
+        return tau * mask
+
+    return dropped
 
 
 def drop_and_rescale(probability: float, parents: Parents, settings: Settings, model: int) -> Sparsifier:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from evomerge.strategies.operands import Adapted, Operand
 from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.low_rank import Change, with_changes
 from evomerge.tensors.memo import Memo
 from evomerge.tensors.selection import Cut, Receiver, cut_largest, ranked
 
@@ -52,12 +54,13 @@ class Parents:
     """One tensor, with at least one axis, as each model holds it. `len` is the number of models."""
 
     name: str
-    stored: Sequence[Tensor]
-    """In the models' own dtypes, and mostly mapped from their files."""
-
-    stored_base: Tensor | None
+    operands: Sequence[Operand]
+    base: Operand | None
     grams: Sequence[Tensor | None]
     """For each model, the Gram matrix of its inputs to this weight, if it was calibrated and the layer is linear."""
+
+    directions: Sequence[Change] | None
+    """In the place of `grams`, if regmean has been solved once: what each model adds to the base."""
 
     identities: Sequence[str]
     """For each model, a key for its tensor, its Gram matrix and the base."""
@@ -67,11 +70,31 @@ class Parents:
     whole: "WholeModel"
 
     def __len__(self) -> int:
-        return len(self.stored)
+        return len(self.operands)
 
     @property
     def shape(self) -> torch.Size:
-        return self.stored[0].shape
+        return self.operands[0].shape
+
+    @cached_property
+    def stored(self) -> Sequence[Tensor]:
+        """On the engine's device, in the models' own dtypes. On the host they are mostly mapped from their files."""
+        if any(isinstance(one, Adapted) for one in self.operands):
+            return self.engine.spread(lambda one: one.tensor, self.operands)
+        return [one.tensor for one in self.operands]
+
+    @property
+    def stored_base(self) -> Tensor | None:
+        return self.base.tensor if self.base else None
+
+    @property
+    def origin(self) -> Operand | None:
+        """The matrix from which all inputs differ by an adapter at most, if there is one."""
+        inputs = [*self.operands, *filter(None, [self.base])]
+        origins = [one.origin if isinstance(one, Adapted) else one for one in inputs]
+        is_common = len(inputs) > 1 and len({one.identity for one in origins}) == 1
+        is_adapted = any(isinstance(one, Adapted) for one in self.operands) and not isinstance(self.base, Adapted)
+        return origins[0] if is_common and is_adapted else None
 
     def in_one(self) -> Chunk:
         return Chunk(self, slice(0, self.shape[0]))
@@ -85,14 +108,20 @@ class Parents:
         return result
 
     def visit(self, work: Callable[[Chunk], object]) -> None:
+        _ = self.stored, self.stored_base  # Before several threads ask at once.
         self.engine.in_chunks(lambda rows: work(Chunk(self, rows)), self.shape)
 
     def total(self, term: Callable[[Chunk], Tensor]) -> Tensor:
         """The sum of `term` over the chunks."""
+        _ = self.stored, self.stored_base
         return self.engine.total(lambda rows: term(Chunk(self, rows)), self.shape)
 
     def combined(self, coefficients: Sequence[float]) -> Tensor:
         """base + Σ cτ, or without a base Σ cθ."""
+        if origin := self.origin:
+            changes = [one.factors if isinstance(one, Adapted) else None for one in self.operands]
+            share = 1 if self.base else sum(coefficients)
+            return with_changes(self.engine, origin.tensor, share, changes, coefficients)
 
         def combine(chunk: Chunk) -> Tensor:
             summed = self.engine.weighted_sum(map(chunk.tau, range(len(self))), coefficients)
@@ -124,7 +153,11 @@ class Parents:
         """For each of these models, what keeps that many entries of its task vector."""
         if self.fused:
             return self.fused.cuts(counts, lambda model, compute: self.remember("histogram", compute, model))
-        return [cut_largest(self.in_one().tau(model), count) for model, count in counts.items()]
+
+        def cut(model: int, count: int) -> Cut:
+            return self.remember(("cut", count), lambda: cut_largest(self.in_one().tau(model), count), model)
+
+        return list(map(cut, counts, counts.values()))
 
     def remember(self, key: Hashable, compute: Callable[[], _Result], model: int | None = None) -> _Result:
         """What depends on `key` and the parents alone, or on one of them and the base. A search keeps it for later."""

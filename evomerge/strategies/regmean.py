@@ -5,12 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from evomerge.checkpoints.family import family_of, matches
+from evomerge.calibration.statistics import is_linear
 from evomerge.errors import InputError
+from evomerge.strategies.operands import Adapted
 from evomerge.strategies.parameters import Parameter, SearchRange
 from evomerge.strategies.parents import Chunk, Parents
 from evomerge.strategies.strategy import MergeStrategy, Settings
-from evomerge.tensors.engine import TensorEngine
+from evomerge.tensors.low_rank import Factors, with_changes
+from evomerge.tensors.products import cross_product, linear
 from evomerge.tensors.threads import fixed_order
 
 _LEAST_TAIL = 0.01
@@ -25,7 +27,8 @@ class RegMean(MergeStrategy):
 
         Δ = (Σ wᵢτᵢHᵢ)(Σ Hᵢ)⁻¹
 
-    Directions that no audio reaches get the soup. A base that has audio adds its aG to the second sum alone.
+    Inputs that no audio reaches get the soup. A base that has audio adds its aG to the second sum alone.
+    For given emphases this is Σ wᵢDᵢ, so `merging/directions.py` can solve it once for all weights.
 
     Training moves a layer only within the span of its inputs, so Tᵢ = τᵢᵀτᵢ, scaled to a mean diagonal of 1, estimates
     Gᵢ from all the clips that the model was trained on. A measured Gᵢ gets `prior` times Tᵢ added. A model without
@@ -58,27 +61,33 @@ class RegMean(MergeStrategy):
         total = sum(emphases[:count])
         prior = settings.shared.get("prior", 0)
 
+        shares = [own * scale / total for own in scales] + [0.0] * settings.anchored
+        if parents.directions:
+            assert parents.base
+            weights = [weight * scale for weight in settings.each("weight")]
+            return with_changes(engine, parents.base.tensor, 1, parents.directions, weights)
+
         def summed(chunk: Chunk) -> Tensor:
             return engine.weighted_sum(map(chunk.tau, range(count)), scales)
 
-        if all(gram is None for gram in parents.grams) and not (prior and _is_linear(parents)):
-            return parents.map(lambda chunk: chunk.base + summed(chunk) * (scale / total))
+        if all(gram is None for gram in parents.grams):
+            if parents.origin and all(is_thin(one.factors) for one in parents.operands if isinstance(one, Adapted)):
+                return parents.combined(shares)
+            if not (prior and is_linear(parents.name, parents.shape)):
+                return parents.map(lambda chunk: chunk.base + summed(chunk) * (scale / total))
         layer = parents.in_one()
         identity = partial(torch.eye, parents.shape[1], device=engine.device)
 
-        def with_estimate(index: int) -> Tensor:
-            tau, measured = layer.tau(index), parents.grams[index]
-            estimate = engine.product(tau.T, tau)
-            estimate = (estimate * (len(estimate) / float(estimate.trace()))).to(tau.dtype)
-            return estimate + identity() / count if measured is None else measured + estimate * prior
+        def estimated(index: int) -> Tensor:
+            return with_estimate(layer.tau(index), parents.grams[index], prior, count)
 
         def gram(index: int) -> Tensor | None:
             """None for the identity."""
             if not prior or index == count:
                 return parents.grams[index]
-            if not parents.remember("has full rank", lambda: _has_full_rank(layer.tau(index), engine), index):
+            if not parents.remember("has full rank", lambda: has_full_rank(layer.tau(index)), index):
                 return parents.grams[index]
-            return parents.remember(("gram", prior, count), partial(with_estimate, index), index)
+            return parents.remember(("gram", prior, count), partial(estimated, index), index)
 
         ridge = settings.shared["ridge"] / count
         system, responses = None, []
@@ -87,7 +96,7 @@ class RegMean(MergeStrategy):
             term = (identity() if own is None else own) * emphasis
             system = term if system is None else system + term
             if index < count:
-                responses.append(_response(parents, layer, index, own, ("response", prior, count)))
+                responses.append(_response(parents, layer, index, own, prior, count))
         assert system is not None
         system = system.double()
         system.diagonal().add_(ridge * total)
@@ -95,23 +104,37 @@ class RegMean(MergeStrategy):
         return layer.base + (engine.solve(target, system) * scale).to(layer.base.dtype)
 
 
-def _response(parents: Parents, layer: Chunk, index: int, gram: Tensor | None, key: tuple[object, ...]) -> Tensor:
-    """τG."""
-    if gram is None:
-        return layer.tau(index)
-    return parents.remember(key, lambda: parents.engine.product(layer.tau(index), gram).to(layer.base.dtype), index)
+def _response(parents: Parents, layer: Chunk, index: int, gram: Tensor | None, prior: float, count: int) -> Tensor:
+    """τG. Without a prior it has the bits of format 1."""
+
+    def multiply() -> Tensor:
+        assert gram is not None
+        if not prior:
+            return parents.engine.product(layer.tau(index), gram).to(layer.base.dtype)
+        with fixed_order():
+            return linear(layer.tau(index), gram.to(layer.base.dtype))
+
+    return layer.tau(index) if gram is None else parents.remember(("response", prior, count), multiply, index)
 
 
-def _has_full_rank(tau: Tensor, engine: TensorEngine) -> bool:
-    wide = tau if len(tau) <= tau.shape[1] else tau.T
+def with_estimate(tau: Tensor, measured: Tensor | None, prior: float, models: int) -> Tensor:
+    """The Gram matrix that stands for a model whose task vector has full rank."""
     with fixed_order():
-        energies = torch.linalg.eigvalsh(engine.product(wide, wide.T))
+        estimate = cross_product(tau, tau)
+        estimate *= len(estimate) / float(estimate.trace())
+    if measured is None:
+        estimate.diagonal().add_(1 / models)
+        return estimate
+    return estimate.mul_(prior).add_(measured)
+
+
+def has_full_rank(tau: Tensor) -> bool:
+    tall = tau.T if len(tau) <= tau.shape[1] else tau
+    with fixed_order():
+        energies = torch.linalg.eigvalsh(cross_product(tall, tall))
         return bool(energies[: len(energies) * 3 // 4].sum() > _LEAST_TAIL * energies.sum())
 
 
-def _is_linear(parents: Parents) -> bool:
-    """As far as a tensor's name and shape tell, where no statistics do."""
-    common = family_of()
-    is_table = matches((*common.roles["embedding"], *common.inputs), parents.name)
-    is_table |= parents.name.rpartition(".")[0].endswith(common.token_layers)
-    return len(parents.shape) == 2 and parents.name.endswith("weight") and not is_table
+def is_thin(factors: Factors) -> bool:
+    """Whether their product lacks full rank, whatever they hold."""
+    return 4 * len(factors.down) <= min(len(factors.up), factors.down.shape[1])

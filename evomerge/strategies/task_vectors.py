@@ -98,6 +98,14 @@ class TaskArithmetic(TaskVectorMethod):
     summary = "The base plus a weighted sum of task vectors."
     parameters = (SUMMED_WEIGHT, LAMBDA, SUM, INT8_MASK)
 
+    def merge(self, parents: Parents, settings: Settings) -> Tensor:
+        if not parents.origin:
+            return super().merge(parents, settings)
+        weights, scale = settings.each("weight"), settings.shared["lambda"]
+        if settings.shared["normalize"] and abs(sum(weights)) >= 1e-8:
+            scale /= sum(weights)
+        return parents.combined([weight * scale for weight in weights])
+
 
 class Ties(TaskVectorMethod):
     """Yadav et al., arXiv 2306.01708, trimming each tensor by itself as mergekit does."""

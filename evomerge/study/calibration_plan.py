@@ -140,6 +140,11 @@ class CalibrationPlan:
                 audio = opened(calibration) if calibration.audio else None
                 if calibration.statistics:
                     self.statistics[name] = stored = Statistics(Path(calibration.statistics))
+                    if stored.holds_directions:
+                        raise InputError(
+                            f"{stored.path} holds the directions of one merge, and not a model's statistics. "
+                            "Name audio, or a file from a run with `search.directions: false`."
+                        )
                     stored.check(name, checkpoints[name], calibration.sha256, audio)
                 elif audio:
                     self.audio[name] = audio
@@ -187,4 +192,4 @@ def _shares(block: Block) -> dict[str, float]:
     name = "emphasis" if block.strategy.calibrated else "weight"
     sizes = [max(0.0, fmean(rules[name][0].knots)) if name in rules else 1.0 for rules in block.model_rules]
     unit = 1.0 if block.strategy.calibrated else max(sizes, default=0.0) or 1.0
-    return {model: size / unit for model, size in zip(block.models, sizes, strict=True)}
+    return {model: size / unit * (model in block.contributors) for model, size in zip(block.models, sizes, strict=True)}

@@ -113,6 +113,9 @@ class SearchOptions(Section):
     refit: bool = True
     """Whether the search corrects its best start on the parents' audio."""
 
+    directions: bool | None = None
+    """Whether regmean is solved once, with fixed emphases and ridge. By default it is, unless the model is tiny."""
+
     strict_guards: bool = False
     """Whether a merge is rejected even if it exceeds a guard by less than dev can tell from chance."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from evomerge.building.from_files import no_audio_note
 from evomerge.calibration.protocols import SupportsRefit, SupportsStatistics
 from evomerge.calibration.settings import Calibration
-from evomerge.calibration.statistics import Statistics
+from evomerge.calibration.statistics import Statistics, has_large_grams
 from evomerge.checkpoints.layout import WHOLE_MODEL
 from evomerge.config.documents import blame, lower_keys, read_yaml
 from evomerge.config.plugins import SEARCH_SPACES, check_attributes, load_plugin
@@ -18,6 +18,7 @@ from evomerge.evaluation.evaluator import Proxy, SupportsProxies, code_files, op
 from evomerge.evaluation.pieces import pieces_of
 from evomerge.files import hash_values
 from evomerge.merging.ancestry import check_descent
+from evomerge.merging.directions import Regression
 from evomerge.recipes.candidate import Candidate
 from evomerge.store.run_folder import RunFolder
 from evomerge.study import inputs
@@ -55,6 +56,8 @@ class LoadedStudy:
     - what was asked: `file`, `settings`, `options` (the `search` section), `objective`, `device`;
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
+    - if regmean is solved once: its `regression`;
+    - for final scoring: whether the study `names_baselines`, and else the parents' `own_domains`;
     - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
     - what to score, and how: `space`, `modules`, `starts`, `candidate()`, `baseline_recipes`, `baselines`, `proxies()`;
     - for the run's record: `inputs()`, `own_decoding`, `file_guard`, `notes`.
@@ -85,6 +88,7 @@ class LoadedStudy:
         self._open_data(thorough)
         self._choose_labellers()
         self._check_parents()
+        self._solves_once = not compares and self._chooses_directions()
         self._open_own_space()
         self._choose_starts()
         self._choose_baselines()
@@ -108,12 +112,12 @@ class LoadedStudy:
         prompts = own_prompts(self.checkpoints, self.reference, all_sets(self.data))
         return prompts | own_letters(self.checkpoints, self.reference)
 
-    def open_space(self, options: SpaceOptions, guarded: bool = False) -> SearchSpace:
+    def open_space(self, options: SpaceOptions, guarded: bool = False, solved_once: bool = False) -> SearchSpace:
         with blame(self.file, "space"):
             kind = load_plugin(SEARCH_SPACES, options.kind)
             if (options.fix or options.bounds or self.settings.keep) and not kind.takes_limits:
                 raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`, or `keep`. Remove them.")
-            options = options.keeping(self._pairing.kept, self.format > 1, guarded)
+            options = options.keeping(self._pairing.kept, self.format > 1, guarded, solved_once)
             space = kind(options, list(self.settings.models), list(self._calibrations))
             check_attributes(space, SearchSpace)
             return space
@@ -146,6 +150,7 @@ class LoadedStudy:
             **{f"calibration of {name}": digest for name, digest in calibrations.items()},
             "audio of the refit": {name: audio.digest for name, (_, audio) in self.calibration.teachers.items()},
             **{f"domains.{name}.labellers": models for name, models in self.labellers.items()},
+            "search.directions": (self._solves_once and self._calibrates) or None,
             "parents that keep their share": self._pairing.kept or None,
             **({_LEFT_OUT: self._left_out} if self._holds_out else {}),
             **inputs.of_domains(self.settings, self.data, self._normalizers),
@@ -214,10 +219,26 @@ class LoadedStudy:
             check_descent("the base", self.checkpoints[BASE], self._models.parents, modules)
         self.notes += statistics_notes(self.reference, list(self._models.parents.values()))
 
+    def _chooses_directions(self) -> bool:
+        asked, space = self.options.directions, self.settings.space
+        obstacles = {
+            "this run was begun without them": self.format == 1,
+            f"the space {space.kind} cannot use them": not load_plugin(SEARCH_SPACES, space.kind).takes_directions,
+            "they hold `emphasis` and `ridge`, which `space` sets": space.limits_the_solution,
+            "a model has stored `statistics`": any(one.statistics for one in self._calibrations.values()),
+        }
+        obstacle = next((reason for reason, stands in obstacles.items() if stands), None)
+        if asked and obstacle:
+            with blame(self.file, "search", "directions"):
+                raise InputError(f"directions cannot be used, since {obstacle}. Remove one of the two.")
+        is_wanted = has_large_grams(self.checkpoints[BASE]) if asked is None else asked
+        return is_wanted and bool(self._calibrations) and not obstacle
+
     def _open_own_space(self) -> None:
         self.modules = self.settings.space.modules or default_modules(self.reference, self._models.heads)
         guarded = bool(self.objective.guards) and self.format > 1
-        self.space = self.open_space(self.settings.space.model_copy(update={"modules": self.modules}), guarded)
+        options = self.settings.space.model_copy(update={"modules": self.modules})
+        self.space = self.open_space(options, guarded, self._solves_once)
         with blame(self.file, "space"):
             if not movable(self.space.dimensions):
                 kept = ", ".join(self._pairing.kept)
@@ -237,13 +258,18 @@ class LoadedStudy:
             self.notes += missing_method_notes(written, recipes[written], self.space)
         self._start_recipes = list(recipes.values())
         self.starts = list(self.space.starts)
+        limits = self.settings.space.keeping(self._pairing.kept, solved_once=self._solves_once)
         for label, recipe in recipes.items():
-            self.starts += starts_from(label, recipe, self.space, self.settings.space.keeping(self._pairing.kept))
+            self.starts += starts_from(label, recipe, self.space, limits)
 
     def _choose_baselines(self) -> None:
         built_in = built_in_baselines(self.settings, self._models, self._factory, self._calibrations)
         self.unmerged = {name: built_in[name] for name in (BASE, *self.settings.models)}
+        [regmean] = built_in["regmean"].blocks().values()
+        self.regression = Regression.of(regmean) if self._solves_once else None
         chosen = self.settings.baselines
+        self.names_baselines = chosen is not None or self.format == 1
+        self.own_domains = {} if self.names_baselines else {m: own for m, own in self._pairing.domains.items() if own}
         if chosen is None:
             chosen = {name: None for name in built_in if name != "regmean" or self.space.calibrates}
         self.baseline_recipes = {BASE: built_in[BASE]}

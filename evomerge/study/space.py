@@ -21,6 +21,9 @@ BASE, REFERENCE = "base", "reference"
 
 ALL_METHODS = ["all"]
 
+SOLVED = ("emphasis", "ridge")
+"""The searchable parameters of regmean that its directions depend on."""
+
 Point = Mapping[str, float | str]
 
 _Names = Annotated[
@@ -68,6 +71,7 @@ class SpaceOptions(Section):
     _kept: tuple[str, ...] = PrivateAttr(())
     _estimates: bool = PrivateAttr(True)
     _guarded: bool = PrivateAttr(False)
+    _solved_once: bool = PrivateAttr(False)
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -84,11 +88,25 @@ class SpaceOptions(Section):
         """Whether the space should reach all the way to the base, which holds every guard."""
         return self._guarded
 
-    def keeping(self, parents: Sequence[str], estimates: bool = True, guarded: bool = False) -> Self:
+    @property
+    def solved_once(self) -> bool:
+        """Whether every regmean must list all the models, with the default `emphasis`, `ridge` and `prior`."""
+        return self._solved_once
+
+    @property
+    def limits_the_solution(self) -> bool:
+        """Whether `fix` or `bounds` name a setting that directions hold at its default."""
+        keys = [*(self.fix or ()), *(self.bounds or ())]
+        return any(part.strip() in SOLVED for key in keys for part in key.lower().split("/"))
+
+    def keeping(
+        self, parents: Sequence[str], estimates: bool = True, guarded: bool = False, solved_once: bool = False
+    ) -> Self:
         options = self.model_copy()
         options._kept = tuple(parents)
         options._estimates = estimates
         options._guarded = guarded
+        options._solved_once = solved_once
         return options
 
     @field_validator("modules")
@@ -158,6 +176,9 @@ class SearchSpace(Plugin):
 
     takes_limits: ClassVar[bool] = False
     """Whether it honours the options `fix`, `bounds` and `kept`. If not, a study that sets them is refused."""
+
+    takes_directions: ClassVar[bool] = False
+    """Whether it honours the option `solved_once`. If not, a search keeps each model's Gram matrices."""
 
     def __init__(self, options: SpaceOptions, parents: Sequence[str], calibrated: Collection[str]) -> None:
         """`calibrated` are the models that can have statistics. Raise InputError if the options do not suit."""

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evomerge.files import hash_values
+from evomerge.tensors.mapping import release_mapped_pages
+from evomerge.tensors.randomness import RandomKey, counted, streamed
 from evomerge.tensors.threads import fixed_order, spread
 
 _Result = TypeVar("_Result")
@@ -20,14 +21,14 @@ _CHUNK = {"cpu": 2**18, "cuda": 2**24}
 _SMALLEST_SHARED = 2**18
 """A smaller tensor is done before a second thread would have woken."""
 
-RandomKey = tuple[int | str, ...]
-
 
 class TensorEngine:
     """The arithmetic that merge methods share. No operation changes its arguments."""
 
-    def __init__(self, device: str = "cpu", chunk: int | None = None) -> None:
+    def __init__(self, device: str = "cpu", chunk: int | None = None, format: int = 2) -> None:
+        """`format` is that of the recipes, which says how their random numbers are made."""
         self.device = device
+        self._draw = counted if format > 1 else streamed
         self._chunk = chunk or _CHUNK[device]
 
     def widen(self, tensor: Tensor) -> Tensor:
@@ -45,15 +46,23 @@ class TensorEngine:
         threads = torch.get_num_threads() if math.prod(shape) >= _SMALLEST_SHARED else 1
         return self.spread(work, _runs(shape, threads * math.ceil(math.prod(shape) / self._chunk / threads)))
 
-    def total(self, term: Callable[[slice], Tensor], shape: Sequence[int]) -> Tensor:
-        """The sum of `term` over runs of rows. These depend on the shape alone, and so the rounding does too."""
+    def in_fixed_runs(self, work: Callable[[slice], _Result], shape: Sequence[int]) -> list[_Result]:
+        """As `in_chunks`, for sums and products. The runs depend on the shape alone, and so the rounding does too."""
         runs = _runs(shape, math.ceil(math.prod(shape) / _CHUNK[self.device]))
         with fixed_order() if len(runs) == 1 else nullcontext():
-            terms = self.spread(term, runs)
+            return self.spread(work, runs)
+
+    def total(self, term: Callable[[slice], Tensor], shape: Sequence[int]) -> Tensor:
+        """The sum of `term` over runs of rows."""
+        terms = self.in_fixed_runs(term, shape)
         return sum(terms[1:], terms[0]).cpu()
 
     def spread(self, work: Callable[..., _Result], items: Sequence[object]) -> list[_Result]:
-        return spread(work, items) if self.device == "cpu" else [work(item) for item in items]
+        def lightly(item: object) -> _Result:
+            release_mapped_pages()
+            return work(item)
+
+        return spread(lightly, items) if self.device == "cpu" else list(map(lightly, items))
 
     def is_finite(self, tensor: Tensor) -> bool:
         if not tensor.is_floating_point() or tensor.numel() == 0:
@@ -86,9 +95,7 @@ class TensorEngine:
 
         A mask `uniform < p` is nested in those of larger p, so close probabilities give close models.
         """
-        stream = np.random.PCG64(int(hash_values(*key), 16)).advance(start // 2)  # A step gives two float32.
-        numbers = np.random.Generator(stream).random(shape.numel() + start % 2, dtype=np.float32)[start % 2 :]
-        return torch.from_numpy(numbers).reshape(shape).to(self.device)
+        return self._draw(shape.numel(), key, start, self.device).view(shape)
 
 
 def _runs(shape: Sequence[int], count: int) -> list[slice]:

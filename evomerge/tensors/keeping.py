@@ -7,6 +7,8 @@ import platform
 import torch
 from torch import Tensor
 
+from evomerge.tensors.mapping import release_mapped_pages
+
 
 def set_apart(tensor: Tensor) -> Tensor:
     """A contiguous copy in pages of its own. On a GPU, a plain copy.
@@ -20,6 +22,8 @@ def set_apart(tensor: Tensor) -> Tensor:
 
 
 def release_free_pages() -> None:
-    """Freed tensors leave holes of hundreds of megabytes in all, which glibc keeps unless it is asked for them."""
+    """Freed tensors leave holes of hundreds of megabytes, which glibc and CUDA keep unless they are asked for them."""
+    release_mapped_pages(now=True)
+    torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

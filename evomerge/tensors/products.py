@@ -34,7 +34,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def cross_product(a: Tensor, b: Tensor) -> Tensor:
     """AᵀB."""
-    return linear(a.T, b.T)
+    first = a.T.contiguous() if _is_for_onednn(a, b.shape[1]) else a.T
+    return linear(first, first if a is b else b.T)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None, causal: bool = False) -> Tensor:

@@ -3,9 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -25,6 +25,14 @@ def fixed_order() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def side_by_side(threads: int, device: str) -> Iterator[Executor]:
+    """A pool whose tasks have one thread each, as the caller has. A GPU takes them in turn, to save its memory."""
+    single = partial(torch.set_num_threads, 1)
+    with fixed_order(), ThreadPoolExecutor(threads if device == "cpu" else 1, initializer=single) as pool:
+        yield pool
 
 
 def spread(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:

@@ -3,11 +3,11 @@
 from copy import deepcopy
 from dataclasses import replace
 
-import psutil
 import torch
 
+from evomerge.errors import InputError
+from evomerge.tensors.device import free_bytes
 from evomerge.workers.pool import Pool
-from evomerge.workers.resources import Machine
 from evomerge.workers.retries import diagnose
 from evomerge.workers.worker import Worker, WorkerConfig
 
@@ -34,10 +34,10 @@ class LocalPool(Pool):
 
     def _start(self) -> Worker:
         config = self._config
-        gpus = int(config.device == "cuda")
-        allocation = Machine(
-            torch.get_num_threads(), psutil.virtual_memory().available, config.model_bytes, gpus
-        ).share(1)
+        machine = config.machine(torch.get_num_threads(), free_bytes("cpu"), gpus=1)
+        if shortage := machine.shortage:
+            raise InputError(f"the search does not fit: {shortage}.")
+        allocation = machine.share(1)
         self.has_started = True
         self.size = 1
         self.lanes = allocation.lanes

@@ -1,4 +1,4 @@
-"""How many workers a machine can hold."""
+"""How many workers a machine can hold. The figures are fitted to the searches in `docs/reference/performance.md`."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,24 @@ from dataclasses import dataclass
 _MOST_WORKERS = 16
 _MOST_PER_GPU = 4
 MEMO_BYTES = 2**29
-"""For products that depend on the parents alone. A worker can do without."""
+"""For costly results that depend on the parents alone. The default methods have next to none."""
 
-_WORKER_OVERHEAD = 2**30
-"""Bytes for an actor's libraries, kept encodings and activations, beside twice its float32 model."""
+_COPIES = 1.5
+"""Of the model: one in float32, and one in 16 bits for screening."""
 
-_GPU_OVERHEAD = 2**33
-"""The same on a GPU, where batches are larger."""
+_BATCH_COPIES = 0.3
+"""What the activations of a batch take, as a share of the model. A batch shrinks if it must."""
+
+_LIBRARIES = 0.65e9
+_CUDA_LIBRARIES, _CUDA_CONTEXT = 2e9, 2e9
+"""On the host, and on the GPU. Kept encodings are included."""
+
+_GPU_SHARE = 0.75
+"""Of a GPU's free memory, what models and caches may take. The rest is for larger batches."""
+
+_BYTES_PER_THREAD = 0.4e9
+_MOST_USEFUL_THREADS = 4
+"""A larger model has products that several threads share well, so it gets fewer workers at no loss."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +35,12 @@ class Allocation:
     """The threads of all the machine's workers."""
 
     memo_bytes: int
+    """On its GPU, if it has one."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A machine, as a place for workers that each hold a model of `model_bytes`."""
+    """A machine, as a place for workers that each hold a model of `model_bytes`. Its memory is what is free."""
 
     cores: int
     memory: float
@@ -37,26 +49,51 @@ class Machine:
     """Zero if the search uses none."""
 
     gpu_memory: float = 0
+    """Of each."""
 
-    @property
-    def least_memory(self) -> int:
-        """For one worker."""
-        return 2 * self.model_bytes + _WORKER_OVERHEAD
+    fitting_bytes: float = 0
+    """What the one worker that calibrates or refits needs on top."""
+
+    def host_bytes(self, workers: int) -> float:
+        """The least that so many need."""
+        if self.gpus:
+            return workers * (_CUDA_LIBRARIES + _BATCH_COPIES * self.model_bytes)
+        return workers * (_LIBRARIES + _COPIES * self.model_bytes) + self._working_bytes(workers)
+
+    def gpu_bytes(self, sharers: int) -> float:
+        """The least that so many need of one GPU."""
+        return sharers * (_CUDA_CONTEXT + _COPIES * self.model_bytes) + self._working_bytes(sharers)
 
     @property
     def most(self) -> int:
         """Workers that its memory holds, with the smallest caches."""
-        return int(self.memory // self.least_memory)
+        workers = 0
+        while self._holds(workers + 1):
+            workers += 1
+        return workers
+
+    @property
+    def shortage(self) -> str | None:
+        """Why it holds no worker, and what to change."""
+        if self.most:
+            return None
+        is_gpu = self.host_bytes(1) <= self.memory
+        needed, free = (self.gpu_bytes(1), self.gpu_memory) if is_gpu else (self.host_bytes(1), self.memory)
+        remedies = ["Free some", *["set `search.refit: false`"] * bool(self.fitting_bytes)]
+        remedies.append("use a larger GPU or `device: cpu`" if is_gpu else "use a larger machine")
+        return (
+            f"a worker needs about {needed / 1e9:.1f} GB of {'GPU ' * is_gpu}memory, and {free / 1e9:.1f} GB is free. "
+            f"{', '.join(remedies[:-1])}, or {remedies[-1]}"
+        )
 
     @property
     def usual(self) -> int:
-        """One-threaded workers use cores best. On a GPU, one alone would leave it idle while its Python runs."""
-        comfortable = max(min(1, self.most), int(self.memory // (self.least_memory + MEMO_BYTES)))
+        """Small models use cores best one by one. On a GPU, one worker would leave it idle while its Python runs."""
         if self.gpus:
-            fitting = int(self.gpu_memory // (2 * self.model_bytes + _GPU_OVERHEAD))
-            each = max(1, min(_MOST_PER_GPU, self.cores // self.gpus, fitting))
-            return self.spread(min(comfortable, self.gpus * each))
-        most = min(self.cores, _MOST_WORKERS, comfortable)
+            roomy = sum(self.gpu_bytes(n) <= _GPU_SHARE * self.gpu_memory for n in range(1, _MOST_PER_GPU + 1))
+            return self.spread(min(self.most, self.gpus * max(1, min(roomy, self.cores // self.gpus))))
+        threads = min(_MOST_USEFUL_THREADS, math.ceil(self.model_bytes / _BYTES_PER_THREAD) or 1)
+        most = min(max(1, self.cores // threads), _MOST_WORKERS, self.most)
         return most and self.cores // math.ceil(self.cores / most)
 
     def spread(self, workers: int) -> int:
@@ -70,15 +107,29 @@ class Machine:
         return workers if math.ceil(workers / sharers) == self.gpus else workers - workers % self.gpus
 
     def share(self, workers: int) -> Allocation:
+        """On a GPU the memo also keeps the base, adapters and a refit's corrections, which are then sent only once."""
         threads = max(1, self.cores // workers)
-        memo = min(MEMO_BYTES, max(0, int(self.memory / workers) - self.least_memory))
-        return Allocation(threads, workers * (1 if self.gpus else threads), memo)
+        if self.gpus:
+            sharers = math.ceil(workers / self.gpus)
+            unfitted = Machine(self.cores, self.memory, self.model_bytes).gpu_bytes(sharers)  # A refit drops the memo.
+            memo = min(2 * self.model_bytes + MEMO_BYTES, (_GPU_SHARE * self.gpu_memory - unfitted) / sharers)
+        else:
+            memo = min(MEMO_BYTES, (self.memory - self.host_bytes(workers)) / workers)
+        return Allocation(threads, workers * (1 if self.gpus else threads), max(0, int(memo)))
 
     def claim(self, workers: int) -> dict[str, float]:
         """What each asks Ray for."""
         gpus = _fraction(math.ceil(workers / self.gpus)) if self.gpus else 0
         cores = self.cores // workers or _fraction(math.ceil(workers / self.cores))
         return {"num_cpus": cores, "num_gpus": gpus}
+
+    def _working_bytes(self, workers: int) -> float:
+        batch = _BATCH_COPIES * self.model_bytes
+        return (workers - 1) * batch + max(batch, self.fitting_bytes)
+
+    def _holds(self, workers: int) -> bool:
+        fits_gpu = not self.gpus or self.gpu_bytes(math.ceil(workers / self.gpus)) <= self.gpu_memory
+        return fits_gpu and self.host_bytes(workers) <= self.memory
 
 
 def _fraction(sharers: int) -> float:

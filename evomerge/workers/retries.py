@@ -1,13 +1,11 @@
 """When a batch counts as hung, and how often and in what size a failed one is tried again."""
 
-import re
 from dataclasses import dataclass
 from enum import Enum
 
-from evomerge.errors import Failure, Halted, RunError, is_disk_full
+from evomerge.errors import MEMORY_REMEDY, Failure, Halted, RunError, is_disk_full, is_out_of_memory
 from evomerge.workers.tasks import Task
 
-_NO_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
 _LEAST_SECONDS = 600
 _SECONDS_PER_GB = 600
 _SLOWEST = 20
@@ -36,7 +34,9 @@ def diagnose(error: Exception) -> tuple[Fault, Failure]:
     if is_disk_full(error):
         raise Halted(str(error)) from None
     failure = error if isinstance(error, Failure) else RunError(f"{type(error).__name__}: {error}")
-    return Fault.OUT_OF_MEMORY if is_out_of_memory(error) else Fault.RAISED, failure
+    if is_out_of_memory(error):
+        return Fault.OUT_OF_MEMORY, RunError(f"memory ran out, even in the smallest steps ({failure}). {MEMORY_REMEDY}")
+    return Fault.RAISED, failure
 
 
 @dataclass
@@ -77,8 +77,3 @@ class Timeouts:
 
     def note(self, task: Task, seconds: float) -> None:
         self._longest[type(task)] = max(seconds, self._longest.get(type(task), 0))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocator for the CPU raises a plain RuntimeError, and a study's command can only print it."""
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))

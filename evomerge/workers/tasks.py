@@ -1,8 +1,9 @@
 """The work that a pool gives to its workers. A task is pickled to reach one, and runs itself there."""
 
 import time
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,10 +11,13 @@ from typing import Any, ClassVar, NamedTuple
 from evomerge.calibration.audio import PreparedAudio
 from evomerge.calibration.refit import refit
 from evomerge.calibration.statistics import calibrate
+from evomerge.errors import is_out_of_memory
 from evomerge.evaluation.evaluator import Proxy, SupportsExpectedErrors, Transcript, in_batches
 from evomerge.evaluation.pieces import transcribe
+from evomerge.merging.directions import Regression, solve_directions
 from evomerge.recipes.recipe import Recipe
 from evomerge.tensors.keeping import release_free_pages
+from evomerge.tensors.mapping import release_mapped_pages
 from evomerge.workers.worker import Worker
 
 KEPT_CLIPS = 1024
@@ -34,6 +38,9 @@ class Task(ABC):
     is_long: ClassVar[bool] = True
     """Such a task gets more time, and its worker is replaced when it is cancelled."""
 
+    takes_the_machine: ClassVar[bool] = False
+    """Such a task uses all the cores, and the machine's other workers give up their caches for it."""
+
     model: str
     """Tasks of one model go to one worker where they can, so that the model is built once."""
 
@@ -41,7 +48,7 @@ class Task(ABC):
     """The prepared clips that it decodes."""
 
     at_once: int | None = None
-    """A pool sets this when memory has run out: fewer clips than the evaluator would decode together."""
+    """A pool sets this when memory has run out: how many clips are decoded together, or how many threads work."""
 
     reads: Path | None = None
     writes: Path | None = None
@@ -52,7 +59,14 @@ class Task(ABC):
 
     def timed(self, worker: Worker) -> Done:
         started = time.perf_counter()
-        result = self.run(worker)
+        try:
+            result = self.run(worker)
+        except Exception as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # They hold the batch's tensors.
+                worker.release()
+            raise
+        release_mapped_pages(now=True)
         return Done(result, time.perf_counter() - started)
 
 
@@ -105,29 +119,40 @@ class Calibrate(Task):
     writes: Path
 
     def run(self, worker: Worker) -> None:
-        worker.loaded = None
-        calibrate(worker.checkpoints[self.model], self.audio, worker.evaluator, self.writes)
-        release_free_pages()
+        with worker.fitting():
+            calibrate(worker.checkpoints[self.model], self.audio, worker.evaluator, self.writes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solve(Task):
+    """Computing the directions of all the study's models."""
+
+    takes_the_machine = True
+    regression: Regression
+    audio: Mapping[str, PreparedAudio]
+    writes: Path
+
+    def run(self, worker: Worker) -> None:
+        resolve, threads = worker.checkpoints.__getitem__, self.at_once or worker.lanes
+        with worker.fitting():
+            solve_directions(
+                self.regression, resolve, self.audio, worker.evaluator, worker.device, threads, self.writes
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correct(Task):
-    """Computing the corrections of a refit, with audio for each teacher. It takes all the cores of its machine."""
+    """Computing the corrections of a refit, with audio for each teacher."""
 
+    takes_the_machine = True
     recipe: Recipe
     audio: Sequence[PreparedAudio]
     writes: Path
 
     def run(self, worker: Worker) -> None:
-        worker.loaded = None
-        worker.drop_memo()  # The refit is the search's peak in memory, and the methods that lost will not be back.
-        release_free_pages()
         settings = self.recipe.refit
         assert settings
         teachers = [worker.checkpoints[teacher.model] for teacher in settings.teachers]
-        merge = worker.engine.build(self.recipe)
-        try:
-            refit(merge, settings, teachers, self.audio, worker.evaluator, worker.lanes, self.writes)
-        finally:
-            worker.resume_memo()
-        release_free_pages()
+        with worker.fitting():
+            merge = worker.engine.build(self.recipe)
+            refit(merge, settings, teachers, self.audio, worker.evaluator, self.at_once or worker.lanes, self.writes)

@@ -1,7 +1,8 @@
 """A worker: one model in memory, into which each candidate is built."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,9 @@ from evomerge.evaluation.evaluator import Evaluator
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.validation import Inspected
 from evomerge.recipes.recipe import Recipe
-from evomerge.workers.resources import Allocation
+from evomerge.tensors.device import free_bytes
+from evomerge.tensors.keeping import release_free_pages
+from evomerge.workers.resources import Allocation, Machine
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,18 @@ class WorkerConfig:
     indispensable: Sequence[Recipe] = ()
     """The merges that are scored however odd their weights: the baselines, and the trial on which all others build."""
 
+    fitting_bytes: float = 0
+    """What calibration or a refit takes beside the model."""
+
     @property
     def model_bytes(self) -> int:
-        """In float32. A worker that calibrates also holds Gram matrices, for which half as much again is counted."""
-        model = 4 * sum(math.prod(info.shape) for info in next(iter(self.checkpoints.values())).tensors.values())
-        return model + model // 2 * bool(self.statistics)
+        """In float32."""
+        return 4 * sum(math.prod(info.shape) for info in next(iter(self.checkpoints.values())).tensors.values())
+
+    def machine(self, cores: int, memory: float, gpus: int) -> Machine:
+        """Its GPUs are taken to have as much free as the first one here."""
+        gpus = gpus if self.device == "cuda" else 0
+        return Machine(cores, memory, self.model_bytes, gpus, free_bytes("cuda") if gpus else 0, self.fitting_bytes)
 
 
 class Worker:
@@ -40,9 +50,10 @@ class Worker:
         self._config = config
         self.checkpoints = config.checkpoints
         self.evaluator = config.evaluator
+        self.device = config.device
         self.lanes = allocation.lanes
         self._memo_bytes = allocation.memo_bytes
-        self.resume_memo()
+        self.engine = self._new_engine(self._memo_bytes)
         self.loaded: Recipe | None = None
         self._indispensable = [_essence(recipe) for recipe in config.indispensable]
         self._outliers: dict[str, tuple[str, str]] = {}
@@ -68,11 +79,22 @@ class Worker:
                 raise Discarded(f"discarded before decoding: {fault}")
         self.loaded = recipe
 
-    def drop_memo(self) -> None:
-        self.engine = self._new_engine(0)
-
-    def resume_memo(self) -> None:
+    def release(self) -> None:
+        """All that is kept only to save time."""
+        self.evaluator.release()
         self.engine = self._new_engine(self._memo_bytes)
+        release_free_pages()
+
+    @contextmanager
+    def fitting(self) -> Iterator[None]:
+        """For work that loads other models, and is the search's peak in memory."""
+        self.loaded = None
+        self.release()
+        self.engine = self._new_engine(0)
+        try:
+            yield
+        finally:
+            self.release()
 
     def _new_engine(self, memo_bytes: int) -> MergeEngine:
         config = self._config

@@ -3,7 +3,8 @@
     python -m experiments.speed.timed_search STUDY OUT RESULT.json --set search.seed=1
 
 Times are counted from before the searching process starts. Memory is the proportional set size of all its processes
-together, which counts a shared page once. Linux only.
+together, which counts a shared page once, and the system's file cache not at all.
+Each step of the course has its own peak. Linux only.
 """
 
 import argparse
@@ -25,8 +26,8 @@ from ruamel.yaml import YAML
 from experiments.corpus.studies import read_study, write_study
 from experiments.speed.records import processor, write_result
 
-INTERVAL = 5.0
-"""Reading the sizes takes a tenth of a second, from the cores that the search needs."""
+INTERVAL = 2.0
+"""Reading the sizes takes some hundredths of a second, from the cores that the search needs."""
 
 
 def search(out: Path, started: float, dev_only: float | None, final_cache: Path | None) -> dict[str, Any]:
@@ -39,8 +40,9 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
 
     def watch(progress: evomerge.Progress) -> None:
         nonlocal stopping
-        if course and course[-1]["winner_fixed"]:
+        if course and course[-1]["winner_fixed"] and course[-1]["activity"] == progress.activity:
             return
+        is_fixed = bool(course and course[-1]["winner_fixed"])
         keys = "trials", "best", "estimate", "activity", "has_model", "winner_fixed"
         state = {key: getattr(progress, key) for key in keys}
         if not course or not state.items() <= course[-1].items():
@@ -50,7 +52,7 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
         if dev_only and not stopping and (progress.winner_fixed or time.time() > started + 60 * dev_only):
             stopping = True
             signal.raise_signal(signal.SIGINT)
-        elif progress.winner_fixed and final_cache and final_cache.exists():
+        elif progress.winner_fixed and not is_fixed and final_cache and final_cache.exists():
             shutil.copytree(final_cache, out / "home" / "cache", dirs_exist_ok=True)
 
     try:
@@ -75,6 +77,10 @@ def gigabytes() -> float:
         with suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return round(total / 1e9, 2)
+
+
+def stored_gigabytes(folder: Path) -> float:
+    return round(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e9, 3)
 
 
 def main() -> None:
@@ -107,16 +113,21 @@ def main() -> None:
         while wait([job], INTERVAL).not_done:
             load.append((time.time() - started, gigabytes(), psutil.cpu_percent()))
     result = job.result()
-    for step in result["course"]:
-        step["gigabytes"] = min(load, key=lambda sample: abs(sample[0] - step["seconds"]))[1]
-    busy = [percent for seconds, _, percent in load if seconds <= result["course"][-1]["seconds"]]
+    course = result["course"]
+    for step, end in zip(course, [*(step["seconds"] for step in course[1:]), math.inf], strict=True):
+        sizes = [size for seconds, size, _ in load if step["seconds"] - INTERVAL <= seconds <= end]
+        step["gigabytes"] = max(sizes, default=None)
+    fixed = next((step for step in course if step["winner_fixed"]), course[-1])["seconds"]
+    busy = [percent for seconds, _, percent in load if seconds <= fixed]
     about = {
         "processor": processor(),
         "changes": args.set,
         "cache": "warm" if args.warm_cache else "cold",
         "final_scoring": "none" if args.dev_only else "shared cache" if args.final_cache else "own cache",
         "seconds": round(time.time() - started),
+        "seconds_to_winner": round(fixed),
         "peak_gigabytes": max(sample[1] for sample in load),
+        "stored_gigabytes": {part: stored_gigabytes(args.out / part) for part in ("run", "run/best", "home")},
         "busy_percent": round(sum(busy) / len(busy)),
     }
     write_result(args.result, about | result)

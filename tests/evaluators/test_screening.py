@@ -62,7 +62,7 @@ def test_encodings_are_reused_only_under_the_same_encoder(module, encoded_again,
 
 @torch.inference_mode()
 def test_the_encoders_own_batches_give_what_one_clip_at_a_time_does(small, monkeypatch):
-    monkeypatch.setattr("evomerge_evaluators.whisper.evaluator._GPU_ENCODER_BATCH", 3)
+    monkeypatch.setattr("evomerge_evaluators.whisper.evaluator._GPU_ENCODER_WIDTH", 3 * small.evaluator._config.d_model)
     encoder = small.evaluator._resident.model().get_encoder()
     for clip, batched in zip(small.prepared, small.evaluator._encode_in_batches(encoder, small.prepared), strict=True):
         assert torch.allclose(encode(encoder, torch.tensor(clip.features)).states, batched.states, atol=1e-4)

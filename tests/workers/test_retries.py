@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from evomerge.workers.retries import Attempts, Fault, Timeouts, is_out_of_memory
+from evomerge.errors import is_out_of_memory
+from evomerge.workers.retries import Attempts, Fault, Timeouts
 from evomerge.workers.tasks import Calibrate, Transcribe
 
 

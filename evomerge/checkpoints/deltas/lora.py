@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.checkpoint import Checkpoint, LowRank
 from evomerge.checkpoints.deltas.adapter_files import adapter_files, config_path
 from evomerge.checkpoints.deltas.adapter_keys import as_peft_saves
 from evomerge.checkpoints.deltas.delta import DeltaCheckpoint
 from evomerge.checkpoints.deltas.lora_config import MERGE_IN_PEFT, read_lora_config
 from evomerge.checkpoints.deltas.lora_planner import LoraPlanner
-from evomerge.checkpoints.deltas.lora_steps import Step
+from evomerge.checkpoints.deltas.lora_steps import AddProduct, Step
 from evomerge.checkpoints.family import Companions
 from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.head_rows import with_own_vocabulary
@@ -52,6 +52,12 @@ class LoraCheckpoint(DeltaCheckpoint):
             with fixed_order():
                 tensor = step.apply(tensor, self._held)
         return tensor
+
+    def low_rank(self, name: str) -> LowRank | None:
+        match self._changes.get(name):
+            case (AddProduct(a, b, scale, None, False),) if self._held[a].ndim == 2:
+                return LowRank(self._origin, self._held[b], self._held[a], scale)
+        return None
 
     def identity(self, name: str) -> str:
         if not self._changes[name]:

@@ -20,6 +20,7 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.formats.inert_pickle import Inert, Reference, load_inert
 from evomerge.checkpoints.formats.streaming import stream
 from evomerge.errors import InputError
+from evomerge.tensors.mapping import map_pages
 
 _REPEATED_BYTES = 2**26
 """The most of a tensor that repeats its stored values, as an expanded buffer does."""
@@ -31,7 +32,7 @@ _Storages = Callable[[str], torch.UntypedStorage]
 
 def map_file(path: Path, start: int = 0, size: int | None = None) -> torch.UntypedStorage:
     """The whole of it, or `size` bytes from `start`."""
-    mapped: Any = torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
+    mapped: Any = torch.frombuffer(map_pages(path), dtype=torch.uint8).untyped_storage()
     return mapped if size is None else _part(mapped, start, size)
 
 

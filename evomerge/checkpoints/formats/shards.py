@@ -1,15 +1,18 @@
 """Writing safetensors, in one file or in shards. The library's own writer needs every tensor at once."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.formats.streaming import stream
+from evomerge.checkpoints.formats.streaming import raw_bytes, stream
 from evomerge.errors import InputError
 from evomerge.files import write_json
+
+_ENTRY_BYTES = 320
+"""In a header, for a tensor with a long name."""
 
 _DTYPES = {
     torch.bool: "BOOL",
@@ -54,6 +57,24 @@ def write_shards(
         }
         write_json(folder / "model.safetensors.index.json", index)
     stream(checkpoint, places)
+
+
+def write_as_they_come(
+    tensors: Iterable[tuple[str, torch.Tensor]], most: int, path: Path, metadata: Mapping[str, str]
+) -> None:
+    """For tensors whose names are not known beforehand. Room is left for a header that lists at `most` so many."""
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    room = (len(json.dumps(header)) + most * _ENTRY_BYTES) // 64 * 64 + 56
+    with path.open("wb") as file:
+        file.seek(8 + room)
+        end = 0
+        for name, tensor in tensors:
+            start, end = end, end + file.write(raw_bytes(tensor.cpu().contiguous()))
+            header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": (start, end)}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        assert len(text) <= room
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + text.ljust(room))
 
 
 def _split(checkpoint: Checkpoint, names: Sequence[str], max_bytes: float) -> list[list[str]]:

@@ -15,6 +15,7 @@ from evomerge.checkpoints.formats.nemo_archives import is_archive, read_nemo
 from evomerge.checkpoints.formats.pytorch_files import map_file, read_pytorch
 from evomerge.errors import InputError, RunError
 from evomerge.files import hash_file, staged
+from evomerge.tensors.mapping import map_pages, release_mapped_pages
 
 _AGAIN = "Copy or download the model again."
 _LOOKALIKES = {
@@ -57,6 +58,7 @@ class WeightFile:
     @property
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """In the file's order, or for safetensors by name. Each look-up of a quantised tensor dequantises it."""
+        release_mapped_pages()
         return self._content.tensors
 
     @property
@@ -109,9 +111,7 @@ class WeightFile:
             quantised = GgufTensors(self.path)
             return _Content("gguf", quantised, quantised.infos, tokens=quantised.tokens)
         if start[4:9] == b"\0\0\0\0{":
-            with safe_open(self.path, "pt") as opened:
-                tensors = {name: opened.get_tensor(name) for name in sorted(opened.keys())}
-                metadata = opened.metadata() or {}
+            tensors, metadata = _read_safetensors(self.path)
             tokens = tuple(metadata[TOKENS_KEY].split("\n")) if TOKENS_KEY in metadata else ()
             return _Content("safetensors", tensors, metadata=metadata, tokens=tokens)
         if start.startswith((b"PK", b"\x80")):
@@ -126,6 +126,24 @@ class WeightFile:
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""
         return {key: value for key, value in vars(self).items() if key != "_content"}
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The library checks the file. Its tensors are viewed in our own mapping, whose pages can be released."""
+    with safe_open(path, "pt") as opened:
+        tensors = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+        metadata = opened.metadata() or {}
+    pages = map_pages(path)
+    offset = len(pages) - sum(tensor.nbytes for tensor in tensors.values())  # The format allows no gaps.
+    for name, like in tensors.items():
+        if like.numel():
+            tensors[name] = torch.frombuffer(pages, dtype=like.dtype, count=like.numel(), offset=offset).view(
+                like.shape
+            )
+        else:
+            tensors[name] = torch.empty_like(like)
+        offset += like.nbytes
+    return dict(sorted(tensors.items())), metadata
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:

@@ -23,6 +23,7 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunWriter
 from evomerge.store.summary import Summary
 from evomerge.study.loaded import LoadedStudy
+from evomerge.tensors.keeping import release_free_pages
 
 _log = logging.getLogger("evomerge")
 
@@ -84,6 +85,7 @@ class BestExport:
         is_earlier = predates_ledgers(Destination(best))
         with staged(best) as new:
             publish(merge, recipe, parents, new, shown=best)
+            release_free_pages()
             study.file_guard.check()
             weights = {name: one for name, one in ledger_of(new).hashes.items() if name.endswith(_WEIGHT_SUFFIXES)}
             ledger = earlier_ledger(folder, record, study.reference, merge) if is_earlier else ledger_of(best)

@@ -94,7 +94,7 @@ def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
     yield table(
         ["Errors, %", *(f"{literal(domain)} {measures[domain]}" for domain in own.domains), "Mean"],
         [
-            [name, *(_percent(r.domains[d]) + "†" * (d in r.broken_guards) for d in own.domains), _percent(r.mean)]
+            [name, *(_percent(r.domains.get(d)) + "†" * (d in r.broken_guards) for d in own.domains), _percent(r.mean)]
             for name, r in results
         ],
     )

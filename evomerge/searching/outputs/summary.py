@@ -1,7 +1,9 @@
 """A run's results become its summary."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 from evomerge.evaluation.counts import Edits
 from evomerge.recipes.candidate import Candidate
@@ -58,7 +60,7 @@ class Summariser:
 
         settings, results, winner = self._study.settings, self._results, self._winner.candidate
         finalists = [finalist for finalist in self._ranking if finalist.trial is not None]
-        baselines = {name: self._baseline(candidate) for name, candidate in self._study.baselines.items()}
+        baselines = {name: self._baseline(name, candidate) for name, candidate in self._study.baselines.items()}
         return Summary(
             complete=complete,
             trials=sum(trial.outcome is not None for trial in trials),
@@ -123,34 +125,57 @@ class Summariser:
         return SplitRates(mean=objective.mean(rates), domains=dict(rates), groups=groups)
 
     def _best_parents(self, models: list[ModelResult]) -> dict[Split, SplitRates]:
+        """Among those that were scored on a domain."""
         dev = [model.dev.domains for model in models if model.dev]
-        test = [model.test.domains for model in models if model.test]
         if len(dev) < len(models):
             return {}
-        chosen = {domain: min(range(len(dev)), key=lambda index: dev[index][domain]) for domain in dev[0]}
-        splits: dict[Split, list[dict[str, float]]] = {"dev": dev, "test": test}
-        return {
-            split: self._rates(rates)
-            for split, scored in splits.items()
-            if len(scored) == len(models)
-            and (rates := {domain: scored[index][domain] for domain, index in chosen.items() if domain in scored[0]})
-        }
+        chosen = {d: min(range(len(dev)), key=lambda index: dev[index].get(d, math.inf)) for d in dev[0]}
+        found: dict[Split, SplitRates] = {"dev": self._rates({d: dev[index][d] for d, index in chosen.items()})}
+        test = [model.test.domains if model.test else {} for model in models]
+        tested = {domain: test[index] for domain, index in chosen.items() if domain in test[0]}
+        if tested and all(domain in rates for domain, rates in tested.items()):
+            found["test"] = self._rates({domain: rates[domain] for domain, rates in tested.items()})
+        return found
 
-    def _result(self, candidate: Candidate, tested: bool) -> ModelResult:
-        dev = self._split_result(candidate, self._results.dev)
-        test = self._split_result(candidate, self._results.test) if tested else None
+    def _result(self, candidate: Candidate, tested: bool, own: Sequence[str] = ()) -> ModelResult:
+        """It has figures for a whole split, or else for its `own` domains."""
+        dev = self._scored(candidate, self._results.dev, own)
+        test = self._scored(candidate, self._results.test, own) if tested else None
         drops = {d: test.domains[d] - dev.domains[d] for d in dev.domains if d in test.domains} if dev and test else {}
         drops = {domain: drop for domain, drop in drops.items() if domain not in self._study.labellers}
         return ModelResult(dev=dev, test=test, drop=self._study.objective.mean(drops))
 
-    def _baseline(self, candidate: Candidate) -> ModelResult:
+    def _baseline(self, name: str, candidate: Candidate) -> ModelResult:
         """On dev, which flatters the winner, only the base gets intervals: they show forgetting."""
-        result, results = self._result(candidate, True), self._results
+        result, results = self._result(candidate, True, self._study.own_domains.get(name, ())), self._results
         for subset in (results.test, results.dev) if candidate.label == BASE else (results.test,):
             if scored := getattr(result, subset.split):
-                contrasted = scored.model_copy(update={"contrast": self._contrast(candidate, subset)})
-                result = result.model_copy(update={subset.split: contrasted})
+                contrast = self._contrast(candidate, subset.only(list(scored.domains)))
+                contrast = contrast.model_copy(update=self._covered(contrast, subset))
+                result = result.model_copy(update={subset.split: scored.model_copy(update={"contrast": contrast})})
         return result
+
+    def _scored(self, candidate: Candidate, subset: Subset, own: Sequence[str]) -> SplitResult | None:
+        if not (own and self._results.missing(candidate, subset)):
+            return self._split_result(candidate, subset)
+        part = self._split_result(candidate, subset.only([name for name in subset.indices if name in own]))
+        if not part:
+            return None
+        kept = self._covered(part, subset)
+        if kept["mean"] is None:
+            kept |= {"mean_kinds": None, "winner_gap": None}
+        for key in ("broken_guards", "guards_in_doubt"):
+            kept[key] = [guard for guard in getattr(part, key) if guard in part.domains or guard in kept["groups"]]
+        return part.model_copy(update=kept)
+
+    def _covered(self, figures: SplitResult | Contrast, subset: Subset) -> dict[str, Any]:
+        """Its mean and its groups, as far as it has all their domains. Others would not compare with the winner's."""
+
+        def is_whole(part: str | None) -> bool:
+            return all(d in figures.domains for d in self._study.objective.members(part) if d in subset.indices)
+
+        groups = {name: figure for name, figure in figures.groups.items() if is_whole(name)}
+        return {"mean": figures.mean if is_whole(None) else None, "groups": groups}
 
     def _split_result(self, candidate: Candidate, subset: Subset) -> SplitResult | None:
         results, objective, base = self._results, self._study.objective, self._results.base

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from evomerge.errors import Halted, InputError
 from evomerge.workers.cluster.actor import RayWorker, pack
 from evomerge.workers.cluster.file_transfer import FileTransfer, SharedFiles
@@ -116,6 +114,9 @@ class Cluster:
         return slot.is_ready
 
     def send(self, slot: WorkerSlot, task: Task) -> Any:
+        for other in slot.node.slots if task.takes_the_machine else ():
+            if other is not slot and other.is_ready:
+                other.actor.release.remote()
         arguments = self._shared.arguments(task) if self._shared and slot.node.transfer else [task]
         return slot.actor.perform.remote(*arguments)
 
@@ -161,7 +162,7 @@ class Cluster:
         if first and self._is_private and self._wanted and 0 < len(self.slots) < self._wanted:
             machine, workers = self.slots[0].node.machine, len(self.slots)
             if machine.most < self._wanted:
-                _warn(f"Memory holds {workers} workers of {machine.least_memory / 1e9:.1f} GB, and not {self._wanted}.")
+                _warn(f"Memory holds {workers} workers, and not {self._wanted}.")
             else:
                 _warn(
                     f"{workers} workers are started, since {self._wanted} would leave some of {machine.gpus} GPUs idle."
@@ -171,16 +172,11 @@ class Cluster:
         resources, name = entry["Resources"], f"{entry['NodeManagerHostname']} ({id[:8]})"
         if not (cores := int(resources.get("CPU", 0))):
             return  # A head that is kept free of work.
-        gpus = int(resources.get("GPU", 0)) if self._config.device == "cuda" else 0
-        gpu_memory = torch.cuda.get_device_properties(0).total_memory if gpus else 0
-        machine = Machine(cores, resources.get("memory", 0), self._config.model_bytes, gpus, gpu_memory)
-        if self._config.device == "cuda" and not gpus:
+        machine = self._config.machine(cores, resources.get("memory", 0), int(resources.get("GPU", 0)))
+        if self._config.device == "cuda" and not machine.gpus:
             self._refused[id] = f"Ray finds no GPU on {name}. Give it one, or set `device: cpu`"
-        elif not machine.most:
-            self._refused[id] = (
-                f"one needs about {machine.least_memory / 1e9:.1f} GB of memory, and {name} has "
-                f"{machine.memory / 1e9:.1f} GB free. Free some, or use a larger machine"
-            )
+        elif shortage := machine.shortage:
+            self._refused[id] = f"on {name}, {shortage}"
         else:
             self._nodes[id] = _Node(id, name, machine)
             if not quietly:

@@ -32,7 +32,7 @@ class _RunningJob:
 
 
 class RayPool(Pool):
-    """Shares jobs out among actors, and replaces an actor that dies, hangs or runs out of memory."""
+    """Shares jobs out among actors, and replaces an actor that dies or hangs."""
 
     def __init__(self, config: WorkerConfig, workers: int | None, address: str | None, timeout: float | None) -> None:
         """`address` is that of a cluster, and `timeout` the seconds after which a batch counts as hung."""
@@ -122,7 +122,10 @@ class RayPool(Pool):
             done = self._ray.get(running.answer)
             self._cluster.collect(slot, running.job.task)
         except exceptions.RayTaskError as error:
-            return self._recover(slot, running, *diagnose(error.cause))
+            fault, failure = diagnose(error.cause)
+            # A worker has freed what it can. Only a new one can do more for a batch that cannot shrink.
+            can_shrink = bool(running.job.attempts and running.job.attempts.at_once > 1)
+            return self._recover(slot, running, fault, failure, is_sound=fault is Fault.RAISED or can_shrink)
         except exceptions.OutOfMemoryError:
             return self._recover(slot, running, Fault.OUT_OF_MEMORY, RunError("Ray ended a worker for want of memory"))
         except exceptions.RayError:
@@ -131,10 +134,12 @@ class RayPool(Pool):
         self._succeed(running.job, done, slot.is_warm)
         slot.is_warm = True
 
-    def _recover(self, slot: WorkerSlot, running: _RunningJob, fault: Fault, failure: Failure) -> None:
+    def _recover(
+        self, slot: WorkerSlot, running: _RunningJob, fault: Fault, failure: Failure, is_sound: bool = False
+    ) -> None:
         self._running.pop(slot, None)
-        if fault is not Fault.RAISED and running.actor is slot.actor:
+        if not is_sound and running.actor is slot.actor:
             self._cluster.replace(slot)
-            logging.getLogger("evomerge").warning(f"A worker is replaced: {failure}.")
+            logging.getLogger("evomerge").warning(f"A worker is replaced: {str(failure).rstrip('.')}.")
         if not running.is_cancelled:
             self._fail(running.job, fault, failure)

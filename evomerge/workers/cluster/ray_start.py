@@ -31,8 +31,13 @@ _PRIVATE_SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # One for the process: Ray keeps the first that it reads.
 }
-_WORKER_SETTINGS = {"THP_MEM_ALLOC_ENABLE": "1"}
-"""PyTorch then asks for huge pages. With small ones, a quarter of decoding's time goes to page faults."""
+_WORKER_SETTINGS = {
+    # PyTorch then asks for huge pages. With small ones, a quarter of decoding's time goes to page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN and PyTorch each keep 1,024 compiled products, a third of a gigabyte, for shapes that seldom come again.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
 
 # Ray has no setting for these, or reads it only on import, which the calling program may have done before us.
 _PATCHES = {

@@ -1,0 +1,64 @@
+"""What calibration and the refit take of memory and disk, from the model's shape and the length of their audio."""
+
+import os
+from collections.abc import Iterable
+from statistics import mode
+
+from evomerge.calibration.audio import CalibrationSet
+from evomerge.calibration.protocols import SupportsDistillation, SupportsStreaming
+from evomerge.calibration.statistics import gram_bytes, linear_shapes
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.study.loaded import LoadedStudy
+from evomerge.study.space import BASE
+
+_FRAMES_PER_SECOND, _FRAMES_PER_CLIP, _FRAMES_PER_MODEL = 50, 24, 1500
+_DISTILLATION_BYTES, _TRAINED_COPIES = 1.1e9, 16
+"""At most, and else for each weight of the linear layers."""
+
+
+def fitting_bytes(study: LoadedStudy) -> float:
+    """Beside the model itself, at the peak of calibration or of the refit."""
+    plan, base = study.calibration, study.checkpoints[BASE]
+    shapes = list(linear_shapes(base).values())
+    if not (shapes and (plan.audio or plan.teachers)):
+        return 0.0
+    width = mode(inputs for _, inputs in shapes)
+    system = 4 * max(inputs for _, inputs in shapes) ** 2
+    weights = sum(outputs * inputs for outputs, inputs in shapes)
+
+    def walking(sets: list[CalibrationSet], streams: int) -> float:
+        lanes = 1 if study.device == "cuda" else min(len(sets), os.cpu_count() or 1)
+        return 4 * width * streams * _frames(sets) + system * (5 + 2 * lanes)
+
+    is_streamed = study.regression and isinstance(study.evaluator, SupportsStreaming)
+    calibrating = walking(list(plan.audio.values()), 2) if is_streamed else gram_bytes(base) * bool(plan.audio)
+    if len(plan.teachers) < 2:
+        return calibrating
+    distilling = min(_DISTILLATION_BYTES, _TRAINED_COPIES * weights) * isinstance(study.evaluator, SupportsDistillation)
+    tracing = walking([audio for _, audio in plan.teachers.values()], 4)
+    return max(calibrating, 2 * weights + max(tracing, distilling))
+
+
+def stored_bytes(study: LoadedStudy) -> float:
+    """Of the statistics and the corrections that a run's folder will hold."""
+    plan, base = study.calibration, study.checkpoints[BASE]
+    corrections = 2 * sum(outputs * inputs for outputs, inputs in linear_shapes(base).values())
+    if study.regression and plan.audio:
+        statistics = sum(_direction_bytes(study.checkpoints[name], base) for name in study.settings.models)
+    else:
+        statistics = len(plan.audio) * gram_bytes(base)
+    return statistics + corrections * (len(plan.teachers) > 1)
+
+
+def _direction_bytes(model: Checkpoint, base: Checkpoint) -> int:
+    total = 0
+    for name, (outputs, inputs) in linear_shapes(base).items():
+        if change := model.low_rank(name):
+            total += 2 * len(change.down) * (outputs + inputs)
+        elif name in model.tensors and model.identity(name) != base.identity(name):
+            total += 2 * outputs * inputs
+    return total
+
+
+def _frames(sets: Iterable[CalibrationSet]) -> float:
+    return sum(_FRAMES_PER_SECOND * one.seconds + _FRAMES_PER_CLIP * len(one.clips) + _FRAMES_PER_MODEL for one in sets)
