@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evomerge.tensors.keeping import set_apart
 
-_KEPT_BYTES = {"cpu": 2**27, "cuda": 2**30}
+_KEPT_BYTES = {"cpu": 96 * 2**20, "cuda": 2**30}
 
 
 class _Hashed(Protocol):

@@ -18,7 +18,8 @@ from evomerge.config.documents import lower_keys, read_yaml
 from evomerge.errors import InputError
 from evomerge.merging.ancestry import descent_faults
 from evomerge.recipes.recipe import Recipe
-from evomerge.searching.estimates import data_warnings, search_costs
+from evomerge.searching.estimates import search_costs
+from evomerge.study.data_warnings import data_warnings
 from evomerge.study.domains import SetReport, survey
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.space import BASE

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from evomerge.scoring.monitor import Monitor
 from evomerge.scoring.results import Key, Results
 from evomerge.scoring.subsets import Subset
 from evomerge.study.loaded import LoadedStudy
-from evomerge.workers.pool import Job, Pool
+from evomerge.workers.pool import Job, Pool, Prospect
 from evomerge.workers.tasks import KEPT_CLIPS, Expect, Score, Transcribe
 
 _FEW_WORKERS = 4
@@ -33,6 +33,9 @@ class Request:
     proxy: Proxy | None = None
     likely_next: Subset | None = None
     """Idle workers may begin on it. That changes no result."""
+
+    is_ahead: bool = False
+    """Whether the candidate is doing so well that `likely_next` goes before other work ahead."""
 
 
 class Plan(Protocol):
@@ -73,6 +76,10 @@ class _Entry:
             raise type(self.failure)(f"{self.request.candidate.label} could not be scored: {self.failure}")
 
 
+def _key(request: Request, batch: _Batch) -> Hashable:
+    return request.candidate.fingerprint, request.subset.split, request.proxy and request.proxy.name, batch
+
+
 class Scorer:
     """Takes candidates through their plans on a pool, and adds the transcripts to the results."""
 
@@ -84,6 +91,9 @@ class Scorer:
         self._monitor = monitor
         self.prepared = lru_cache(KEPT_CLIPS)(lambda split, domain, index: study.data[split][domain].prepare(index))
         self._exact_jobs: set[Job] = set()
+        self._foreseen: deque[dict[Hashable, Job]] = deque()
+        """Those for the round at hand and for the next, until they are asked for."""
+
         self._timed_seconds = 0.0
         self._timed_utterances = 0
         self.utterances_done = 0
@@ -122,6 +132,24 @@ class Scorer:
     def complete_each(self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate | None) -> None:
         for entry in self._ended(plans, neighbour):
             entry.raise_failure()
+
+    def foresee(self, requests: Iterable[Request], neighbour: Candidate) -> None:
+        """These will come after those that were last foreseen. Idle workers do them first, which changes no result."""
+        while len(self._foreseen) > 1:
+            self._cancel(self._foreseen.popleft().values())
+        jobs = {}
+        for request in requests if self._pool.size > _FEW_WORKERS else ():
+            for batch in self._batches(
+                self._results.missing(request.candidate, request.subset, request.proxy), request
+            ):
+                if (key := _key(request, batch)) not in jobs:
+                    jobs[key] = self._job(request, batch, neighbour)
+                    jobs[key].prospect = Prospect.NEXT_ROUND
+        self._foreseen.append(jobs)
+
+    def cancel_foreseen(self) -> None:
+        while self._foreseen:
+            self._cancel(self._foreseen.pop().values())
 
     def _ended(self, plans: Iterable[tuple[Candidate, Plan]], neighbour: Candidate | None) -> Iterator[_Entry]:
         """In the order given. The next candidate is drawn only when a worker is free for it."""
@@ -181,7 +209,9 @@ class Scorer:
         if request.likely_next and self._pool.size > _FEW_WORKERS and len(keys) <= KEPT_CLIPS:
             now = set(request.subset.keys)
             later = [key for key in results.missing(candidate, request.likely_next, request.proxy) if key not in now]
-            jobs |= {batch: self._job(request, batch, neighbour) for batch in self._batches(later, request)}
+            for batch in self._batches(later, request):
+                jobs[batch] = self._job(request, batch, neighbour)
+                jobs[batch].prospect = Prospect.LIKELY if request.is_ahead else Prospect.POSSIBLE
         return jobs
 
     def _batches(self, keys: Sequence[Key], request: Request) -> list[_Batch]:
@@ -193,6 +223,9 @@ class Scorer:
         return [tuple(keys[len(keys) * part // count : len(keys) * (part + 1) // count]) for part in range(count)]
 
     def _job(self, request: Request, batch: _Batch, neighbour: Candidate | None) -> Job:
+        for jobs in self._foreseen:
+            if job := jobs.pop(_key(request, batch), None):
+                return job
         job = self._pool.submit(self._task(request, batch, neighbour), is_due=False)
         if not request.proxy:
             self._exact_jobs.add(job)

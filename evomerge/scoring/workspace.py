@@ -21,6 +21,7 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunWriter
 from evomerge.study.footprint import fitting_bytes
 from evomerge.study.loaded import LoadedStudy
+from evomerge.tensors.keeping import release_free_pages
 from evomerge.workers.choice import PoolChoice
 from evomerge.workers.pool import Pool
 from evomerge.workers.worker import WorkerConfig
@@ -62,6 +63,7 @@ def open_workspace(
     place_statistics(study, folder)
     kept = [*kept, *study.baseline_recipes.values(), *study.unmerged.values()]
     config = worker_config(study, kept)
+    release_free_pages()  # Those of the study's checks.
     with (
         full_disk_explained(out),
         folder.claimed(inputs, study.references) as writer,

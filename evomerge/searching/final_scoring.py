@@ -1,29 +1,60 @@
-"""Which models are scored on what, once the winner is fixed."""
+"""Which models are scored on what, once the winner is fixed.
+
+The base, the soup and each parent on its own domains are what a user would have without a search, so they always are.
+The other baselines are scored as far as that keeps final scoring short.
+"""
 
 from typing import NamedTuple
 
 from evomerge.recipes.candidate import Candidate
-from evomerge.scoring.results import Results
 from evomerge.scoring.scorer import Whole
 from evomerge.scoring.subsets import Subset
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget
+from evomerge.store.summary import Split
+from evomerge.study.loaded import LoadedStudy
 from evomerge.study.space import BASE
 
 _SHARE_OF_SEARCH = 0.25
 _ALWAYS_SECONDS = 120
 """Final scoring may take this long, however short the search was."""
 
-_NEEDED = (BASE, "soup")
-"""With each parent on its own domains, these are what a user would have without a search."""
+
+class Planned(NamedTuple):
+    """A baseline, or the winner if it has no name, on some domains of one split."""
+
+    name: str | None
+    split: Split
+    domains: list[str]
+    utterances: int
+
+
+def plan(study: LoadedStudy, search_seconds: float, pace: float) -> tuple[list[Planned], list[Planned]]:
+    """What is scored, and what there is no time for. A study's own `baselines` are all scored."""
+
+    def planned(name: str | None, split: Split) -> Planned:
+        sets = study.data[split]
+        domains = [domain for domain in sets if domain in study.own_domains.get(name or "", sets)]
+        return Planned(name, split, domains, sum(len(sets[domain]) for domain in domains))
+
+    def is_needed(one: Planned) -> bool:
+        is_soup = one.name == "soup" and (one.split == "test" or not study.data["test"])
+        return study.names_baselines or is_soup or one.name in (None, BASE, *study.own_domains)
+
+    splits: tuple[Split, ...] = ("test", "dev")
+    passes = [planned(None, "test"), *(planned(name, split) for split in splits for name in study.baseline_recipes)]
+    made = [one for one in passes if one.domains and is_needed(one)]
+    optional = [one for one in passes if one.domains and not is_needed(one)]
+    allowed = max(_ALWAYS_SECONDS, _SHARE_OF_SEARCH * search_seconds)
+    while optional and pace * sum(one.utterances for one in (*made, optional[0])) <= allowed:
+        made.append(optional.pop(0))
+    return made, optional
 
 
 class _Pass(NamedTuple):
-    """One model on some sets of one split."""
+    """What is planned, as a scorer takes it."""
 
     name: str | None
-    """The baseline's. None for the winner."""
-
     candidate: Candidate
     subset: Subset
 
@@ -62,27 +93,14 @@ class FinalScoring:
             self.notes.append(_note(unscored))
 
     def _planned(self, winner: Candidate) -> tuple[list[_Pass], list[_Pass]]:
-        """Those that are made, and those for which there is no time. A study's own `baselines` are all made."""
-        study, results = self._workspace.study, self._workspace.results
-        needed = [_Pass(None, winner, results.test)]
-        optional: list[_Pass] = []
-        main = results.test if results.test.keys else results.dev
-        for subset in (results.test, results.dev):
-            for name, candidate in study.baselines.items():
-                own = study.own_domains.get(name)
-                one = _Pass(name, candidate, subset.only([d for d in own if d in subset.indices]) if own else subset)
-                is_needed = study.names_baselines or own or name == BASE or (name in _NEEDED and subset is main)
-                (needed if is_needed else optional).append(one)
-        needed, optional = ([one for one in passes if one.subset.keys] for passes in (needed, optional))
-        allowed = max(_ALWAYS_SECONDS, _SHARE_OF_SEARCH * self._workspace.writer.record.seconds)
-        while optional and (self._budget.estimate(_size([*needed, optional[0]], results)) or 0) <= allowed:
-            needed.append(optional.pop(0))
-        return needed, optional
+        study, pace = self._workspace.study, self._budget.estimate(1) or 0
+        made, left_out = plan(study, self._workspace.writer.record.seconds, pace)
 
+        def placed(one: Planned) -> _Pass:
+            indices = {domain: list(range(len(study.data[one.split][domain]))) for domain in one.domains}
+            return _Pass(one.name, study.baselines[one.name] if one.name else winner, Subset(one.split, indices))
 
-def _size(passes: list[_Pass], results: Results) -> int:
-    """The base's dev sets count with the search."""
-    return sum(len(one.subset.keys) for one in passes if (one.name, one.subset) != (BASE, results.dev))
+        return list(map(placed, made)), list(map(placed, left_out))
 
 
 def _note(passes: list[_Pass]) -> str:

@@ -13,6 +13,9 @@ from evomerge.scoring.subsets import Subset
 from evomerge.searching.pareto import Values, clearance
 from evomerge.study.objective import Rates
 
+_AHEAD = 0.3
+"""The lead, in standard errors, with which a race more likely than not survives its next sample."""
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -80,14 +83,16 @@ class Race:
         return self.results.objective.broken_guards(rates, self.results.base_rates, self.margins)
 
     def _walk(self, candidate: Candidate) -> Request | Outcome:
+        is_ahead = False
         for sample, following in zip_longest(self.samples, self.samples[1:]):
             if self.results.missing(self.incumbent, sample, self.proxy):
                 return Request(self.incumbent, sample, self.proxy)
             if self.results.missing(candidate, sample, self.proxy):
-                return Request(candidate, sample, self.proxy, following)
+                return Request(candidate, sample, self.proxy, following, is_ahead)
             outcome = self._compare(candidate, sample)
             if outcome.standing < -self.slack:
                 break
+            is_ahead = outcome.standing > _AHEAD
         return outcome
 
     def _compare(self, candidate: Candidate, sample: Subset) -> Outcome:

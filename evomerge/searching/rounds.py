@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from evomerge.errors import Discarded, RunError
 from evomerge.recipes.candidate import Candidate
-from evomerge.scoring.scorer import Whole
+from evomerge.scoring.scorer import Request, Whole
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.budget import Budget
 from evomerge.searching.race import Race
@@ -28,11 +28,21 @@ class Rounds:
         is_allowed = self.next_trial < (self._budget.trials or self.next_trial + 1)
         return self.next_trial < len(self._log.trials) or (is_allowed and self._has_time())
 
-    def play(self, points: Sequence[Start], race: Race, refitted: Candidate | None) -> list[Trial]:
-        """A trial for each point, or fewer if a limit is reached. They get the corrections of `refitted`."""
+    def play(
+        self, points: Sequence[Start], race: Race, refitted: Candidate | None, upcoming: Sequence[Start] = ()
+    ) -> list[Trial]:
+        """A trial for each point, or fewer if a limit is reached. They get the corrections of `refitted`.
+
+        The next round will have the `upcoming` points, so idle workers may begin on their first sample.
+        """
         first, end = self.next_trial, self.next_trial + len(points)
         self.next_trial = end
         if due := points[len(self._log.trials) - first : max(0, (self._budget.trials or end) - first)]:
+            workspace = self._workspace
+            allowed = upcoming[: max(0, self._budget.trials - end)] if self._budget.trials else upcoming
+            sample = workspace.samples.for_round(self.number + 1)[0]
+            candidates = (workspace.study.candidate(start, refitted) for start in allowed)
+            workspace.scorer.foresee((Request(one, sample, race.proxy) for one in candidates), race.incumbent)
             self._race(due, race, refitted)
         self.number += 1
         return self._log.trials[first:end]

@@ -32,7 +32,7 @@ bad luck may leave a harmful parent in. But a loser still informs the sampler, s
 _PROMISING = 1.0
 """The lead, in standard errors, for which a trial is decoded, and then made a finalist. A start needs none."""
 
-_PATIENCE = 4
+PATIENCE = 4
 """So many generations without a gain end the search."""
 
 _REFIT_CHECKS = 0.8
@@ -65,13 +65,14 @@ class Schedule:
         self._stored_trials = len(log.trials)
 
     def run(self) -> None:
-        self._expect(self._opening_trials, sampler_rounds=_PATIENCE, finalists=1.5)
+        self._expect(self._opening_trials, sampler_rounds=PATIENCE, finalists=1.5)
         self._finalists.open(self._study.starts[0])
         self._best = self._log.trials[0]
         self._lead = self.incumbent = Incumbent(self._workspace, self._proxies, self._best.candidate)
         self._lead.heeds_guards = not self._refits_first
         with suppress(OutOfTime, _LimitReached, RefitUnavailable):
             self._search()
+        self._workspace.scorer.cancel_foreseen()
         with suppress(OutOfTime):
             self._close()
 
@@ -102,7 +103,7 @@ class Schedule:
         """A refit that has begun is decoded and scored whatever the time, or all that was kept for it would be lost."""
         study = self._study
         with self._in_time():
-            self._expect(self._opening_trials, _PATIENCE)
+            self._expect(self._opening_trials, PATIENCE)
             self._play(study.starts[1:], _START_SLACK, lead=0)
             if study.options.sampler_class.probes_first:
                 self._probe()
@@ -124,13 +125,14 @@ class Schedule:
         )
         sampler = options.sampler_class(self._dimensions, opening, options.seed)
         stale = 0
-        while (stale < _PATIENCE or options.trials) and (points := checked(sampler, sampler.ask(), self._dimensions)):
-            self._expect(0, _PATIENCE - stale)
+        while (stale < PATIENCE or options.trials) and (points := checked(sampler, sampler.ask(), self._dimensions)):
+            self._expect(0, PATIENCE - stale)
             before = self._lead.candidate, self._finalists.rivals
-            sampler.tell(self._play(points, _SAMPLER_SLACK))
+            upcoming = checked(sampler, sampler.upcoming(), self._dimensions)
+            sampler.tell(self._play(points, _SAMPLER_SLACK, upcoming=upcoming))
             self._lead.end_round()
             stale = stale + 1 if (self._lead.candidate, self._finalists.rivals) == before else 0
-        if stale >= _PATIENCE:
+        if stale >= PATIENCE:
             self.notes.append(f"The search ended by itself, after {stale} generations without a gain.")
 
     def _probe(self) -> None:
@@ -139,7 +141,7 @@ class Schedule:
         probes = list(space.probes(origin.point))
         if self._refits_first and plan.teachers_of(origin.candidate.recipe):
             probes = [one for one in probes if _models(space.recipe(one.point)) != _models(space.recipe(origin.point))]
-        self._expect(len(probes), _PATIENCE)
+        self._expect(len(probes), PATIENCE)
         gains = [trial for trial in self._play(probes, _PROBE_SLACK) if trial.is_ahead(_PROMISING)]
         self._play(combinations(origin, gains), _PROBE_SLACK)
 
@@ -152,12 +154,12 @@ class Schedule:
     def _refit(self) -> None:
         """Of the best trial so far, which stays the incumbent only if its refit is clearly the worse."""
         lead, origin = self._lead, self._best
-        self._expect(0, _PATIENCE)
+        self._expect(0, PATIENCE)
         self._is_refit_due = False
         self._budget.reserve = 0.0
         lead.heeds_guards = True
         refitted = self._refitter.refit(origin, self._proxies.check(self._finalists.latest))
-        self._expect(0, _PATIENCE, finalists=1)
+        self._expect(0, PATIENCE, finalists=1)
         try:
             lead.take(refitted or origin.candidate)
         except Undecodable as error:
@@ -178,7 +180,7 @@ class Schedule:
         for start in next(filter(None, paths), []):
             if self._lead.guards.holds:
                 return
-            self._expect(2, 2 * _PATIENCE, finalists=1)
+            self._expect(2, 2 * PATIENCE, finalists=1)
             is_in_doubt = self._lead.guards.may_hold
             [trial] = self._race([start], _SAMPLER_SLACK)
             with self._blaming(trial.number):
@@ -219,18 +221,20 @@ class Schedule:
         before = [point, *(step.point for step in steps)]
         return [step for step, last in zip(steps, before, strict=False) if recipe(step.point) != recipe(last)]
 
-    def _play(self, points: Sequence[Start], slack: float, lead: float = _PROMISING) -> list[Trial]:
+    def _play(
+        self, points: Sequence[Start], slack: float, lead: float = _PROMISING, upcoming: Sequence[Start] = ()
+    ) -> list[Trial]:
         """One round: race the points, and decode the best if it is `lead` standard errors ahead."""
         first = self._rounds.next_trial
         try:
-            trials = self._race(points, slack)
+            trials = self._race(points, slack, upcoming)
         except _LimitReached:
             self._judge(self._log.trials[first:], lead)
             raise
         self._judge(trials, lead)
         return trials
 
-    def _race(self, points: Sequence[Start], slack: float) -> list[Trial]:
+    def _race(self, points: Sequence[Start], slack: float, upcoming: Sequence[Start] = ()) -> list[Trial]:
         """Starting points lie far apart, where expected errors have a bias and no advantage. So they are decoded."""
         if not points:
             return []
@@ -245,7 +249,7 @@ class Schedule:
             race = self._finalists.race(samples, proxy, slack)
         else:
             race = self._lead.race(samples, self._proxies.signal if self._rounds.number else proxy, slack)
-        trials = self._rounds.play(points, race, self._refitted)
+        trials = self._rounds.play(points, race, self._refitted, upcoming)
         if len(trials) < len(points):
             raise _LimitReached
         return trials

@@ -4,11 +4,20 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 from evomerge.errors import Failure
 from evomerge.workers.retries import Attempts, Fault
 from evomerge.workers.tasks import Done, Task
+
+
+class Prospect(IntEnum):
+    """Work that is not due, in the order in which it is begun. A race that goes on holds up its whole round."""
+
+    LIKELY = 1
+    NEXT_ROUND = 2
+    POSSIBLE = 3
 
 
 @dataclass(eq=False)
@@ -19,6 +28,7 @@ class Job:
     is_due: bool
     """False for work that may not be needed. Only a worker that would else be idle begins it."""
 
+    prospect: Prospect = Prospect.POSSIBLE
     attempts: Attempts | None = None
     done: bool = False
     failure: Failure | None = None

@@ -52,17 +52,17 @@ class Machine:
     """Of each."""
 
     fitting_bytes: float = 0
-    """What the one worker that calibrates or refits needs on top."""
+    """What the one worker that calibrates or refits needs on top. The others are stopped meanwhile."""
 
     def host_bytes(self, workers: int) -> float:
         """The least that so many need."""
         if self.gpus:
             return workers * (_CUDA_LIBRARIES + _BATCH_COPIES * self.model_bytes)
-        return workers * (_LIBRARIES + _COPIES * self.model_bytes) + self._working_bytes(workers)
+        return self._peak(workers, _LIBRARIES)
 
     def gpu_bytes(self, sharers: int) -> float:
         """The least that so many need of one GPU."""
-        return sharers * (_CUDA_CONTEXT + _COPIES * self.model_bytes) + self._working_bytes(sharers)
+        return self._peak(sharers, _CUDA_CONTEXT)
 
     @property
     def most(self) -> int:
@@ -123,9 +123,9 @@ class Machine:
         cores = self.cores // workers or _fraction(math.ceil(workers / self.cores))
         return {"num_cpus": cores, "num_gpus": gpus}
 
-    def _working_bytes(self, workers: int) -> float:
-        batch = _BATCH_COPIES * self.model_bytes
-        return (workers - 1) * batch + max(batch, self.fitting_bytes)
+    def _peak(self, workers: int, overhead: float) -> float:
+        idle = overhead + _COPIES * self.model_bytes
+        return max(workers * (idle + _BATCH_COPIES * self.model_bytes), idle + self.fitting_bytes)
 
     def _holds(self, workers: int) -> bool:
         fits_gpu = not self.gpus or self.gpu_bytes(math.ceil(workers / self.gpus)) <= self.gpu_memory

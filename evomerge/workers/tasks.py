@@ -39,7 +39,7 @@ class Task(ABC):
     """Such a task gets more time, and its worker is replaced when it is cancelled."""
 
     takes_the_machine: ClassVar[bool] = False
-    """Such a task uses all the cores, and the machine's other workers give up their caches for it."""
+    """Such a task uses all the cores, and the memory of the machine's other workers."""
 
     model: str
     """Tasks of one model go to one worker where they can, so that the model is built once."""

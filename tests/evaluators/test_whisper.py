@@ -60,6 +60,27 @@ def test_beams_give_the_transcripts_of_generate_from_kept_encodings_and_screenin
     assert not passes
 
 
+@pytest.mark.parametrize(
+    "generation",
+    [{}, {"length_penalty": 0.0}, {"length_penalty": 2.0, "early_stopping": "never"}, {"early_stopping": True}],
+)
+def test_beams_that_end_at_different_steps_give_the_transcripts_of_generate(generation, family, tmp_path):
+    """Few tokens are left, and the end is among them."""
+    model = shutil.copytree(family / "a", tmp_path / "a")
+    suppressed = [token for token in range(300, 51865) if token != 50257] + list(range(290))
+    edit_json(model / "generation_config.json", suppress_tokens=suppressed, **generation)
+    clips = save_clips(tmp_path / "set.jsonl", "abcd")
+    transcripts = Listener(model, clips, "fr", 14, beam_size=3).hear()
+    assert [one.text for one in transcripts] == stock_transcripts(model, clips, "fr", 14, num_beams=3)
+    assert generation.get("length_penalty") != 0 or min(len(one.tokens) for one in transcripts) < 14
+
+
+def test_a_batch_with_timestamps_gives_each_clip_what_it_gets_alone(speech, tmp_path):
+    model = shutil.copytree(ModelLoader()(WHISPER).files[0].parent, tmp_path / "timed")
+    edit_json(model / "generation_config.json", return_timestamps=True)
+    assert Listener(model, speech, None, 40).texts() == stock_transcripts(model, speech, None, 40)
+
+
 def test_a_neighbours_draft_saves_passes_and_changes_nothing(speech):
     listener = Listener(WHISPER, speech, "en", 64)
     passes = []
@@ -119,6 +140,7 @@ def test_guesses_realign_after_a_substitution_deletion_insertion_or_loop(done, e
         {"suppress_tokens": list(range(50300))},  # This leaves little but timestamps.
         {"begin_suppress_tokens": list(range(50000))},
         {"num_beams": 3},
+        {"return_timestamps": True},
         {"num_beams": 3, "repetition_penalty": 3.0},
         {"num_beams": 2, "suppress_tokens": list(range(50300))},
     ],

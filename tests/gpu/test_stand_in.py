@@ -11,7 +11,9 @@ import torch
 
 from tiny import ROOT
 
-pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="the stand-in needs a CPU-only PyTorch")
+pytestmark = pytest.mark.skipif(
+    torch.backends.cuda.is_built() and not os.environ.get("CI"), reason="the stand-in needs a CPU-only PyTorch"
+)
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])

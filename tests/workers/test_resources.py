@@ -7,7 +7,7 @@ GIB = 2**30
 
 @pytest.mark.parametrize(
     ("cores", "gib", "model_gib", "workers", "threads"),
-    [(2, 16, 0.15, 2, 1), (16, 30, 6, 2, 8), (64, 500, 0.15, 16, 4), (2, 13.2, 6, 1, 2)],
+    [(2, 16, 0.15, 2, 1), (16, 30, 6, 2, 8), (64, 500, 0.15, 16, 4), (2, 13.2, 6, 1, 2), (8, 500, 3, 2, 4)],
 )
 def test_workers_and_threads_fit_the_machine(cores, gib, model_gib, workers, threads):
     machine = Machine(cores, gib * GIB, int(model_gib * GIB))
@@ -15,8 +15,8 @@ def test_workers_and_threads_fit_the_machine(cores, gib, model_gib, workers, thr
 
 
 def test_caches_shrink_before_a_machine_is_refused():
-    rooms = [Machine(2, gib * GIB, 6 * GIB) for gib in (14, 13.25, 13, 12.9)]
-    assert [(machine.usual, machine.share(1).memo_bytes / GIB) for machine in rooms] == [
+    rooms = [Machine(2, gib * GIB, 6 * GIB) for gib in (12, 11.66, 11.41, 11.3)]
+    assert [(machine.usual, round(machine.share(1).memo_bytes / GIB, 2)) for machine in rooms] == [
         (1, 0.5),
         (1, 0.25),
         (1, 0),
@@ -52,6 +52,16 @@ def test_no_gpu_is_idle_while_another_is_shared(gpus):
         assert wanted - gpus < workers <= wanted
 
 
+def test_whisper_large_on_a_gpu_needs_little_of_the_host_and_goes_by_what_is_free_on_the_card():
+    def machine(host, card):
+        return Machine(16, host * 1e9, int(6.2e9), 1, card * 1e9, fitting_bytes=5e9)
+
+    assert [(machine(12, card).usual, machine(500, card).most) for card in (15, 24, 80)] == [(0, 0), (1, 1), (3, 6)]
+    assert (
+        "16.3 GB of GPU memory, and 15.0 GB is free. Free some, set `search.refit: false`" in machine(12, 15).shortage
+    )
+
+
 def test_workers_that_memory_limits_are_spread_too():
-    machine = Machine(64, 9.5 * 3.5 * GIB, GIB, 8, 80 * GIB)
+    machine = Machine(64, 9.5 * 2.2 * GIB, GIB, 8, 80 * GIB)
     assert (machine.usual, machine.spread(9), machine.spread(15)) == (8, 8, 15)

@@ -29,6 +29,21 @@ def test_pytorchs_own_complaint_is_known_for_want_of_memory():
     assert not is_out_of_memory(RuntimeError("shapes differ"))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+    ],
+)
+def test_so_are_those_of_cudas_libraries(words):
+    assert is_out_of_memory(RuntimeError(words))
+
+
 def test_timeouts_follow_the_model_and_the_pace_unless_the_study_sets_them():
     batch, calibration = (
         Transcribe(model="a", recipe=None, drafts=[], proxy=None),

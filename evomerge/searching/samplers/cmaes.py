@@ -35,7 +35,10 @@ def stages(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
 
 
 class CmaEsSampler(Sampler):
-    """One CMA-ES for each stage of the space. They take turns, each with the others held at their latest centres."""
+    """One CMA-ES for each stage of the space. They take turns, each with the others held at their centres.
+
+    With several stages, a generation is drawn while the one before it still races, so idle workers can begin on it.
+    """
 
     name = "cmaes"
 
@@ -52,11 +55,15 @@ class CmaEsSampler(Sampler):
             for index, own in enumerate(stages(free or self.dimensions))
         )
         self._centre = opening.best
+        self._upcoming: list[Start] = []
 
     def ask(self) -> list[Start]:
-        # Free of sampling noise, the centre is often the best candidate. The optimiser is not told of it.
-        centre = [Start(CENTRE, self._centre)] if self._centre != self.opening.best else []
-        return [*centre, *(Start(CMA_ES, {**self._centre, **point}) for point in self._turns[0].ask())]
+        asked = self._upcoming or self._generation(self._turns[0])
+        self._upcoming = self._generation(self._turns[1]) if len(self._turns) > 1 else []
+        return asked
+
+    def upcoming(self) -> list[Start]:
+        return self._upcoming
 
     def tell(self, trials: Sequence[Trial]) -> None:
         values = [trial.value for trial in trials[-POPULATION:]]
@@ -64,6 +71,11 @@ class CmaEsSampler(Sampler):
             self._turns[0].tell(values)
             self._centre = {**self._centre, **self._turns[0].centre}
         self._turns.rotate(-1)
+
+    def _generation(self, stage: "CmaEs") -> list[Start]:
+        # Free of sampling noise, the centre is often the best candidate. The optimiser is not told of it.
+        centre = [Start(CENTRE, self._centre)] if self._centre != self.opening.best else []
+        return [*centre, *(Start(CMA_ES, {**self._centre, **point}) for point in stage.ask())]
 
 
 class CmaEs:

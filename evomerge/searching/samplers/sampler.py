@@ -52,6 +52,10 @@ class Sampler(Plugin):
     def ask(self) -> Sequence[Start]:
         """The next round, whose points race side by side. Each has every dimension. An empty round ends the search."""
 
+    def upcoming(self) -> Sequence[Start]:
+        """After `ask`, what the round after will hold whatever it is told. Idle workers begin on that."""
+        return ()
+
     @abstractmethod
     def tell(self, trials: Sequence[Trial]) -> None:
         """One for each point asked, in their order. A lower `value` is better, and a failed trial has None."""

@@ -50,9 +50,6 @@ class RayWorker:
         self._worker = Worker(Unpacker(stream).load(), allocation)
         self._root = root
 
-    def release(self) -> None:
-        self._worker.release()
-
     def perform(self, task: Task, *clips: bytes) -> Done:
         """`clips` are the task's own, if they travel apart from it."""
         reads, writes = (path and mirrored(self._root, path) for path in (task.reads, task.writes))

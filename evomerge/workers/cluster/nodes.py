@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,15 +86,18 @@ class Cluster:
     def lanes(self) -> int:
         return sum(node.machine.share(len(node.slots)).lanes for node in self._nodes.values() if node.slots)
 
-    def tend(self) -> None:
-        """Follow the nodes as they come and go, send them what they lack, and start their actors. It does not wait."""
+    def tend(self, resting: Collection[WorkerSlot] = ()) -> None:
+        """Follow the nodes as they come and go, send them what they lack, and start their actors. It does not wait.
+
+        The `resting` slots are left without an actor.
+        """
         self.check_home()
         if not self._is_private and time.monotonic() - self._updated > _UPDATE_SECONDS:
             self._update_nodes()
         for node in [node for node in self._nodes.values() if node.slots]:
             self._send_files(node)
             for slot in list(node.slots) if node.has_files else ():
-                self._start(slot)
+                (self.replace if slot in resting else self._start)(slot)
         if any(slot.is_ready or not slot.node.has_files for slot in self.slots):
             self._last_progress = time.monotonic()
         elif time.monotonic() - self._last_progress > _WAIT_SECONDS:
@@ -114,9 +118,6 @@ class Cluster:
         return slot.is_ready
 
     def send(self, slot: WorkerSlot, task: Task) -> Any:
-        for other in slot.node.slots if task.takes_the_machine else ():
-            if other is not slot and other.is_ready:
-                other.actor.release.remote()
         arguments = self._shared.arguments(task) if self._shared and slot.node.transfer else [task]
         return slot.actor.perform.remote(*arguments)
 

@@ -48,7 +48,7 @@ class RayPool(Pool):
         if not self.has_started:
             self._start()
         cluster = self._cluster
-        cluster.tend()
+        cluster.tend(self._resting())
         size_before = self.size
         self.size = len(cluster.slots)
         self.lanes = cluster.lanes
@@ -75,6 +75,11 @@ class RayPool(Pool):
         self._stack.callback(self._cluster.close)
         self.has_started = True
 
+    def _resting(self) -> list[WorkerSlot]:
+        """Idle workers make way for a task that takes their machine, and are started again after it."""
+        taken = [slot.node for slot, running in self._running.items() if running.job.task.takes_the_machine]
+        return [slot for node in taken for slot in node.slots if slot not in self._running]
+
     def _dispatch(self) -> None:
         idle = [slot for slot in self._cluster.slots if slot.is_ready and slot not in self._running]
         due = {job.task.model for job in self._queue if job.is_due}
@@ -90,9 +95,9 @@ class RayPool(Pool):
         built = {other.model for other in self._cluster.slots}
         backlogs = Counter(job.task.model for job in self._queue if job.is_due and job.task.model in built)
 
-        def rank(job: Job) -> tuple[bool, bool, bool, int]:
+        def rank(job: Job) -> tuple[int, bool, bool, int]:
             model = job.task.model
-            return not job.is_due, model != slot.model, model in built, -backlogs[model]
+            return 0 if job.is_due else job.prospect, model != slot.model, model in built, -backlogs[model]
 
         return min(self._queue, key=rank)
 

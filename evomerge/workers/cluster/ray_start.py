@@ -45,7 +45,11 @@ _PATCHES = {
     "utils.set_sigterm_handler": lambda _: None,
     "worker.listen_error_messages": lambda *_: None,  # It prints them whatever `log_to_driver` says.
 }
-_PRIVATE_PATCHES = {"ray_constants.ENABLE_RAY_CLUSTER": False}
+_PRIVATE_PATCHES = {
+    "ray_constants.ENABLE_RAY_CLUSTER": False,
+    # Three processes of 60 MB each, for autoscaling, logs and the dashboard. Even without one, the last is started.
+    **{f"node.Node.start_{part}": lambda *_, **__: None for part in ("monitor", "log_monitor", "api_server")},
+}
 _UNFIT = "Ray {} cannot be started safely ({}). Install a Ray that evomerge's requirements allow, or use --pool local."
 
 _OBJECT_STORE_BYTES = 256 * 2**20
