@@ -145,7 +145,7 @@ class FileMerge:
             )
 
     def _is_solved_once(self, block: Block) -> bool:
-        """A pin without the key `directions` is that of Gram matrices."""
+        """A pin without the key `directions` is that of Gram matrices, and `prior: 0` keeps the weights of format 1."""
         given = list(filter(None, block.calibrations))
         asked = {one.directions for one in given} - {None}
         if not given or any(one.statistics for one in given) or asked == {False}:
@@ -155,7 +155,8 @@ class FileMerge:
                 "`directions` are solved for all the models of a regmean together, with one `emphasis` for each, one "
                 "`ridge`, and a `prior`. Remove the key, or the gradients and filters of those."
             )
-        is_open = Regression.of(block) and not any(one.sha256 for one in given)
+        regression = Regression.of(block)
+        is_open = regression and regression.prior and not any(one.sha256 for one in given)
         return bool(asked or (is_open and has_large_grams(self._load(str(block.base)))))
 
     def _solved(self, block: Block, scratch: Path) -> Statistics:

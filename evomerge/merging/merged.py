@@ -43,7 +43,7 @@ class Step:
     """Tensors with one scope are one model to a method that looks at the whole model."""
 
     format: int
-    """That of the recipe. From 2 on, masks are counter-based, and adapters stay factored."""
+    """That of the recipe. From 3 on, masks are counter-based, and adapters stay factored."""
 
     @property
     def digests(self) -> list[str | None]:
@@ -79,7 +79,7 @@ class TensorPlan:
 
     @property
     def keeps_factors(self) -> bool:
-        is_allowed = self.step is not None and self.step.format > 1 and self.rounding in (None, torch.float32)
+        is_allowed = self.step is not None and self.step.format > 2 and self.rounding in (None, torch.float32)
         return is_allowed and any(source.low_rank(self.name) for source in self.sources)
 
     @cached_property
@@ -88,7 +88,7 @@ class TensorPlan:
             return hash_values(self.inputs[0], str(self.info.dtype))
         step = self.step
         method = step.strategy.name + step.strategy.version
-        if step.format > 1 and (step.strategy.random or self.keeps_factors):
+        if step.format > 2 and (step.strategy.random or self.keeps_factors):
             method += f" in format {step.format}"
         return hash_values(self.name, self.inputs, str(self.info.dtype), method, vars(step.settings), step.digests)
 

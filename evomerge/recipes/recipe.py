@@ -46,9 +46,10 @@ class Recipe(Section):
 
     unsupported: ClassVar[Mapping[str, str]] = {"chat_template": "Remove it: the template comes with the tokenizer."}
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 2
     """The version of this format. In 1, `restrain` and `prior` are off, `linear` averages only the models that it
-    lists, and an adapter of one name of a tied weight changes both."""
+    lists, and an adapter of one name of a tied weight changes both. In 3, which searches write, masks are
+    counter-based and adapters stay factored. That is faster, and gives other bits."""
 
     merge_method: MethodName | None = None
     """`evomerge methods` lists them."""

@@ -36,7 +36,7 @@ class CandidateFactory:
             head = {"merge_method": "linear", "models": [{"model": heads.reference, "parameters": {"weight": 1}}]}
             recipe = Recipe.parse({**content, "modules": {**content["modules"], "ctc": head}})
         added = {"out_dtype": out_dtype, "language": self._models.language, "seed": self._seed}
-        added["format"] = min(recipe.format, self._format)
+        added["format"] = 1 if 1 in (recipe.format, self._format) else 3
         added["reference"] = None if heads.reference == BASE == recipe.base_model else heads.reference
         if heads.realigned:
             added["tokenizer_source"] = heads.reference

@@ -128,7 +128,9 @@ class LoadedStudy:
         if refitted:
             recipe = corrected_like(recipe, refitted.recipe, start.point)
         if start.recipe:
-            recipe = recipe.model_copy(update={"seed": start.recipe.seed})
+            recipe = recipe.model_copy(
+                update={"seed": start.recipe.seed, "format": min(recipe.format, start.recipe.format)}
+            )
         try:
             return self._factory.candidate(start.label, recipe)
         except InputError:

@@ -25,10 +25,10 @@ _SMALLEST_SHARED = 2**18
 class TensorEngine:
     """The arithmetic that merge methods share. No operation changes its arguments."""
 
-    def __init__(self, device: str = "cpu", chunk: int | None = None, format: int = 2) -> None:
+    def __init__(self, device: str = "cpu", chunk: int | None = None, format: int = 3) -> None:
         """`format` is that of the recipes, which says how their random numbers are made."""
         self.device = device
-        self._draw = counted if format > 1 else streamed
+        self._draw = counted if format > 2 else streamed
         self._chunk = chunk or _CHUNK[device]
 
     def widen(self, tensor: Tensor) -> Tensor:

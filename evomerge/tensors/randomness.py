@@ -26,7 +26,7 @@ def counted(count: int, key: RandomKey, start: int, device: str) -> Tensor:
 
 
 def streamed(count: int, key: RandomKey, start: int, device: str) -> Tensor:
-    """Those of recipes in format 1. They are drawn on the host."""
+    """Those of recipes before format 3. They are drawn on the host."""
     stream = np.random.PCG64(int(hash_values(*key), 16)).advance(start // 2)  # A step gives two float32.
     numbers = np.random.Generator(stream).random(count + start % 2, dtype=np.float32)[start % 2 :]
     return torch.from_numpy(numbers).to(device)

@@ -104,7 +104,8 @@ class Bench:
         space = PerModuleSpace(SpaceOptions(methods=[method]).keeping((), solved_once=True), parents, parents)
         centre = space.starts[0].point
         near = {name: 0.55 if isinstance(value, float) else value for name, value in centre.items()}
-        return space.recipe(centre), space.recipe(near)
+        first, second = (space.recipe(point).model_copy(update={"format": 3}) for point in (centre, near))
+        return first, second
 
 
 def agreement(folder: Path) -> dict[str, Any]:

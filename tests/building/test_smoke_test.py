@@ -39,7 +39,9 @@ def test_a_merge_is_transcribed_beside_a_parent_and_computed_only_once(terse, tm
 
 
 def test_clips_are_scored_by_the_rules_of_their_language(terse, tmp_path, monkeypatch):
-    monkeypatch.setattr(smoke_test, "transcribe", lambda _, clips: [Transcript("\u0131l\u0131k", ()) for _ in clips])
+    monkeypatch.setattr(
+        smoke_test, "transcribe_within_memory", lambda _, clips: [Transcript("\u0131l\u0131k", ()) for _ in clips]
+    )
     clips = save_clips(tmp_path / "tr.jsonl", ["ILIK"])
     out = evomerge.merge(soup(terse / "a"), tmp_path / "out", data=clips, language="tr")
     assert record(out)["validation"]["transcription"]["merge"]["cer"] == 0

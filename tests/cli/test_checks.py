@@ -72,8 +72,10 @@ def test_a_study_gets_warnings_about_its_data_and_estimates_that_follow_its_limi
     assert "it dev: 1 of 3 clips have an empty transcript." in report.warnings
     assert "it dev: 1 more clips have no transcript, and are left out." in report.warnings
     assert "it dev has 3 words, so one error moves its rate by 33.3 points." in report.warnings
-    assert [(e.low, e.high) for e in report.estimates if e.what == "time to fix the winner"] == [(36000, 36000)]
-    assert "10 h" in cli("check", changed)[1]
+    limited = evomerge.check(edited(changed, tmp_path, "minutes: 600", "minutes: 600, trials: 100000000"))
+    [ended, cut] = [e for one in (report, limited) for e in one.estimates if e.what == "time to fix the winner"]
+    assert ended.high < cut.low < 36000 < cut.high
+    assert "disk" in cli("check", changed)[1]
 
 
 def test_what_cannot_be_merged_exits_2(family, study, tmp_path, cli):

@@ -13,7 +13,7 @@ from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.registry import all_strategies
 from evomerge.study.space import SpaceOptions
-from evomerge_search_spaces.per_module import PerModuleSpace
+from evomerge_search_spaces.per_module import USUAL_METHODS, PerModuleSpace
 from tiny import Listener, save_clips
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -32,7 +32,13 @@ def assert_same_merge(recipe):
         assert torch.allclose(cuda.read(name).cpu(), cpu.read(name), atol=1e-4), name
 
 
-@pytest.mark.parametrize("method", all_strategies(), ids=lambda method: method.name)
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(one, id=one.name, marks=[pytest.mark.slow] * (one.name not in USUAL_METHODS))
+        for one in all_strategies()
+    ],
+)
 def test_merges_agree(method, family):
     space = PerModuleSpace(SpaceOptions(methods=[method.name]), "abc"[: method.model_count])
     assert_same_merge(space.recipe(space.starts[0].point).renamed(lambda name, _: str(family / name)))

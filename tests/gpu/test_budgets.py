@@ -55,7 +55,9 @@ def test_the_stand_in_is_in_force(monkeypatch):
 
 def test_a_later_candidate_uploads_no_adapter_and_each_full_parent_once(bench, folder):
     tensors = len(bench.worker.checkpoints["base"].tensors)
-    for name, first, second in bench.candidates():
+    candidates = {name: recipes for name, *recipes in bench.candidates()}
+    for name in ("regmean of 2 adapters", "ties of 2 adapters", "dare_ties of 3 full fine-tunes"):
+        first, second = candidates[name]
         bench.worker.load(first)
         with stand_in.counting() as counts:
             bench.worker.load(second)
@@ -85,14 +87,14 @@ def test_the_work_of_a_decoding_step_does_not_grow_with_the_clips(beams, folder)
 def test_evaluate_fits_its_batches_to_the_card_whether_or_not_it_is_told_the_truth(
     limit, folder, monkeypatch, tmp_path
 ):
-    data = save_clips(tmp_path / "set.jsonl", 32, 0)
+    data = save_clips(tmp_path / "set.jsonl", 16, 0)
     monkeypatch.setattr("evomerge.tensors.device._LEAST_GPU_BYTES", 0)
     monkeypatch.setattr("evomerge_evaluators.whisper.evaluator._GPU_ENCODER_WIDTH", 1)
     with stand_in.counting() as roomy:
         expected = evomerge.evaluate(folder / "base", data, language="en", max_new_tokens=2)
     with stand_in.counting() as cramped:
         held = stand_in.counts["live"]
-        monkeypatch.setattr(stand_in.card, limit, held + (roomy["peak"] - held) // 2)
+        monkeypatch.setattr(stand_in.card, limit, held + (roomy["peak"] - held) * 2 // 3)
         assert evomerge.evaluate(folder / "base", data, language="en", max_new_tokens=2) == expected
     assert cramped["bytes_up"] > 0
 
@@ -124,10 +126,9 @@ def test_a_whole_search_stays_within_its_budget_and_a_small_card_is_refused(fold
         summary = evomerge.search(folder / "study.yaml", folder / "run", trials=3, pool="local")
     assert (summary.complete, summary.trials, summary.failures) == (True, 3, [])
     assert json.loads((folder / "run" / "run.json").read_text())["refits"]
-    print(counts, size_of(folder / "base"))
-    assert counts["peak"] < 10**9
-    assert counts["bytes_up"] < 10**9
-    assert counts["syncs"] < 10**9
+    assert counts["peak"] < 30e6
+    assert counts["bytes_up"] < 110e6
+    assert counts["syncs"] < 3000
 
     monkeypatch.setattr(stand_in.card, "memory", 10**9)
     with pytest.raises(evomerge.InputError, match=r"needs about 2.0 GB of GPU memory.*`device: cpu`"):

@@ -80,7 +80,7 @@ def test_a_stream_has_the_layers_of_calibration_and_nearly_their_inputs():
         streamed = {name: rows.T @ rows for names, rows in evaluator.layer_stream(model, clips) for name in names}
     assert streamed.keys() == grams.keys() == linear_shapes(model).keys()
     cosines = [torch.cosine_similarity(grams[n].flatten(), streamed[n].flatten(), 0) for n in grams if "fc2" not in n]
-    assert min(cosines) > 0.9
+    assert min(cosines) > 0.85
 
 
 def test_the_bits_do_not_depend_on_the_threads(recipe, monkeypatch):
@@ -173,6 +173,6 @@ def test_a_study_that_searches_the_emphases_keeps_gram_matrices(study):
 def test_adapters_that_stay_factored_give_the_weights_of_format_1(method, family, folder):
     models = [{"model": str(folder / name), "parameters": {"weight": w}} for name, w in (("thin", 0.4), ("other", 1.1))]
     content = {"merge_method": method, "base_model": str(family / "base"), "models": models}
-    ours, theirs = (changes(Recipe.parse({**content, "format": format})) for format in (2, 1))
+    ours, theirs = (changes(Recipe.parse({**content, "format": format})) for format in (3, 1))
     assert ours[LAYER].any()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)

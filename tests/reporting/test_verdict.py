@@ -35,7 +35,7 @@ def test_a_guard_broken_on_test_is_flagged():
     result = summary(winner=(0.2, 0.45), soup=(0.3, 0.3), broken=["[red]en"])
     assert "On test the winner BREAKS the guard of [red]en." in verdict(result)
     dev, test = result_tables(result).values()
-    assert (dev.title, dev.rows[-1]) == ("Dev CER, %", ["winner", "20.0", "20.0"])
+    assert (dev.title, dev.rows[-1]) == ("Dev CER, %", ["winner", "20.0", "20.0", "", "", ""])
     assert test.rows[-1] == ["winner", "45.0*", "45.0"]
 
 

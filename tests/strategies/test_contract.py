@@ -1,6 +1,7 @@
 """What every merge method must do, a plug-in's as much as ours."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -140,11 +141,11 @@ class TestEveryMethod:
         assert same(merge(seed=1), merge(seed=2)) != merge.strategy.random
 
     def test_gives_the_same_bits_however_it_is_chunked(self, method, options, tmp_path, monkeypatch):
-        merge = Merger(tmp_path, method, options)
+        merge = partial(Merger(tmp_path, method, options), format=3)
         whole = merge()
         for chunk, worth_compiling in [(1, math.inf), (100, 0)]:
             monkeypatch.setattr("evomerge.strategies.parents._WORTH_COMPILING", worth_compiling)
-            monkeypatch.setattr("evomerge.merging.engine.TensorEngine", lambda on, size=chunk: TensorEngine(on, size))
+            monkeypatch.setattr("evomerge.merging.engine.TensorEngine", partial(TensorEngine, chunk=chunk))
             assert same(merge(), whole)
 
     def test_gives_the_same_bits_on_any_number_of_threads(self, method, options, tmp_path):

@@ -116,8 +116,8 @@ def test_a_full_disk_spares_the_refit_and_an_earlier_winner(unbroken, tmp_path):
 
 def test_a_machine_that_is_too_small_is_refused_with_the_figure(unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "0")
-    monkeypatch.setattr("evomerge.workers.resources._WORKER_OVERHEAD", 5 * 10**12)
-    with pytest.raises(InputError, match=r"one needs about 5000\.0 GB of memory, and .* has \d+\.\d GB free"):
+    monkeypatch.setattr("evomerge.workers.resources._LIBRARIES", 5 * 10**12)
+    with pytest.raises(InputError, match=r"a worker needs about 5000\.\d GB of memory, and \d+\.\d GB is free"):
         evomerge.search(unbroken[0], tmp_path)
 
 
