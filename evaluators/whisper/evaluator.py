@@ -48,6 +48,9 @@ _BATCH_SIZES = {"cpu": 8, "cuda": 32}
 _SHARE_OF_FREE = 0.4
 """Of the memory that is free, what the caches of one batch may take."""
 
+_LABELLED = 8
+"""Clips that calibration transcribes at once. Its files are pinned by their bits, so free memory has no say."""
+
 _GPU_ENCODER_WIDTH = 6144
 """Of a batch's clips together. A processor takes one clip at a time, whose activations stay in its cache."""
 
@@ -333,7 +336,10 @@ class WhisperEvaluator(Evaluator):
         # The study's token limit and beams have no say, so that a recipe alone gives the same weights.
         rules = replace(self._prompts.rules, max_new_tokens=self._prompts.room, stops_runaways=True)
         prompts = self._prompts_for(model, prepared, encoded, self._calibration_prompt)
-        return list(map(Transcription, prompts, self._greedy(model, encoded, prompts, [()] * len(prompts), rules)))
+        decoded = []
+        for batch, starts in zip(in_batches(encoded, _LABELLED), in_batches(prompts, _LABELLED), strict=True):
+            decoded += decode(model, batch, starts, [()] * len(batch), rules)
+        return list(map(Transcription, prompts, decoded))
 
     def _encode(self, prepared: Sequence[Prepared], fidelity: Fidelity) -> list[Encoded]:
         encoder = self._resident.model(fidelity.dtype).get_encoder()

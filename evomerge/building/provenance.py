@@ -29,8 +29,11 @@ def named_models(recipe: Recipe) -> list[str]:
 
 def with_pins(recipe: Recipe, pinned: Recipe) -> Recipe:
     """The recipe with the hashes of `pinned`, but not its paths, which may be those of temporary files."""
-    pins = {keys: entry["calibration"].get("sha256") for entry, keys in calibrated_entries(pinned.content())}
-    recipe = recipe.recalibrated(lambda _, given, keys: given.model_copy(update={"sha256": pins[keys]}))
+    pins = {
+        keys: {key: entry["calibration"].get(key) for key in ("sha256", "directions")}
+        for entry, keys in calibrated_entries(pinned.content())
+    }
+    recipe = recipe.recalibrated(lambda _, given, keys: given.model_copy(update=pins[keys]))
     if recipe.refit and pinned.refit:
         return recipe.with_refit(recipe.refit.model_copy(update={"sha256": pinned.refit.sha256}))
     return recipe

@@ -100,8 +100,8 @@ def solve_directions(
     matrices = sum(len(info.shape) == 2 for info in resolve(regression.base).tensors.values())
     path.parent.mkdir(parents=True, exist_ok=True)
     for abandoned in path.parent.glob(".grams*"):  # By a process that was killed.
-        shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory(prefix=".grams", dir=path.parent) as scratch:
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=".grams", dir=path.parent, ignore_cleanup_errors=True) as scratch:
         streams = {
             name: _stream(resolve(name), audio[name], evaluator, Path(scratch, f"{index}.safetensors"))
             for index, name in enumerate(heard)

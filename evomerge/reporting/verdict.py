@@ -101,7 +101,7 @@ def _against_parents(summary: Summary) -> Iterator[str]:
     if is_partial and winner and kept and kept.domains.keys() == winner.domains.keys() and kept.mean is not None:
         yield (
             f"Keeping every parent for its own domains would give {percent(kept.mean)}% on test. "
-            "To have a parent scored on all domains, list it in the study's `baselines`."
+            f"To score them on all domains, add `baselines: [{', '.join(summary.baselines)}]` to the study."
         )
 
 

@@ -76,8 +76,11 @@ class _Entry:
             raise type(self.failure)(f"{self.request.candidate.label} could not be scored: {self.failure}")
 
 
-def _key(request: Request, batch: _Batch) -> Hashable:
-    return request.candidate.fingerprint, request.subset.split, request.proxy and request.proxy.name, batch
+def _key(request: Request, batch: _Batch, neighbour: Candidate | None) -> Hashable:
+    """What a proxy decodes may depend on its drafts, so work that was begun with another neighbour's is of no use."""
+    proxy = request.proxy
+    drafter = neighbour.fingerprint if neighbour and proxy and not isinstance(proxy, Expected) else None
+    return request.candidate.fingerprint, request.subset.split, proxy and proxy.name, batch, drafter
 
 
 class Scorer:
@@ -142,7 +145,7 @@ class Scorer:
             for batch in self._batches(
                 self._results.missing(request.candidate, request.subset, request.proxy), request
             ):
-                if (key := _key(request, batch)) not in jobs:
+                if (key := _key(request, batch, neighbour)) not in jobs:
                     jobs[key] = self._job(request, batch, neighbour)
                     jobs[key].prospect = Prospect.NEXT_ROUND
         self._foreseen.append(jobs)
@@ -224,7 +227,7 @@ class Scorer:
 
     def _job(self, request: Request, batch: _Batch, neighbour: Candidate | None) -> Job:
         for jobs in self._foreseen:
-            if job := jobs.pop(_key(request, batch), None):
+            if job := jobs.pop(_key(request, batch, neighbour), None):
                 return job
         job = self._pool.submit(self._task(request, batch, neighbour), is_due=False)
         if not request.proxy:

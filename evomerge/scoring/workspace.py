@@ -19,11 +19,12 @@ from evomerge.scoring.subsets import Samples
 from evomerge.store.cache import Cache
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunWriter
-from evomerge.study.footprint import fitting_bytes
+from evomerge.study.footprint import fitting_bytes, gram_bytes_held
 from evomerge.study.loaded import LoadedStudy
 from evomerge.tensors.keeping import release_free_pages
 from evomerge.workers.choice import PoolChoice
 from evomerge.workers.pool import Pool
+from evomerge.workers.resources import Fitting
 from evomerge.workers.worker import WorkerConfig
 
 
@@ -49,7 +50,8 @@ class Workspace:
 
 def worker_config(study: LoadedStudy, kept: Sequence[Recipe] = ()) -> WorkerConfig:
     statistics = study.calibration.statistics
-    return WorkerConfig(study.checkpoints, statistics, study.evaluator, study.device, kept, fitting_bytes(study))
+    fitting = Fitting(gram_bytes_held(study), fitting_bytes(study))
+    return WorkerConfig(study.checkpoints, statistics, study.evaluator, study.device, kept, fitting)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ Work is counted in clips decoded at full fidelity, of which a few are timed. The
 """
 
 import math
+import os
 import shutil
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ from evomerge.searching.budget import DEFAULT_TRIALS
 from evomerge.searching.final_scoring import plan
 from evomerge.searching.samplers.sampler import POPULATION
 from evomerge.searching.schedule import PATIENCE
-from evomerge.study.footprint import stored_bytes
+from evomerge.study.footprint import scratch_bytes, stored_bytes
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.space import BASE
 from evomerge.tensors.device import free_bytes
@@ -63,8 +64,9 @@ def search_costs(study: LoadedStudy) -> tuple[list[Estimate], list[str]]:
     sizes.append(
         _around("disk", stored_bytes(study) + _output_bytes(study), "bytes", "statistics, the refit and best/")
     )
-    faults = [f"the search does not fit: {machine.shortage}."] if machine.shortage else []
-    times = [] if faults else _times(study, machine, workers)
+    is_for_here = not os.environ.get("RAY_ADDRESS")
+    faults = [f"the search does not fit this machine: {machine.shortage}."] if machine.shortage and is_for_here else []
+    times = [] if machine.shortage else _times(study, machine, workers)
     return [*times, *sizes], [*faults, *filter(None, [disk_shortage(study, Path.cwd() / "runs")])]
 
 
@@ -72,7 +74,7 @@ def disk_shortage(study: LoadedStudy, out: Path) -> str | None:
     """Why the run does not fit in `out`, and what to change. What a resumed run has there already counts as room."""
     held = sum(file.stat().st_size for part in ("statistics", "best") for file in (out / part).glob("*"))
     # A new winner is written beside the one that it replaces.
-    needed = stored_bytes(study) + 2 * _output_bytes(study) - held
+    needed = stored_bytes(study) + max(scratch_bytes(study), 2 * _output_bytes(study)) - held
     nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     free = shutil.disk_usage(nearest).free
     if needed <= free or (out / "summary.json").exists():

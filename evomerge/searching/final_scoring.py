@@ -90,7 +90,7 @@ class FinalScoring:
         for _, candidate, subset in left_out:
             results.recall(candidate, subset)
         if unscored := [one for one in left_out if results.missing(one.candidate, one.subset)]:
-            self.notes.append(_note(unscored))
+            self.notes.append(_note(unscored, workspace.study))
 
     def _planned(self, winner: Candidate) -> tuple[list[_Pass], list[_Pass]]:
         study, pace = self._workspace.study, self._budget.estimate(1) or 0
@@ -103,12 +103,12 @@ class FinalScoring:
         return list(map(placed, made)), list(map(placed, left_out))
 
 
-def _note(passes: list[_Pass]) -> str:
+def _note(passes: list[_Pass], study: LoadedStudy) -> str:
     by_split = {
         split: ", ".join(str(one.name) for one in passes if one.subset.split == split) for split in ("test", "dev")
     }
     unscored = ", or ".join(f"{names} on {split}" for split, names in by_split.items() if names)
     return (
         f"To keep it short, final scoring did not score {unscored}. "
-        "To have them, list them in the study's `baselines`, and run the same command again."
+        f"To score everything, add `baselines: [{', '.join(study.baseline_recipes)}]` to the study, and run it again."
     )

@@ -16,8 +16,13 @@ _DISTILLATION_BYTES, _TRAINED_COPIES = 1.1e9, 16
 """At most, and else for each weight of the linear layers."""
 
 
+def gram_bytes_held(study: LoadedStudy) -> float:
+    """By each worker that calibrates a model of its own."""
+    return gram_bytes(study.checkpoints[BASE]) if study.calibration.audio and not study.regression else 0
+
+
 def fitting_bytes(study: LoadedStudy) -> float:
-    """Beside the model itself, at the peak of calibration or of the refit."""
+    """Beside the model itself, at the peak of solving directions or of the refit."""
     plan, base = study.calibration, study.checkpoints[BASE]
     shapes = list(linear_shapes(base).values())
     if not (shapes and (plan.audio or plan.teachers)):
@@ -48,6 +53,12 @@ def stored_bytes(study: LoadedStudy) -> float:
     else:
         statistics = len(plan.audio) * gram_bytes(base)
     return statistics + corrections * (len(plan.teachers) > 1)
+
+
+def scratch_bytes(study: LoadedStudy) -> float:
+    """Of the Gram matrices that are stored until the directions are solved."""
+    is_stored = study.regression and not isinstance(study.evaluator, SupportsStreaming)
+    return len(study.calibration.audio) * gram_bytes(study.checkpoints[BASE]) if is_stored else 0
 
 
 def _direction_bytes(model: Checkpoint, base: Checkpoint) -> int:

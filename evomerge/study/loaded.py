@@ -271,7 +271,11 @@ class LoadedStudy:
         self.regression = Regression.of(regmean) if self._solves_once else None
         chosen = self.settings.baselines
         self.names_baselines = chosen is not None or self.format == 1
-        self.own_domains = {} if self.names_baselines else {m: own for m, own in self._pairing.domains.items() if own}
+        self.own_domains: dict[str, list[str]] = {}
+        for name, own in () if self.names_baselines else self._pairing.domains.items():
+            if own:  # One that has a mean is compared with the winner, so its guards must be known too.
+                has_mean = set(self.objective.members(None)) <= set(own)
+                self.own_domains[name] = list(self.settings.domains) if has_mean else own
         if chosen is None:
             chosen = {name: None for name in built_in if name != "regmean" or self.space.calibrates}
         self.baseline_recipes = {BASE: built_in[BASE]}

@@ -100,7 +100,7 @@ class Pool(ABC):
         self._queue.remove(job)
         clips = len(job.task.clips)
         job.attempts = job.attempts or Attempts(int(min(clips, self._at_once)))
-        is_cut = job.attempts.at_once < clips or job.attempts.ran_out
+        is_cut = job.attempts.at_once < clips or (not clips and job.attempts.strikes)
         return replace(job.task, at_once=max(1, job.attempts.at_once) if is_cut else None)
 
     def _succeed(self, job: Job, done: Done, was_warm: bool) -> None:

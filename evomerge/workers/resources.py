@@ -1,7 +1,8 @@
 """How many workers a machine can hold. The figures are fitted to the searches in `docs/reference/performance.md`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _MOST_WORKERS = 16
 _MOST_PER_GPU = 4
@@ -24,6 +25,16 @@ _GPU_SHARE = 0.75
 _BYTES_PER_THREAD = 0.4e9
 _MOST_USEFUL_THREADS = 4
 """A larger model has products that several threads share well, so it gets fewer workers at no loss."""
+
+
+class Fitting(NamedTuple):
+    """The bytes that calibration and the refit take beside the model."""
+
+    each: float = 0
+    """In every worker at once, for a model's Gram matrices."""
+
+    alone: float = 0
+    """In the one that solves directions or refits, while the others are stopped."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,7 @@ class Machine:
     gpu_memory: float = 0
     """Of each."""
 
-    fitting_bytes: float = 0
-    """What the one worker that calibrates or refits needs on top. The others are stopped meanwhile."""
+    fitting: Fitting = field(default_factory=Fitting)
 
     def host_bytes(self, workers: int) -> float:
         """The least that so many need."""
@@ -79,7 +89,7 @@ class Machine:
             return None
         is_gpu = self.host_bytes(1) <= self.memory
         needed, free = (self.gpu_bytes(1), self.gpu_memory) if is_gpu else (self.host_bytes(1), self.memory)
-        remedies = ["Free some", *["set `search.refit: false`"] * bool(self.fitting_bytes)]
+        remedies = ["Free some", *["set `search.refit: false`"] * bool(self.fitting.alone)]
         remedies.append("use a larger GPU or `device: cpu`" if is_gpu else "use a larger machine")
         return (
             f"a worker needs about {needed / 1e9:.1f} GB of {'GPU ' * is_gpu}memory, and {free / 1e9:.1f} GB is free. "
@@ -125,7 +135,7 @@ class Machine:
 
     def _peak(self, workers: int, overhead: float) -> float:
         idle = overhead + _COPIES * self.model_bytes
-        return max(workers * (idle + _BATCH_COPIES * self.model_bytes), idle + self.fitting_bytes)
+        return max(workers * (idle + _BATCH_COPIES * self.model_bytes + self.fitting.each), idle + self.fitting.alone)
 
     def _holds(self, workers: int) -> bool:
         fits_gpu = not self.gpus or self.gpu_bytes(math.ceil(workers / self.gpus)) <= self.gpu_memory

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import torch
+
 from evomerge.calibration.audio import PreparedAudio
 from evomerge.calibration.refit import refit
 from evomerge.calibration.statistics import calibrate
@@ -64,9 +66,10 @@ class Task(ABC):
         except Exception as error:
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # They hold the batch's tensors.
-                worker.release()
+                worker.make_room()
             raise
         release_mapped_pages(now=True)
+        torch.cuda.empty_cache()  # The driver exports on the same GPU.
         return Done(result, time.perf_counter() - started)
 
 

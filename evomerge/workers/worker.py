@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from evomerge.calibration.statistics import Statistics
@@ -15,7 +16,7 @@ from evomerge.merging.validation import Inspected
 from evomerge.recipes.recipe import Recipe
 from evomerge.tensors.device import free_bytes
 from evomerge.tensors.keeping import release_free_pages
-from evomerge.workers.resources import Allocation, Machine
+from evomerge.workers.resources import Allocation, Fitting, Machine
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,7 @@ class WorkerConfig:
     indispensable: Sequence[Recipe] = ()
     """The merges that are scored however odd their weights: the baselines, and the trial on which all others build."""
 
-    fitting_bytes: float = 0
-    """What calibration or a refit takes beside the model."""
+    fitting: Fitting = field(default_factory=Fitting)
 
     @property
     def model_bytes(self) -> int:
@@ -38,9 +38,13 @@ class WorkerConfig:
         return 4 * sum(math.prod(info.shape) for info in next(iter(self.checkpoints.values())).tensors.values())
 
     def machine(self, cores: int, memory: float, gpus: int) -> Machine:
-        """Its GPUs are taken to have as much free as the first one here."""
         gpus = gpus if self.device == "cuda" else 0
-        return Machine(cores, memory, self.model_bytes, gpus, free_bytes("cuda") if gpus else 0, self.fitting_bytes)
+        return Machine(cores, memory, self.model_bytes, gpus, self._gpu_memory if gpus else 0, self.fitting)
+
+    @cached_property
+    def _gpu_memory(self) -> int:
+        """Every GPU is taken to have what the first one here has free before any worker starts."""
+        return free_bytes("cuda")
 
 
 class Worker:
@@ -84,6 +88,11 @@ class Worker:
         self.evaluator.release()
         self.engine = self._new_engine(self._memo_bytes)
         release_free_pages()
+
+    def make_room(self) -> None:
+        """After memory has run out. Its memo stays smaller."""
+        self._memo_bytes //= 2
+        self.release()
 
     @contextmanager
     def fitting(self) -> Iterator[None]:

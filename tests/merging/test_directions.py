@@ -1,6 +1,7 @@
 """regmean solved once, against regmean solved from each model's Gram matrices."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from evomerge.building.from_files import FileMerge
 from evomerge.calibration.statistics import Statistics, linear_shapes
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.recipes.recipe import Recipe
-from evomerge_evaluators.whisper import WhisperEvaluator
+from evomerge.searching.trials import TrialLog
+from evomerge.study.loaded import LoadedStudy
 from experiments.corpus.studies import write_study
 from experiments.large.random_models import save_adapter
-from tiny import save_clips, weights
+from tiny import DEMO, WHISPER, Listener, record, save_clips, weights
 
 LAYER = "model.encoder.layers.1.fc2.weight"
 
@@ -70,11 +72,8 @@ def test_from_the_same_statistics_they_give_regmean(recipe, monkeypatch):
 
 
 def test_a_stream_has_the_layers_of_calibration_and_nearly_their_inputs():
-    from tiny import DEMO, WHISPER, Listener
-
     listener = Listener(WHISPER, DEMO / "pharmacy" / "dev.jsonl", "en", 32)
     evaluator, clips, model = listener.evaluator, listener.prepared[:2], ModelLoader()(WHISPER)
-    assert isinstance(evaluator, WhisperEvaluator)
     grams = {name: gram for names, gram in evaluator.layer_inputs(clips).items() for name in names}
     with torch.inference_mode():
         streamed = {name: rows.T @ rows for names, rows in evaluator.layer_stream(model, clips) for name in names}
@@ -98,7 +97,7 @@ def test_the_bits_do_not_depend_on_the_threads(recipe, monkeypatch):
 def test_stored_directions_serve_other_weights_and_nothing_else(recipe, family):
     load = ModelLoader(str(family / "base"))
     with FileMerge(recipe(True), load, "cpu").built() as (_, pinned):
-        stored = Statistics(type(family)(pinned.models[0].calibration.statistics))
+        stored = Statistics(Path(pinned.models[0].calibration.statistics))
         assert stored.direction(LAYER, 0).shape == (16, 32)
         assert [factor.shape for factor in stored.direction(LAYER, 1)] == [(16, 2), (2, 32)]
         assert stored.direction(LAYER, 4) is None
@@ -124,6 +123,17 @@ def test_a_large_model_gets_them_unasked_unless_its_recipe_is_older(recipe, monk
             assert pinned.models[0].calibration.directions is expected
 
 
+def test_the_recipe_that_a_merge_records_says_that_it_was_solved_once(recipe, monkeypatch, tmp_path):
+    monkeypatch.setattr("evomerge.calibration.statistics._MOST_GRAM_BYTES", 0)
+    recorded = record(evomerge.merge(recipe(None), tmp_path / "out", strict=False))["recipe"]["models"][0][
+        "calibration"
+    ]
+    content = recipe(None).content()
+    for entry in content["models"]:
+        entry.get("calibration", {}).update({key: recorded[key] for key in ("sha256", "directions")})
+    assert changes(Recipe.parse(content))[LAYER].any()
+
+
 @pytest.fixture
 def study(family, folder, tmp_path, monkeypatch):
     monkeypatch.setattr("evomerge.calibration.statistics._MOST_GRAM_BYTES", 0)
@@ -139,13 +149,11 @@ def study(family, folder, tmp_path, monkeypatch):
 
 
 def test_a_search_keeps_one_file_leaves_models_out_by_weight_and_its_recipes_rebuild(study, tmp_path, monkeypatch):
-    from evomerge.searching.trials import TrialLog
-
     run = tmp_path / "run"
     summary = evomerge.search(study(space={"methods": ["regmean"]}), run, trials=6)
     assert (summary.trials, summary.failures) == (6, [])
-    record = json.loads((run / "run.json").read_text())
-    assert len({one["statistics"] for one in record["calibrations"].values()}) == 1
+    calibrations = json.loads((run / "run.json").read_text())["calibrations"]
+    assert len({one["statistics"] for one in calibrations.values()}) == 1
     probe = TrialLog(run / "study.db").trials[1].candidate
     block = probe.recipe.blocks()["encoder"]
     assert (probe.label, len(block.models), block.contributors) == ("without first", 3, ("second", "third"))
@@ -159,8 +167,6 @@ def test_a_search_keeps_one_file_leaves_models_out_by_weight_and_its_recipes_reb
 
 
 def test_a_study_that_searches_the_emphases_keeps_gram_matrices(study):
-    from evomerge.study.loaded import LoadedStudy
-
     space = {"bounds": {"Encoder/Emphasis": [0.5, 2]}}
     assert LoadedStudy(study(), {}).regression
     assert not LoadedStudy(study(space=space), {}).regression

@@ -9,7 +9,7 @@ import pytest
 
 from evomerge import RunError
 from evomerge.errors import Discarded, Halted
-from evomerge.scoring.scorer import Whole
+from evomerge.scoring.scorer import Request, Whole
 from evomerge.scoring.workspace import open_workspace
 from evomerge.searching.race import Race
 from evomerge.study.loaded import LoadedStudy
@@ -97,6 +97,19 @@ def test_neither_the_results_nor_the_order_of_candidates_depends_on_which_job_en
     assert len(orders) == 5
     assert len({outcome.utterances for outcome, _ in seen[0]}) > 1
     assert all(one == seen[0] for one in seen)
+
+
+def test_foreseen_work_is_done_once_and_what_is_never_asked_for_is_dropped(racing, candidates):
+    incumbent, first, second, unasked = candidates[:4]
+    with racing(MANY, 0) as (work, race):
+        sample = race.samples[0]
+        work.scorer.foresee([Request(one, sample) for one in (second, unasked)], incumbent)
+        foreseen = [job for job in work.pool.left if job.task.model == second.fingerprint]
+        for candidate in (first, second):
+            work.scorer.complete([candidate], Whole(work.results, sample), incumbent)
+        work.scorer.cancel_foreseen()
+        assert {job for job in work.pool.ended if job.task.model == second.fingerprint} == set(foreseen) != set()
+        assert (work.pool.left, work.results.missing(unasked, sample)) == ([], sample.keys)
 
 
 def test_work_begun_ahead_is_used_if_it_falls_due_and_nothing_is_decoded_twice(racing, candidates):

@@ -7,6 +7,7 @@ import pytest
 
 import evomerge
 from evomerge import InputError
+from evomerge.config.documents import format_yaml, read_yaml
 from evomerge.reporting.tables import result_tables
 from evomerge.reporting.verdict import verdict
 from tones import save_tones
@@ -33,6 +34,14 @@ def test_a_parent_is_scored_on_its_own_domains_until_the_study_names_it(study, t
 
     study.write_text(study.read_text() + "\nbaselines: [base, low, high]\n")
     assert evomerge.search(study, tmp_path / "run", trials=4).baselines["low"].test.mean == 0.5
+
+
+def test_a_parent_that_has_a_mean_is_scored_on_the_guards_too(study, tmp_path):
+    content = read_yaml(study)
+    content["domains"]["high"] |= {"weight": 0, "max_regression": 0.5}
+    study.write_text(format_yaml(content))
+    low = evomerge.search(study, tmp_path / "run", trials=2).baselines["low"].test
+    assert (low.mean, low.domains) == (0, {"low": 0, "high": 1})
 
 
 def test_where_scoring_is_slow_only_what_a_user_would_have_anyway_is_scored(study, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from evomerge.workers.resources import Machine
+from evomerge.workers.resources import Fitting, Machine
 
 GIB = 2**30
 
@@ -54,12 +54,17 @@ def test_no_gpu_is_idle_while_another_is_shared(gpus):
 
 def test_whisper_large_on_a_gpu_needs_little_of_the_host_and_goes_by_what_is_free_on_the_card():
     def machine(host, card):
-        return Machine(16, host * 1e9, int(6.2e9), 1, card * 1e9, fitting_bytes=5e9)
+        return Machine(16, host * 1e9, int(6.2e9), 1, card * 1e9, Fitting(alone=5e9))
 
     assert [(machine(12, card).usual, machine(500, card).most) for card in (15, 24, 80)] == [(0, 0), (1, 1), (3, 6)]
     assert (
         "16.3 GB of GPU memory, and 15.0 GB is free. Free some, set `search.refit: false`" in machine(12, 15).shortage
     )
+
+
+def test_gram_matrices_count_for_every_worker_and_a_refit_for_one():
+    fittings = (Fitting(), Fitting(alone=8e9), Fitting(each=8e9))
+    assert [Machine(16, 25e9, int(1e9), fitting=fitting).most for fitting in fittings] == [10, 10, 2]
 
 
 def test_workers_that_memory_limits_are_spread_too():

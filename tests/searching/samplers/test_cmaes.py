@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
-from evomerge.searching.samplers.cmaes import POPULATION, CmaEs
+from evomerge.searching.race import Outcome
+from evomerge.searching.samplers.cmaes import POPULATION, CmaEs, CmaEsSampler
+from evomerge.searching.samplers.sampler import Opening
+from evomerge.searching.trials import Trial
 from evomerge.study.space import Categorical, Continuous
 
 METHODS = tuple("abcdefg")
@@ -33,6 +36,22 @@ def test_the_share_of_the_best_method_rises():
 def test_continuous_coordinates_converge():
     last = generations(0, 30)[-1]
     assert np.mean([[point["x"], point["y"]] for point in last], axis=0) == pytest.approx([0.8, 0.3], abs=0.12)
+
+
+def test_with_two_stages_the_next_generation_is_known_early_and_both_converge():
+    dimensions = [Continuous("x", stage="decoder"), Continuous("y", stage="encoder")]
+    start, noise = {"x": 0.5, "y": 0.5}, np.random.default_rng(0)
+
+    def played(point):
+        return Trial(0, point, None, Outcome(1, toy({**point, "method": "e"}, noise), 0.0, True))
+
+    sampler = CmaEsSampler(dimensions, Opening([played(start)], [played(start)], start), 0)
+    asked = sampler.ask()
+    for _ in range(30):
+        upcoming = sampler.upcoming()
+        sampler.tell([played(one.point) for one in asked])
+        assert (asked := sampler.ask()) == upcoming
+    assert asked[0].point == pytest.approx({"x": 0.8, "y": 0.3}, abs=0.1)
 
 
 def test_the_seed_and_the_values_decide_everything():
