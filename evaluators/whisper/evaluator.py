@@ -215,9 +215,10 @@ class WhisperEvaluator(Evaluator):
         if not self._prompts.is_argmax:
             return greedy
         half = fast_half_precision(self._device)
-        if half and self._device == "cuda":  # Sketching goes clip by clip, which would leave a GPU idle.
-            return [Fidelity(half), *greedy]
-        return [Fidelity(dtype, _template(examples)) for dtype in (half, torch.float32) if dtype] + greedy
+        whole = [Fidelity(half)] if half else []
+        if self._device == "cuda":  # Sketching goes clip by clip, which would leave a GPU idle.
+            return whole + greedy
+        return [Fidelity(dtype, _template(examples)) for dtype in (half, torch.float32) if dtype] + whole + greedy
 
     @torch.inference_mode()
     def screen(

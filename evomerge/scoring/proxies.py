@@ -19,6 +19,8 @@ from evomerge.scoring.workspace import Workspace
 _MOST_NOISE = 0.5
 """What a proxy may add to two models' differences, as a share of their sum of squares."""
 
+_ONE_WORD = 1
+"""Where two models hardly differ on the sample, a single error convicts no proxy."""
 
 _LEAST_KEPT = 0.5
 """The share of those differences that must survive it, as the slope of the screened ones on the exact ones."""
@@ -105,7 +107,7 @@ def is_faithful(
     signal, noise = exact @ exact, np.square(exact - screened).sum()
     if exact @ screened >= _LEAST_KEPT * signal:
         noise = min(noise, 2 * np.square(ours - ours_screened).sum())
-    return bool(noise <= _MOST_NOISE * signal)
+    return bool(noise <= max(_MOST_NOISE * signal, _ONE_WORD))
 
 
 def _capped(edits: Mapping[str, Sequence[Edits]]) -> NDArray[np.int64]:
