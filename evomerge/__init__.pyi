@@ -42,6 +42,7 @@ from .evaluation.evaluator import Evaluator as Evaluator
 from .evaluation.evaluator import Proxy as Proxy
 from .evaluation.evaluator import SupportsExpectedErrors as SupportsExpectedErrors
 from .evaluation.evaluator import SupportsProxies as SupportsProxies
+from .evaluation.evaluator import SupportsRelease as SupportsRelease
 from .evaluation.evaluator import Transcript as Transcript
 from .evaluation.single_model import Evaluation as Evaluation
 from .recipes.recipe import Recipe as Recipe

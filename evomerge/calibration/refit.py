@@ -23,7 +23,7 @@ from evomerge.calibration.protocols import LayerResidual, SupportsRefit
 from evomerge.calibration.settings import Refit
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import Evaluator
+from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.files import hash_values
 from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.keeping import release_free_pages, set_apart
@@ -59,7 +59,7 @@ def refit(
     engine = TensorEngine()
     emphases = [teacher.emphasis for teacher in settings.teachers]
     corrections: dict[str, Tensor] = {}
-    evaluator.release()
+    release(evaluator)
     evaluator.load(merge)
     with side_by_side(threads, merge.device) as pool:
         traces = [

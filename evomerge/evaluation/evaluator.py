@@ -136,9 +136,6 @@ class Evaluator(Plugin):
     def load(self, candidate: Checkpoint) -> None:
         """Take on these weights. Tensors whose identity is that of the last load need not be read."""
 
-    def release(self) -> None:
-        """Give up what is kept only to save time, since memory is short. The loaded weights stay."""
-
     @abstractmethod
     def transcribe(self, prepared: Sequence[Any], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
         """A draft is another model's tokens for the utterance, or empty. It may save time, but not change the text."""
@@ -176,6 +173,19 @@ class SupportsExpectedErrors(Protocol):
 
     def expected_errors(self, prepared: Sequence[Any], references: Sequence[str], proxy: Any) -> list[float]:
         """For each clip, along its normalised reference. `proxy` is one of the evaluator's own, or None."""
+
+
+@runtime_checkable
+class SupportsRelease(Protocol):
+    """An evaluator that has caches."""
+
+    def release(self) -> None:
+        """Give up what is kept only to save time, since memory is short. The loaded weights stay."""
+
+
+def release(evaluator: Evaluator) -> None:
+    if isinstance(evaluator, SupportsRelease):
+        evaluator.release()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from evomerge.errors import InputError, is_out_of_memory
-from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript, in_batches
+from evomerge.evaluation.evaluator import Evaluator, Proxy, SupportsProxies, Transcript, in_batches, release
 from evomerge.speech.audio import Waveform
 from evomerge.speech.pauses import split_at_pauses
 from evomerge.tensors.keeping import release_free_pages
@@ -70,7 +70,7 @@ def transcribe_within_memory(evaluator: Evaluator, prepared: Sequence[Any]) -> l
             if at_once == 1 or not is_out_of_memory(error):
                 raise
         at_once //= 2
-        evaluator.release()
+        release(evaluator)
         release_free_pages()
 
 

@@ -22,7 +22,7 @@ from evomerge.calibration.protocols import LayerInputs, SupportsStreaming
 from evomerge.calibration.statistics import Statistics, calibrate, write_directions
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import Evaluator
+from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.files import hash_values
 from evomerge.recipes.blocks import Block
 from evomerge.strategies.regmean import RegMean, has_full_rank, is_thin, with_estimate
@@ -106,7 +106,7 @@ def solve_directions(
             name: _stream(resolve(name), audio[name], evaluator, Path(scratch, f"{index}.safetensors"))
             for index, name in enumerate(heard)
         }
-        evaluator.release()
+        release(evaluator)
         with side_by_side(threads, device) as pool:
             layers = _Solver(regression, resolve, TensorEngine(device), pool).directions(streams)
             write_directions(layers, matrices * len(regression.models), path, origin)

@@ -223,9 +223,10 @@ class LoadedStudy:
 
     def _chooses_directions(self) -> bool:
         asked, space = self.options.directions, self.settings.space
+        kind = load_plugin(SEARCH_SPACES, space.kind)  # It need not derive from SearchSpace.
         obstacles = {
             "this run was begun without them": self.format == 1,
-            f"the space {space.kind} cannot use them": not load_plugin(SEARCH_SPACES, space.kind).takes_directions,
+            f"the space {space.kind} cannot use them": not getattr(kind, "takes_directions", False),
             "they hold `emphasis` and `ridge`, which `space` sets": space.limits_the_solution,
             "a model has stored `statistics`": any(one.statistics for one in self._calibrations.values()),
         }

@@ -10,7 +10,7 @@ from typing import Any
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import Discarded, InputError, RunError
-from evomerge.evaluation.evaluator import Evaluator
+from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.merging.engine import MergeEngine
 from evomerge.merging.validation import Inspected
 from evomerge.recipes.recipe import Recipe
@@ -85,7 +85,7 @@ class Worker:
 
     def release(self) -> None:
         """All that is kept only to save time."""
-        self.evaluator.release()
+        release(self.evaluator)
         self.engine = self._new_engine(self._memo_bytes)
         release_free_pages()
 

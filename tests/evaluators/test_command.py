@@ -250,7 +250,12 @@ def test_the_guide_s_study_is_searched_exported_and_scored_again(tones, tmp_path
     scratch.mkdir()
     summary = evomerge.search(tones / "study.yaml", tmp_path / "run", trials=4, workers=1)
     rates = {name: result.test.mean for name, result in summary.baselines.items()}
-    assert (summary.best.test.mean, rates["base"], rates["soup"], rates["low"]) == (0, 1, 1, 0.5)
+    assert (summary.best.test.mean, rates["base"], rates["soup"], summary.baselines["low"].test.domains) == (
+        0,
+        1,
+        1,
+        {"low": 0},
+    )
     assert soon(lambda: not any(scratch.glob("evomerge-command-*")))
 
     [exported] = evomerge.export(tmp_path / "run", tmp_path / "export")

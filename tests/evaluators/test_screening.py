@@ -28,7 +28,7 @@ def radio():
 def test_every_shortcut_hears_nearly_what_full_decoding_does(radio):
     listener, exact = radio
     proxies = listener.evaluator.proxies(listener.prepared)
-    assert proxies[-1].name == "sketch-float32"
+    assert [proxy.name for proxy in proxies] in (["sketch-float32"], ["sketch-bfloat16", "sketch-float32", "bfloat16"])
     for proxy in proxies:
         heard = listener.evaluator.screen(listener.prepared, [()] * 4, proxy)
         scores = [score(a.text, b.text, (), plain) for a, b in zip(exact, heard, strict=True)]

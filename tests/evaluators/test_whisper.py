@@ -64,12 +64,16 @@ def test_beams_give_the_transcripts_of_generate_from_kept_encodings_and_screenin
     "generation",
     [{}, {"length_penalty": 0.0}, {"length_penalty": 2.0, "early_stopping": "never"}, {"early_stopping": True}],
 )
-def test_beams_that_end_at_different_steps_give_the_transcripts_of_generate(generation, family, tmp_path):
-    """Few tokens are left, and the end is among them."""
+def test_beams_end_by_the_rules_of_generate(generation, family, tmp_path):
+    """Few tokens are left, and the end is nearly as likely as a common one."""
     model = shutil.copytree(family / "a", tmp_path / "a")
     suppressed = [token for token in range(300, 51865) if token != 50257] + list(range(290))
     edit_json(model / "generation_config.json", suppress_tokens=suppressed, **generation)
     clips = save_clips(tmp_path / "set.jsonl", "abcd")
+    common = Listener(model, clips, "fr", 14).hear()[0].tokens[-1]
+    table = (tensors := weights(model))["model.decoder.embed_tokens.weight"]
+    table[50257] = 0.98 * table[common] + 0.1 * table[0]
+    save_file(tensors, model / "model.safetensors", metadata={"format": "pt"})
     transcripts = Listener(model, clips, "fr", 14, beam_size=3).hear()
     assert [one.text for one in transcripts] == stock_transcripts(model, clips, "fr", 14, num_beams=3)
     assert generation.get("length_penalty") != 0 or min(len(one.tokens) for one in transcripts) < 14

@@ -13,7 +13,7 @@ from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.recipe import Recipe
 from evomerge.strategies.registry import all_strategies
 from evomerge.study.space import SpaceOptions
-from evomerge_search_spaces.per_module import USUAL_METHODS, PerModuleSpace
+from evomerge_search_spaces.per_module import PerModuleSpace
 from tiny import Listener, save_clips
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -35,7 +35,7 @@ def assert_same_merge(recipe):
 @pytest.mark.parametrize(
     "method",
     [
-        pytest.param(one, id=one.name, marks=[pytest.mark.slow] * (one.name not in USUAL_METHODS))
+        pytest.param(one, id=one.name, marks=[pytest.mark.slow] * (one.name not in ("slerp", "dare_ties", "regmean")))
         for one in all_strategies()
     ],
 )

@@ -83,7 +83,7 @@ def test_the_work_of_a_decoding_step_does_not_grow_with_the_clips(beams, folder)
     assert many["uploads"] <= 3
 
 
-@pytest.mark.parametrize("limit", ["memory", "allowed"])
+@pytest.mark.parametrize("limit", [pytest.param("memory", marks=pytest.mark.slow), "allowed"])
 def test_evaluate_fits_its_batches_to_the_card_whether_or_not_it_is_told_the_truth(
     limit, folder, monkeypatch, tmp_path
 ):

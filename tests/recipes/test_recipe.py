@@ -42,7 +42,7 @@ def recipe_file(tmp_path):
         ("models:", "chat_template: auto\nmodels:", "line 3, chat_template: this key is not supported"),
         ("models:", "models:\n  - a.pt", "listed twice"),
         ("  - model", "\t- model", "line 4: not valid YAML"),
-        ("merge_method", "format: 3\nmerge_method", "line 1, format"),
+        ("merge_method", "format: 4\nmerge_method", "line 1, format"),
         (GOOD, "", "expected `key: value` entries"),
     ],
 )

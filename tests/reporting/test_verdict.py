@@ -36,7 +36,7 @@ def test_a_guard_broken_on_test_is_flagged():
     assert "On test the winner BREAKS the guard of [red]en." in verdict(result)
     dev, test = result_tables(result).values()
     assert (dev.title, dev.rows[-1]) == ("Dev CER, %", ["winner", "20.0", "20.0", "", "", ""])
-    assert test.rows[-1] == ["winner", "45.0*", "45.0"]
+    assert test.rows[-1] == ["winner", "45.0*", "45.0", "", "", ""]
 
 
 def test_a_winner_that_is_a_baseline_is_not_passed_off_as_a_find():

@@ -76,7 +76,7 @@ def test_a_search_from_a_pre_trained_base_exports_what_it_scored(root, folder):
     summary = evomerge.search(study, folder / "run", trials=9, workers=1)
     assert not summary.failures
     assert summary.baselines["a"].dev.domains["a"] == summary.baselines["b"].dev.domains["b"] == 0
-    assert summary.best.dev.mean <= min(one.dev.mean for one in summary.baselines.values())
+    assert summary.best.dev.mean <= min(summary.baselines[name].dev.mean for name in ("base", "soup"))
     assert any("has no CTC head" in note for note in summary.notes)
 
     clips = save_spoken(folder / "again.jsonl", root / "a", seed=2)

@@ -50,7 +50,8 @@ def test_with_two_stages_the_next_generation_is_known_early_and_both_converge():
     for _ in range(30):
         upcoming = sampler.upcoming()
         sampler.tell([played(one.point) for one in asked])
-        assert (asked := sampler.ask()) == upcoming
+        asked = sampler.ask()
+        assert asked == upcoming
     assert asked[0].point == pytest.approx({"x": 0.8, "y": 0.3}, abs=0.1)
 
 
