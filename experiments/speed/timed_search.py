@@ -68,7 +68,7 @@ def search(out: Path, started: float, dev_only: float | None, final_cache: Path 
         for t in TrialLog(out / "run" / "study.db").trials
         if t.outcome
     ]
-    return {"summary": summary and summary.model_dump(), "course": course, "trials": trials}
+    return {"summary": summary and summary.model_dump(exclude={"examples"}), "course": course, "trials": trials}
 
 
 def gigabytes() -> float:
