@@ -1,7 +1,7 @@
 """What a search will take of time, memory and disk, and whether it fits this machine.
 
-Work is counted in clips decoded at full fidelity, of which a few are timed. The constants are fitted to the searches in
-`docs/reference/performance.md`.
+Work is counted in clips decoded at full fidelity, of which a few are timed. The constants are rough, and
+`docs/reference/performance.md` says how far off they were.
 """
 
 import math
@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,7 +28,7 @@ from evomerge.study.space import BASE
 from evomerge.tensors.device import free_bytes
 from evomerge.workers.resources import Machine
 
-_TIMED_CLIPS, _TIMED_SECONDS = 8, 30
+_TIMED_CLIPS, _TIMED_SECONDS = 8, 20
 _START_SECONDS = 30
 _DRIVER_BYTES = 1e9
 """With Ray's own processes."""
@@ -133,15 +133,17 @@ def _output_bytes(study: LoadedStudy) -> int:
 
 
 def _seconds_per_utterance(study: LoadedStudy) -> float:
-    """Of one clip if that takes long, and else of a few more."""
+    """The first clip pays for warming up, and tells how many more there is time for."""
     evaluator = study.evaluator
     clips = [(data, index) for data in study.data["dev"].values() for index in range(len(data))]
     count = min(len(clips), _TIMED_CLIPS + 1)
     first, *others = (data.prepare(index) for data, index in (clips[n * len(clips) // count] for n in range(count)))
     evaluator.load(study.reference)
-    for prepared in filter(None, ([first], others)):
+
+    def timed(prepared: list[Any]) -> float:
         started = time.perf_counter()
         transcribe_within_memory(evaluator, prepared)
-        if (pace := (time.perf_counter() - started) / len(prepared)) * _TIMED_CLIPS > _TIMED_SECONDS:
-            break
-    return pace
+        return (time.perf_counter() - started) / len(prepared)
+
+    cold = timed([first])
+    return timed(others[: max(1, int(_TIMED_SECONDS / cold))]) if others else cold

@@ -1,4 +1,4 @@
-"""How many workers a machine can hold. The figures are fitted to the searches in `docs/reference/performance.md`."""
+"""How many workers a machine can hold. `docs/reference/performance.md` compares these figures with searches."""
 
 import math
 from dataclasses import dataclass, field
