@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -108,6 +109,8 @@ class Bench:
         return first, second
 
 
+# Calibration and distillation would take bfloat16 on some processors, and float32 on the GPU.
+@patch("torch.cpu._is_avx512_bf16_supported", lambda: False)
 def agreement(folder: Path) -> dict[str, Any]:
     """The largest difference of a weight, and how many transcripts are the same."""
     save_models(folder, "small", adapters := ["a0", "a1", "a2"], _FULL)
