@@ -34,6 +34,7 @@ from .calibration.protocols import SupportsRefit as SupportsRefit
 from .calibration.protocols import SupportsStatistics as SupportsStatistics
 from .calibration.protocols import SupportsStreaming as SupportsStreaming
 from .calibration.protocols import Transcription as Transcription
+from .calibration.tracing import stream_linear_layers as stream_linear_layers
 from .calibration.tracing import trace_linear_layers as trace_linear_layers
 from .checkpoints.family import Family as Family
 from .errors import InputError as InputError

@@ -42,6 +42,7 @@ USUAL_METHODS = (
 """Every further method thins out the trials that each gets."""
 
 _PROBE_STEP = 0.15
+_HEARING = ("encoder", "projector")
 
 
 class PerModuleSpace(SearchSpace):
@@ -79,7 +80,7 @@ class PerModuleSpace(SearchSpace):
             strategy.calibrated for strategy in self._strategies.values()
         )
         # The decoder goes first: its candidates share an encoder, and are the cheaper.
-        stages = {module: "encoder" if module.startswith("encoder") else "decoder" for module in self._modules}
+        stages = {module: "encoder" if module.startswith(_HEARING) else "decoder" for module in self._modules}
         in_turn = sorted(stages.items(), key=lambda item: item[1])
         self.dimensions: Sequence[Dimension] = list(dict.fromkeys(d for m in in_turn for d in self._dimensions_of(*m)))
         self._limits.check_keys()

@@ -6,6 +6,7 @@ convolutions of the others, so a transcript would depend on its batch.
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,13 +24,15 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.ctc import is_speech_encoder
 from evomerge.checkpoints.family import family_of, matches
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript
+from evomerge.evaluation.evaluator import EvaluatorOptions, Transcript
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision
 
 from ..pytorch.configs import architecture_of, gathered, trying_config
 from ..pytorch.encodings import Encodings
+from ..pytorch.evaluator import EXACT, Precision, TracedEvaluator
+from ..pytorch.interception import replaced
 from ..pytorch.resident import Resident
 from .heads import Head, Heads
 
@@ -48,18 +51,7 @@ class Prepared:
     language: str | None
 
 
-@dataclass(frozen=True)
-class Precision(Proxy):
-    """The type of float in which a CTC model is run."""
-
-    dtype: torch.dtype
-
-    @property
-    def name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
-
-
-class CtcEvaluator(Evaluator):
+class CtcEvaluator(TracedEvaluator):
     """Decodes a Hugging Face CTC model greedily."""
 
     batch_size = 8
@@ -76,7 +68,7 @@ class CtcEvaluator(Evaluator):
             _build(architecture, torch.float32)
         self._heads = Heads(reference, device)
         try:
-            with gathered(reference) as folder:
+            with gathered(architecture, reference.companions()) as folder:
                 self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError):
             raise InputError(
@@ -104,12 +96,8 @@ class CtcEvaluator(Evaluator):
         self._loaded: Head | None = None
         self._head_for(None)
 
-    def release(self) -> None:
-        self._resident.release()
-        self._encodings.clear()
-
     def transcribe(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]]) -> list[Transcript]:
-        return self.screen(prepared, drafts, Precision(torch.float32))
+        return self.screen(prepared, drafts, EXACT)
 
     def proxies(self, examples: Sequence[Prepared]) -> list[Precision]:
         return [Precision(half)] if (half := fast_half_precision(self._device)) else []
@@ -118,30 +106,47 @@ class CtcEvaluator(Evaluator):
     def screen(
         self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], proxy: Precision
     ) -> list[Transcript]:
-        texts: dict[int, str] = {}
-        for language in dict.fromkeys(clip.language for clip in prepared):
-            head = self._head_for(language)
-            clips = {index: clip for index, clip in enumerate(prepared) if clip.language == language}
-            key = hash_values(self._resident.identity(lambda _: True), proxy.name)
-            states = self._encodings.fetch(key, list(clips.values()), partial(self._encode, proxy.dtype))
-            texts |= dict(zip(clips, map(head.spell, states), strict=True))
-        return [Transcript(texts[index], ()) for index in range(len(prepared))]
+        return [Transcript(head.spell(states), ()) for head, states in self._heard(prepared, proxy)]
+
+    @torch.inference_mode()
+    def expected_errors(
+        self, prepared: Sequence[Prepared], references: Sequence[str], proxy: Precision | None
+    ) -> list[float]:
+        pairs = zip(self._heard(prepared, proxy or EXACT), references, strict=True)
+        return [head.expected_errors(states, reference) for (head, states), reference in pairs]
 
     @torch.inference_mode()
     def layer_inputs(self, prepared: Sequence[Prepared]) -> Grams:
-        model = self._resident.model()
-        # WavLM hands its projections' weights to a function, and never calls the layers.
-        bypassing = [one for one in model.modules() if type(one).__name__ == "WavLMAttention"]
-        hooks = [attention.register_forward_pre_hook(_project) for attention in bypassing]
-        try:
-            with (recorder := GramRecorder(model)).recording():
-                for clip in prepared:
-                    self._head_for(clip.language)
-                    model.lm_head(*self._encode(torch.float32, [clip]))
-        finally:
-            for hook in hooks:
-                hook.remove()
+        """Each clip meets the adapter of its own language. Layer by layer, all meet that of the model's."""
+        model = self._private_model()
+        with (recorder := GramRecorder(model)).recording():
+            for clip in prepared:
+                self._head_for(clip.language)
+                self._forward(model, clip)
         return recorder.grams
+
+    def _private_model(self) -> Any:
+        head = self._head_for(None)
+        model = super()._private_model()
+        model.lm_head.weight, model.lm_head.bias = (nn.Parameter(tensor, False) for tensor in head.weights)
+        # WavLM hands its projections' weights to a function, and never calls the layers.
+        for attention in (one for one in model.modules() if type(one).__name__ == "WavLMAttention"):
+            attention.register_forward_pre_hook(_project)
+        return model
+
+    def _forward(self, model: Any, example: Prepared) -> None:
+        model.lm_head(_encoder(model)(**self._inputs(example, torch.float32)).last_hidden_state[0])
+
+    def _heard(self, prepared: Sequence[Prepared], precision: Precision) -> list[tuple[Head, Tensor]]:
+        """For each clip, the head of its language and what that receives."""
+        heard: dict[int, tuple[Head, Tensor]] = {}
+        for language in dict.fromkeys(clip.language for clip in prepared):
+            head = self._head_for(language)
+            clips = {index: clip for index, clip in enumerate(prepared) if clip.language == language}
+            key = hash_values(self._resident.identity(lambda _: True), precision.name)
+            states = self._encodings.fetch(key, list(clips.values()), partial(self._encode, precision.dtype))
+            heard |= {index: (head, own) for index, own in zip(clips, states, strict=True)}
+        return [heard[index] for index in range(len(prepared))]
 
     def _head_for(self, language: str | None) -> Head:
         """An MMS model has some of its head inside its layers, so this may change the resident model."""
@@ -156,13 +161,16 @@ class CtcEvaluator(Evaluator):
         encoder, states = _encoder(self._resident.model(dtype)), []
         with nn.utils.parametrize.cached():
             for clip in clips:
-                inputs = {key: torch.tensor(value, device=self._device) for key, value in clip.inputs.items()}
-                if hasattr(encoder, "feature_extractor"):
-                    features = self._features(clip).to(dtype)
-                    encoder.feature_extractor.forward = lambda _, features=features: features
-                inputs = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
-                states.append(encoder(**inputs).last_hidden_state[0])
+                with ExitStack() as shortcut:
+                    if hasattr(encoder, "feature_extractor"):
+                        known = partial(_given, self._features(clip).to(dtype))
+                        shortcut.enter_context(replaced(encoder.feature_extractor, "forward", known))
+                    states.append(encoder(**self._inputs(clip, dtype)).last_hidden_state[0])
         return states
+
+    def _inputs(self, clip: Prepared, dtype: torch.dtype) -> dict[str, Tensor]:
+        inputs = {key: torch.tensor(value, device=self._device) for key, value in clip.inputs.items()}
+        return {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
 
     def _features(self, clip: Prepared) -> Tensor:
         """Fine-tunes mostly freeze these convolutions. Outputs go by their values, so all candidates share them."""
@@ -173,7 +181,7 @@ class CtcEvaluator(Evaluator):
 
         def convolve(_: object) -> list[Tensor]:
             waveform = torch.tensor(clip.inputs["input_values"], device=self._device)
-            return [type(convolutions).forward(convolutions, waveform)]
+            return [convolutions(waveform)]
 
         return self._encodings.fetch(self._front_end[1], [clip], convolve)[0]
 
@@ -182,6 +190,10 @@ def _build(architecture: dict[str, Any], _: torch.dtype) -> nn.Module:
     config = transformers.AutoConfig.for_model(**architecture | {"gradient_checkpointing": False})
     with no_init_weights():
         return transformers.AutoModelForCTC.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _given(features: Tensor, _: Tensor) -> Tensor:
+    return features
 
 
 def _encoder(model: nn.Module) -> Any:

@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from evomerge.errors import InputError, suggest
 from evomerge.files import hash_values
 from evomerge.speech.language_codes import own_code
 
+from ..pytorch.expected_errors import ErrorCounter
+
 _TOKENIZER_FILES = ("vocab.json", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
 _WEIGHTS = ("lm_head.weight", "lm_head.bias")
 _KEPT = 32
@@ -34,10 +37,18 @@ class Head:
 
     weights: list[Tensor]
     tokenizer: Any
+    counter: ErrorCounter
 
     def spell(self, states: Tensor) -> str:
-        best = torch.nn.functional.linear(states.float(), *self.weights).argmax(dim=1)
-        return self.tokenizer.decode(best.tolist())
+        return self.tokenizer.decode(self._logits(states).argmax(dim=1).tolist())
+
+    def expected_errors(self, states: Tensor, reference: str) -> float:
+        tokens = self.counter.tokens_of(reference, partial(self.tokenizer.encode, add_special_tokens=False))
+        logits = self._logits(states)
+        return self.counter.ctc(logits, [one for one in tokens if one < logits.shape[1]], self.tokenizer.pad_token_id)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return torch.nn.functional.linear(states.float(), *self.weights)
 
 
 class Heads:
@@ -101,7 +112,9 @@ class Heads:
                 if not (language in languages(files)[1] and (adapter := find_adapter(model, language))):
                     adapter, files = self._adapters.get(language, self._reference), self._files
                 model = Reheaded(model, adapter, self._reference)
-            self._heads[language] = Head(model, self._weights(model, files, language), self._tokenizer(files, language))
+            self._heads[language] = Head(
+                model, self._weights(model, files, language), *self._tokenizer(files, language)
+            )
         return self._heads[language]
 
     @property
@@ -122,9 +135,10 @@ class Heads:
             self._kept[key] = [model.read(name).to(self._device, torch.float32, copy=True) for name in _WEIGHTS]
         return self._kept[key]
 
-    def _tokenizer(self, files: Companions, language: str | None) -> Any:
+    def _tokenizer(self, files: Companions, language: str | None) -> tuple[Any, ErrorCounter]:
         if (key := hash_values(language, {name: str(content) for name, content in files.items()})) not in self._kept:
-            self._kept[key] = _open_tokenizer(self._candidate.label, files, language)
+            tokenizer = _open_tokenizer(self._candidate.label, files, language)
+            self._kept[key] = tokenizer, ErrorCounter(lambda token: tokenizer.decode([token], skip_special_tokens=True))
         return self._kept[key]
 
 

@@ -1,19 +1,25 @@
 """ESPnet's recognisers, decoded by ESPnet's own inference while candidates' weights are swapped in."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
-from evomerge.calibration.protocols import Grams
+from torch import Tensor
+
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript
+from evomerge.evaluation.evaluator import EvaluatorOptions, Proxy, Transcript
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 
+from ..pytorch.encodings import Encodings
+from ..pytorch.evaluator import TracedEvaluator
+from ..pytorch.padding import thin_padding
+from ..pytorch.resident import Resident
 from .decoding import Decoding
-from .recogniser import Clip, Recogniser
+from .recogniser import Clip, Example, Recogniser, follow
 
 _LONGEST_CLIP = 60
 """Of a model without a window. Its attention grows with the square of the length."""
@@ -26,6 +32,8 @@ _DECISIVE = (
 )
 """The keys of a config that have a say in a transcript."""
 
+_TAKES_FRAMES = re.compile(r"^encoder\.(?!.*(linear_pos|cross_attn\.linear_[kv]))|src_attn\.linear_[kv]|^ctc\.")
+
 
 class Greedy(Proxy):
     """A beam of one, as the proxy of a beam search."""
@@ -34,7 +42,7 @@ class Greedy(Proxy):
     is_trusted = True
 
 
-class EspnetEvaluator(Evaluator):
+class EspnetEvaluator(TracedEvaluator):
     """Decodes an ESPnet model with ESPnet's own inference."""
 
     takes = ("beam_size", "decoding")
@@ -79,8 +87,32 @@ class EspnetEvaluator(Evaluator):
         with self._recogniser.greedily():
             return self.transcribe(prepared, drafts)
 
-    def layer_inputs(self, prepared: Sequence[Clip]) -> Grams:
-        return self._recogniser.layer_inputs(prepared)
+    def expected_errors(self, prepared: Sequence[Clip], references: Sequence[str], proxy: object) -> list[float]:
+        return list(map(self._recogniser.expected_errors, prepared, references))
+
+    def _examples(self, model: Any, prepared: Sequence[Clip]) -> list[Example]:
+        return self._recogniser.examples(model, prepared)
+
+    def _forward(self, model: Any, example: Example) -> None:
+        follow(model, example)
+
+    def _rows(self, example: Example, weight: str, rows: Tensor) -> Tensor:
+        return thin_padding(rows, example.speech * len(rows)) if _TAKES_FRAMES.search(weight) else rows
+
+    def _is_calibrated(self, weight: str) -> bool:
+        return self._is_refitted(weight) and not weight.startswith("ctc.")
+
+    def _is_refitted(self, weight: str) -> bool:
+        """That layer has an input for each token: OWSM-CTC's Gram matrix there would take 10 GB."""
+        return not weight.startswith("encoder.conditioning_layer.")
+
+    @property
+    def _resident(self) -> Resident:  # type: ignore[override]
+        return self._recogniser.resident
+
+    @property
+    def _encodings(self) -> Encodings:  # type: ignore[override]
+        return self._recogniser.encodings
 
     @cached_property
     def _recogniser(self) -> Recogniser:

@@ -2,14 +2,16 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.family import Companions
 from evomerge.errors import InputError
 from evomerge.files import write_json
 
@@ -21,15 +23,31 @@ _KERNEL = re.compile("_?(attn|experts)_implementation(_internal)?")
 
 
 def architecture_of(reference: Checkpoint) -> dict[str, Any]:
-    return {key: value for key, value in reference.config.items() if not (key in _PROVENANCE or _KERNEL.fullmatch(key))}
+    return _without_kernels({key: value for key, value in reference.config.items() if key not in _PROVENANCE})
+
+
+def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if not _KERNEL.fullmatch(key)}
+    return {key: _without_kernels(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 @contextmanager
-def gathered(model: Checkpoint) -> Iterator[Path]:
-    """One folder with its tokenizer and feature extractor, which may lie in several folders, or in none yet."""
+def quietly() -> Iterator[None]:
+    """Transformers logs warnings about arguments that it passes on itself."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def gathered(architecture: Mapping[str, Any], files: Companions) -> Iterator[Path]:
+    """One folder with a model's tokenizer and feature extractor, which may lie in several folders, or in none yet."""
     with tempfile.TemporaryDirectory(prefix="evomerge") as scratch:
-        write_json(Path(scratch, "config.json"), architecture_of(model))
-        for name, content in model.companions().items():
+        write_json(Path(scratch, "config.json"), architecture)
+        for name, content in files.items():
             if isinstance(content, bytes):
                 Path(scratch, name).write_bytes(content)
             else:

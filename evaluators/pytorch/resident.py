@@ -1,14 +1,14 @@
 """A PyTorch model that stays in memory while candidates' weights are swapped in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from evomerge.calibration.layers import checkpoint_names
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.spellings import standard
 from evomerge.errors import InputError
 from evomerge.files import hash_values
 from evomerge.tensors.products import linear
@@ -20,27 +20,40 @@ Names = Callable[[str], bool]
 """Chooses tensors by their names in a checkpoint."""
 
 
+Naming = Callable[[nn.Module, Sequence[str]], Mapping[str, str]]
+"""Given a checkpoint's names, what it calls each of the model's tensors."""
+
+
 class Resident:
     """A model in memory for each precision. Each takes on what differs in the candidate when it is next used."""
 
-    def __init__(self, build: Build, device: str, config: str, ignored: Names | None = None) -> None:
+    def __init__(
+        self, build: Build, device: str, config: str, ignored: Names | None = None, naming: Naming | None = None
+    ) -> None:
         """`build` is not called until the first load. Callables must pickle.
 
         `config` is what messages call the model's description. `ignored` tensors are never read, and may be absent.
+        With a `naming`, a tensor that has no place in the model is passed over.
         """
+        self._naming = naming
+        self._named: tuple[Sequence[str], Mapping[str, str]] = (), {}
         self._build, self._device, self._config, self._ignored = build, device, config, ignored
         self._models: dict[torch.dtype, nn.Module] = {}
         self._held: dict[torch.dtype, dict[str, str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without weights."""
-        return type(self), (self._build, self._device, self._config, self._ignored)
+        return type(self), (self._build, self._device, self._config, self._ignored, self._naming)
 
     @torch.inference_mode()
     def load(self, candidate: Checkpoint) -> None:
         """Parameters and saved buffers. A tensor that the model ties to another may be absent, or be untied."""
         model, held = self._made(torch.float32), self._held[torch.float32]
-        slots, given = self._slots(model), {name for name in candidate.names if self._wanted(name)}
+        if self._naming and candidate.names != self._named[0]:
+            self._named = candidate.names, self._naming(model, candidate.names)
+            vars(model)["checkpoint_names"] = self._named[1]
+        slots = self._slots(model)
+        given = {name for name in candidate.names if self._wanted(name) and (name in slots or not self._naming)}
         covered = {id(tensor) for name, (_, tensor) in slots.items() if name in given}
         for name in sorted(slots.keys() | given):
             if name not in slots:
@@ -70,13 +83,22 @@ class Resident:
         """A key for some of the loaded weights, such as the encoder's."""
         return hash_values({name: one for name, one in sorted(self._held[torch.float32].items()) if part(name)})
 
+    def names_within(self, *parts: nn.Module) -> set[str]:
+        """What checkpoints call the tensors of some parts of the float32 model."""
+        own = {id(tensor) for part in parts for tensor in part.state_dict(keep_vars=True).values()}
+        return {name for name, (_, tensor) in self._slots(self._models[torch.float32]).items() if id(tensor) in own}
+
+    @property
+    def _names(self) -> Mapping[str, str]:
+        return checkpoint_names(self._models[torch.float32])
+
     def _wanted(self, name: str) -> bool:
         return not (self._ignored and self._ignored(name))
 
     def _slots(self, model: nn.Module) -> dict[str, tuple[str, Tensor]]:
         """By a checkpoint's name for each tensor, the model's own name and the tensor."""
         state = model.state_dict(keep_vars=True)
-        return {name: (own, state[own]) for own, name in standard(state).items() if self._wanted(name)}
+        return {name: (own, state[own]) for own, name in self._names.items() if self._wanted(name)}
 
     @torch.inference_mode(False)  # Or no gradient could pass through its weights.
     def _made(self, dtype: torch.dtype) -> nn.Module:
@@ -86,7 +108,11 @@ class Resident:
                 torch.backends.cudnn.allow_tf32 = False
                 # cuDNN's attention builds a plan for each new shape, and nearly every step of decoding has one.
                 torch.backends.cuda.enable_cudnn_sdp(False)
-            model = self._build(dtype).to(self._device, dtype).eval().requires_grad_(False)
+            model = self._build(dtype).to(self._device).eval().requires_grad_(False)
+            # What is not saved, such as a rotary embedding's frequencies, keeps the precision that it was made in.
+            for tensor in model.state_dict(keep_vars=True).values():
+                if tensor.is_floating_point() and tensor.dtype != dtype:
+                    tensor.data = tensor.data.to(dtype)
             for module in model.modules():
                 if type(module) is nn.Linear:
                     module.forward = partial(_apply, module)  # type: ignore[method-assign]

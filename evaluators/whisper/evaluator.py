@@ -13,7 +13,7 @@ import transformers
 from numpy.typing import NDArray
 
 from evomerge.calibration.grams import GramRecorder
-from evomerge.calibration.protocols import Grams, LayerInputs, LayerResidual, Transcription
+from evomerge.calibration.protocols import Grams, LayerInputs, LayerResidual, TraceCost, Transcription
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.families.whisper import is_whisper
 from evomerge.checkpoints.families.whisper.prompt import GENERATION, PROMPT_KEYS
@@ -22,14 +22,16 @@ from evomerge.checkpoints.prompts import prompt_of
 from evomerge.checkpoints.views import read_companion
 from evomerge.checkpoints.vocabulary import read_vocabulary
 from evomerge.errors import InputError
-from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, Proxy, Transcript, in_batches
+from evomerge.evaluation.evaluator import EvaluatorOptions, Proxy, Transcript, in_batches
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.tensors.device import fast_half_precision, free_bytes
 from evomerge.tensors.keeping import set_apart
 
-from ..pytorch.configs import architecture_of, gathered, trying_config
+from ..pytorch.configs import architecture_of, gathered, quietly, trying_config
 from ..pytorch.encodings import Encodings
+from ..pytorch.evaluator import ResidentEvaluator
+from ..pytorch.expected_errors import ErrorCounter
 from ..pytorch.padding import thin_padding
 from ..pytorch.resident import Resident
 from .attention import Encoded
@@ -38,7 +40,6 @@ from .decoder import bytes_per_clip
 from .decoding import GreedyRules, decode, detect_languages
 from .drafts import runaway_period
 from .encoding import encode
-from .expected_errors import ErrorCounter
 from .forcing import Forcing, forced_logits
 from .prompts import Prompts
 from .sketch import Sketcher, survey
@@ -111,6 +112,10 @@ def _empty_model(config: Any, generation: Any, device: str, dtype: torch.dtype) 
     return model
 
 
+def _spelt(tokenizer: Any, token: int) -> str:
+    return tokenizer.decode([token], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
 def _is_foreign(name: str) -> bool:
     """Such as a training run's extra head, which Transformers passes over too."""
     return not name.startswith(("model.", "proj_out."))
@@ -129,11 +134,12 @@ def _counted_rows(clip: Prepared, weight: str, x: torch.Tensor) -> torch.Tensor:
     return thin_padding(x, clip.features.shape[1] // 2)
 
 
-class WhisperEvaluator(Evaluator):
+class WhisperEvaluator(ResidentEvaluator):
     """Decodes a Hugging Face Whisper as its `generate` does."""
 
     takes = ("max_new_tokens", "beam_size")
     accepts = staticmethod(is_whisper)
+    trace_cost = TraceCost(per_clip=0.15, per_window=3.0, streams=2)
 
     def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         folder, label = reference.folder, reference.label
@@ -142,7 +148,8 @@ class WhisperEvaluator(Evaluator):
         remedy = "Copy in those files of the model that it was tuned from, or name that model as the reference."
         if not (vocabulary := read_vocabulary(reference)):
             raise InputError(f"{label} has no tokenizer (tokenizer.json, or vocab.json and merges.txt). {remedy}")
-        with gathered(reference) as files:
+        architecture = architecture_of(reference)
+        with gathered(architecture, reference.companions()) as files:
             try:
                 self._tokenizer = transformers.WhisperTokenizer.from_pretrained(files)
             except (OSError, ValueError):
@@ -158,7 +165,6 @@ class WhisperEvaluator(Evaluator):
         # Each candidate brings its own prompt. Under the flag, Transformers would discard Whisper's own keys.
         unprompted = {key: generation[key] for key in generation if key not in (*PROMPT_KEYS, "_from_model_config")}
         self._generation = transformers.GenerationConfig.from_dict(unprompted)
-        architecture = architecture_of(reference)
         with trying_config(reference):
             self._config = transformers.WhisperConfig.from_dict(dict(architecture))
             transformers.WhisperForConditionalGeneration(self._config)
@@ -174,7 +180,7 @@ class WhisperEvaluator(Evaluator):
         self.batch_size = _BATCH_SIZES[device]
         self._prompts = Prompts(label, self._config, self._generation, options.max_new_tokens)
         self._beams: int = options.beam_size or self._generation.num_beams or 1
-        self._counter = ErrorCounter(self._tokenizer)
+        self._counter = ErrorCounter(partial(_spelt, self._tokenizer))
         self._sketcher: tuple[str, Sketcher] | None = None
         self._calibration_prompt = Prompt(forced.language)
         """A model's statistics are known by its weights, so they must not depend on its own generation config."""
@@ -202,8 +208,7 @@ class WhisperEvaluator(Evaluator):
         self._encoder_identity = self._resident.identity(lambda name: ".encoder." in name)
 
     def release(self) -> None:
-        self._resident.release()
-        self._encodings.clear()
+        super().release()
         self._sketcher = None
 
     @torch.inference_mode()
@@ -399,10 +404,7 @@ class WhisperEvaluator(Evaluator):
         languages = [clip.language or self._prompts.language_token(self._forced.language) for clip in clips]
         asked = {"language": languages if all(languages) else None, "task": self._forced.task}
         features, rules = torch.cat(list(map(self._window, clips))), self._prompts.rules
-        # Whisper's `generate` logs warnings about the arguments that it passes on itself.
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
-        try:
+        with quietly():
             rows = self._resident.model().generate(
                 features,
                 attention_mask=torch.ones_like(features[:, 0], dtype=torch.long),
@@ -410,8 +412,6 @@ class WhisperEvaluator(Evaluator):
                 num_beams=beams,
                 **(asked if self._prompts.multilingual else {}),
             )
-        finally:
-            transformers.logging.set_verbosity(verbosity)
         return [
             [token for token in row if token not in (rules.end, self._generation.pad_token_id)] for row in rows.tolist()
         ]

@@ -188,10 +188,10 @@ class FileMerge:
         return calibration.model_copy(update={**pin, "directions": statistics.holds_directions or None})
 
     def _computed(self, name: str, audio: CalibrationSet, scratch: Path) -> Statistics:
-        model = self._load(name)
-        key = statistics_key(model, audio, self._device)
+        model, format = self._load(name), self._recipe.format
+        key = statistics_key(model, audio, self._device, format)
         path = scratch / f"{key}.safetensors"
-        provide({path: key}, lambda due: [calibrate(model, audio.prepare(), self._evaluator, path) for _ in due])
+        provide({path: key}, partial(map, lambda due: calibrate(model, audio.prepare(), self._evaluator, due, format)))
         return self._engine.statistics(str(path))
 
     def _corrected(self, recipe: Recipe, given: Refit, scratch: Path) -> Refit:
@@ -200,9 +200,8 @@ class FileMerge:
             merge = self._engine.build(recipe.to_correct())
 
             def compute(path: Path) -> Path:
-                teachers = [self._load(teacher.model) for teacher in given.teachers]
                 audio = [clips.prepare() for clips in self._refit_audio]
-                return refit(merge, given, teachers, audio, self._evaluator, torch.get_num_threads(), path)
+                return refit(merge, given, audio, self._evaluator, torch.get_num_threads(), path)
 
             provide({path: corrections_key(merge, self._refit_audio, self._device)}, partial(map, compute))
         corrections = Corrections(path)

@@ -33,7 +33,9 @@ def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = 
     # The Hub refuses a card that names anything but its own repositories.
     repositories = list(dict.fromkeys(match[1] for part in parts if (match := _REPOSITORY.fullmatch(part))))
     architectures = str(merge.config.get("architectures", ""))
-    recognises_speech = scores or merge.espnet or merge.family.transcribes or "ForCTC" in architectures
+    recognises_speech = (
+        scores or merge.espnet or merge.family.transcribes or re.search("For(CTC|RNNT|TDT)", architectures)
+    )
     front_matter = ModelCardData(
         library_name="espnet" if merge.espnet else "transformers" if architectures else None,
         pipeline_tag=TASK if recognises_speech else None,

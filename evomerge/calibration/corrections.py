@@ -2,7 +2,7 @@
 
 import uuid
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -24,6 +24,9 @@ class Correctable(Checkpoint):
     device: str
     refit_key: str
     """A hash of all that its corrections must have been made for."""
+
+    teachers: Sequence[Checkpoint]
+    """Those of its refit, with their CTC heads fitted to its own."""
 
     @abstractmethod
     def is_merged(self, name: str) -> bool: ...

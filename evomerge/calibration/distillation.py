@@ -60,14 +60,13 @@ def distil(
     merge: Correctable,
     corrections: Mapping[str, Tensor],
     settings: Refit,
-    teachers: Sequence[Checkpoint],
     audio: Sequence[PreparedAudio],
     evaluator: Evaluator,
     pool: Executor,
 ) -> dict[str, Tensor]:
     """The corrections, with what the steps add to them. Each of the pool's workers must use one thread."""
     assert isinstance(evaluator, SupportsDistillation)
-    lessons = []
+    teachers, lessons = merge.teachers, []
     for teacher, own, given in zip(teachers, audio, settings.teachers, strict=True):
         evaluator.load(teacher)
         teach = partial(_teach, evaluator.forcing(own.clips), given.emphasis)

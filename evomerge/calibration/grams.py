@@ -9,33 +9,21 @@ from itertools import count
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from evomerge.calibration.layers import Chosen, as_rows, linear_layers, tapped
 from evomerge.calibration.protocols import Grams
-from evomerge.checkpoints.spellings import standard
 from evomerge.tensors.products import cross_product
 
 Rows = Callable[[str, Tensor], Tensor]
 """Given a weight's name and its input as (rows, in), the rows that count. One input must get one answer."""
 
 
-def linear_layers(model: nn.Module, chosen: Callable[[str], bool]) -> dict[str, nn.Linear]:
-    """By a checkpoint's name for the weight. One that is tied to an embedding is left out."""
-    names = standard(model.state_dict(keep_vars=True))
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    layers = {}
-    for path, module in model.named_modules():
-        name = names.get(f"{path}.weight")
-        if name and isinstance(module, nn.Linear) and id(module.weight) not in embeddings and chosen(name):
-            layers[name] = module
-    return layers
-
-
 class GramRecorder:
-    """Sums what the `nn.Linear` layers of a model receive, for `SupportsStatistics.layer_inputs`.
+    """Sums what the linear layers and pointwise convolutions of a model receive, for `SupportsStatistics.layer_inputs`.
 
     Layers that are handed the very same tensors, as query, key and value are, share a matrix and its cost.
     """
 
-    def __init__(self, model: nn.Module, chosen: Callable[[str], bool] = lambda _: True) -> None:
+    def __init__(self, model: nn.Module, chosen: Chosen = lambda _: True) -> None:
         """`chosen` gets the name of each linear layer's weight, and says whether to record it."""
         self._layers = linear_layers(model, chosen)
         self._sums: dict[str, Tensor] = {}
@@ -50,7 +38,7 @@ class GramRecorder:
         products = WeakIdKeyDictionary()
         with ExitStack() as hooks:
             for name, layer in self._layers.items():
-                hooks.enter_context(layer.register_forward_pre_hook(partial(self._record, name, rows, products)))
+                hooks.enter_context(tapped(layer, partial(self._record, name, rows, products)))
             yield
 
     @property
@@ -62,9 +50,9 @@ class GramRecorder:
                 sharing[tuple(self._inputs[name])].append(name)
         return {tuple(names): self._sums[names[0]] for names in sharing.values()}
 
-    def _record(self, name: str, rows: Rows, products: WeakIdKeyDictionary, _: object, inputs: tuple[Tensor]) -> None:
-        if (given := inputs[0]) not in products:
-            x = rows(name, given.reshape(-1, given.shape[-1]))
+    def _record(self, name: str, rows: Rows, products: WeakIdKeyDictionary, given: Tensor) -> None:
+        if given not in products:
+            x = rows(name, as_rows(self._layers[name], given))
             products[given] = next(self._serials), cross_product(x, x)
         serial, product = products[given]
         self._inputs[name].append(serial)

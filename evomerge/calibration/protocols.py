@@ -39,7 +39,7 @@ class SupportsStreaming(Protocol):
         """As `layer_inputs`, for a model that has just been loaded. Every model must stop at the same layers.
 
         Others are loaded before the iterator is first advanced, and several advance in threads at once. So it must
-        read its weights from `model`.
+        read its weights from `model`. `stream_linear_layers` does it for any PyTorch model.
         """
 
 
@@ -51,7 +51,35 @@ class LayerResidual:
     """(rows, in), in the merge."""
 
     errors: Mapping[str, Tensor]
-    """By the name of the weight, as (rows, out): what should be added to the layer's outputs."""
+    """By the name of the weight, as (rows, out): what should be added to the layer's outputs.
+
+    It may be empty if the layers already give just what the teacher's do.
+    """
+
+
+@dataclass(frozen=True)
+class NormResidual:
+    """What a BatchNorm receives in the merge, and what it should give. Both are (rows, channels)."""
+
+    layer: str
+    inputs: Tensor
+    targets: Tensor
+    eps: float
+
+
+class TraceCost(NamedTuple):
+    """What estimates take a trace to need. An evaluator that needs less says so in an attribute `trace_cost`."""
+
+    per_clip: float = 5.0
+    per_window: float = 0.0
+    """In clips decoded at full fidelity. A window is as much audio as its `longest_clip`."""
+
+    streams: int = 8
+    """What each model holds for a frame of audio, in multiples of its width."""
+
+
+def trace_cost(evaluator: object) -> TraceCost:
+    return getattr(evaluator, "trace_cost", TraceCost())
 
 
 @runtime_checkable
@@ -60,7 +88,7 @@ class SupportsRefit(Protocol):
 
     def trace(
         self, teacher: Checkpoint, prepared: Sequence[Any], corrections: Mapping[str, Tensor], catch_up: float
-    ) -> Iterator[LayerResidual]:
+    ) -> Iterator[LayerResidual | NormResidual]:
         """Take the loaded model and a teacher through these clips, stopping before each linear layer.
 
         `trace_linear_layers` does it for any PyTorch model. Every teacher's trace must stop at the same layers.

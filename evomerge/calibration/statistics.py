@@ -64,7 +64,7 @@ class Statistics(FittedFile):
     def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Directions record their models, so they need no such check."""
         for weight in () if self.holds_directions else self._keys:
-            if self.read(weight).shape != shapes.get(weight, ())[1:] * 2:
+            if self.read(weight).shape != shapes.get(weight, ())[1:2] * 2:
                 raise InputError(f"{self.path}: these statistics are of another model, as {weight} shows. Name audio.")
 
     def check(self, name: str, model: Checkpoint, sha256: str | None, audio: CalibrationSet | None) -> None:
@@ -104,12 +104,14 @@ class Statistics(FittedFile):
         return {weight: key for key in keys for weight in key.split("+")}
 
 
-def statistics_key(model: Checkpoint, audio: CalibrationSet, device: str) -> str:
-    return hash_values("statistics", model.fingerprint, audio.digest, device)
+def statistics_key(model: Checkpoint, audio: CalibrationSet, device: str, format: int) -> str:
+    """`format` is that of the recipe."""
+    convolves = format > 1 and any(is_pointwise(info.shape) for info in model.tensors.values())
+    return hash_values("statistics", model.fingerprint, audio.digest, device, *["convolutions"] * convolves)
 
 
-def calibrate(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, path: Path) -> Path:
-    """Write the statistics of a model on this audio."""
+def calibrate(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, path: Path, format: int = 2) -> Path:
+    """Write the statistics of a model on this audio. Those of a recipe of `format` 1 leave out convolutions."""
     assert isinstance(evaluator, SupportsStatistics)
     evaluator.load(model)
     with fixed_order():
@@ -120,14 +122,21 @@ def calibrate(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, pat
             raise InputError(f"the evaluator's `layer_inputs` recorded {found}. Record and run the whole model.")
         if not all(gram.isfinite().all() for gram in grams.values()):
             raise InputError(f"{model.label} computes NaN or infinity. Use a checkpoint that is not broken.")
+        if format == 1:
+            grams = {names: gram for names, gram in grams.items() if not is_pointwise(model.info(names[0]).shape)}
         write_statistics(grams, path, Origin(model=model.fingerprint, clips=audio.records))
     return path
 
 
+def trace_scale(gram: torch.Tensor) -> float:
+    """It gives a Gram matrix a trace equal to its size, so that a model with more audio does not count for more."""
+    return len(gram) / (float(gram.trace()) or 1)
+
+
 @torch.inference_mode()
 def write_statistics(grams: Grams, path: Path, origin: Origin | None = None) -> None:
-    """Each is scaled in place, to a trace equal to its size, so a model with more audio does not count for more."""
-    tensors = {"+".join(names): gram.mul_(len(gram) / (float(gram.trace()) or 1)) for names, gram in grams.items()}
+    """Each is scaled in place."""
+    tensors = {"+".join(names): gram.mul_(trace_scale(gram)) for names, gram in grams.items()}
     write_fitted({**tensors, "format": torch.tensor(_GRAMS)}, origin, path)
 
 
@@ -147,16 +156,22 @@ def write_directions(layers: Iterable[tuple[str, Sequence[Change]]], most: int, 
     stream_fitted(tensors(), 2 * most + 1, origin, path)
 
 
+def is_pointwise(shape: Sequence[int]) -> bool:
+    """Whether it is that of a convolution with a kernel of one, which is a linear layer."""
+    return len(shape) > 2 and set(shape[2:]) == {1} and shape[1] > 1
+
+
 def is_linear(name: str, shape: Sequence[int]) -> bool:
     """Whether it is a linear layer's weight, as far as a name and a shape tell."""
     common = family_of()
-    is_table = matches((*common.roles["embedding"], *common.inputs), name)
+    is_table = matches((*common.roles["embedding"], *common.inputs), name) and "pointwise" not in name
     is_table |= name.rpartition(".")[0].endswith(common.token_layers)
-    return len(shape) == 2 and name.endswith("weight") and not is_table
+    return (len(shape) == 2 or is_pointwise(shape)) and name.endswith("weight") and not is_table
 
 
 def linear_shapes(model: Checkpoint) -> dict[str, tuple[int, ...]]:
-    return {name: info.shape for name, info in model.tensors.items() if is_linear(name, info.shape)}
+    """As (outputs, inputs)."""
+    return {name: info.shape[:2] for name, info in model.tensors.items() if is_linear(name, info.shape)}
 
 
 def gram_bytes(model: Checkpoint) -> int:

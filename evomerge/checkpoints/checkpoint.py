@@ -34,6 +34,9 @@ COMPANIONS = (
     "vocab.json",
     "vocab.txt",
 )
+RARE_COMPANIONS = ("chat_template.json", "sentencepiece.bpe.model", "spm_char.model", "tekken.json")
+"""A registered model's files do not include these."""
+
 _LAYER = re.compile(r"\.\d+\.")
 
 
@@ -160,7 +163,7 @@ class Checkpoint(ABC):
             return self.espnet.bundle()
         if self.folder is None:
             return {}
-        return find_side_files(self.folder, COMPANIONS)
+        return find_side_files(self.folder, (*COMPANIONS, *RARE_COMPANIONS))
 
     @cached_property
     def fingerprint(self) -> str:

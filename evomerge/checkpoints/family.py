@@ -63,6 +63,9 @@ class Family:
     modules: Mapping[str, str] = field(default_factory=dict)
     """The module for a part of a name. The first such part of the name counts."""
 
+    module_patterns: Mapping[str, str] = field(default_factory=dict)
+    """As `modules`, for regular expressions that match a whole part. They do not apply to recipes of format 1."""
+
     roles: Mapping[str, _Patterns] = field(default_factory=dict)
     """Patterns for `norm`, `cross_attention`, `attention`, `mlp` and `embedding`. The first role to match counts."""
 
@@ -123,6 +126,12 @@ class Family:
     implied_tokens: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The tokens that follow the last other one. They are known by their ids, so a tokenizer need not list them."""
 
+    own_adapter_key: str | None = None
+    """The config's key that says whether an adapter beside the weights is a part of the model."""
+
+    instruction: str = "Transcribe the speech."
+    """What a speech LLM is asked, unless its processor has a request of its own."""
+
     def own_prompt(self, model: "Checkpoint", reference: "Checkpoint") -> Prompt | None:
         """None if the model's files state none."""
         return None
@@ -167,6 +176,12 @@ def family_of(model_type: str | None = None) -> Family:
         raise InputError(f"the families {' and '.join(owners)} both describe {model_type}. Uninstall one plug-in.")
     common = [family for family in known_families().values() if family.is_common]
     return reduce(Family._extending, reversed(common), next(iter(owners.values()), Family()))
+
+
+@cache
+def for_format(family: Family, format: int) -> Family:
+    """As a recipe of this format knows it."""
+    return family if format > 1 else replace(family, module_patterns={})
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -50,8 +50,9 @@ class Layout:
 
 def module_names() -> list[str]:
     """Those that a recipe or a study may name, in a model of any family."""
-    modules = dict.fromkeys(module for family in known_families().values() for module in family.modules.values())
-    parts = [f"{module}.{role}" for module in modules if module != "ctc" for role in family_of().roles]
+    tables = [table for family in known_families().values() for table in (family.modules, family.module_patterns)]
+    modules = dict.fromkeys(module for table in tables for module in table.values())
+    parts = [f"{module}.{role}" for module in modules if module not in ("ctc", "joint") for role in family_of().roles]
     return [*modules, *(part for part in parts if part != "encoder.cross_attention")]
 
 
@@ -74,10 +75,12 @@ def _layout_of(names: tuple[str, ...], family: Family) -> Layout:
     stacks = {stack for stack, members in lists.items() if matches(family.stacks, stack) or _is_stack(stack, members)}
     is_ctc = all(any(re.search(sign, name) for name in names) for sign in family.ctc_signs)
 
+    present = {module for name in names for module in modules_of(name, family)}
+
     places = {}
     depths: dict[str, int] = {}
     for name in names:
-        place = Place(("ctc",) if is_ctc and matches(family.ctc_head, name) else modules_of(name, family))
+        place = Place(("ctc",) if is_ctc and matches(family.ctc_head, name) else _modules_among(name, family, present))
         if found := next((number for number in _numbers(name) if number[0] in stacks), None):
             stack, layer, part = found
             if layer >= LAYERS:
@@ -90,7 +93,7 @@ def _layout_of(names: tuple[str, ...], family: Family) -> Layout:
 
 def modules_of(name: str, family: Family) -> tuple[str, ...]:
     """Of a tensor or a stack, as far as its own name tells. The most specific comes first."""
-    module = next((family.modules[part] for part in name.split(".") if part in family.modules), None)
+    module = next(filter(None, (_module_of_part(part, family) for part in name.split("."))), None)
     role = next((role for role, patterns in family.roles.items() if matches(patterns, name)), None)
     return () if module is None else (module,) if role is None else (f"{module}.{role}", module)
 
@@ -99,6 +102,22 @@ def precedes_layers(name: str, model: Checkpoint) -> bool:
     """Whether a tensor outside the layers acts on their input, and not on their output."""
     further = (patterns for key, patterns in model.family.inputs_unless.items() if model.config.get(key) is False)
     return matches(sum(further, model.family.inputs), name)
+
+
+def _modules_among(name: str, family: Family, present: Collection[str]) -> tuple[str, ...]:
+    """In a transducer, projections belong to the joint network. In a speech LLM, the output layer is the decoder's."""
+    modules = modules_of(name, family)
+    if "joint" in present and {"projector", "joint"} & set(modules):
+        return ("joint",)
+    if not modules and "projector" in present and "decoder" in present and name.split(".")[0] in family.output_layers:
+        return ("decoder",)
+    return modules
+
+
+@lru_cache(maxsize=2**12)
+def _module_of_part(part: str, family: Family) -> str | None:
+    by_pattern = (module for pattern, module in family.module_patterns.items() if re.fullmatch(pattern, part))
+    return family.modules.get(part) or next(by_pattern, None)
 
 
 def _numbers(name: str) -> list[tuple[str, int, str]]:

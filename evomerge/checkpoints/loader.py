@@ -12,6 +12,7 @@ from evomerge.checkpoints.deltas.task_vector import TaskVectorCheckpoint, read_h
 from evomerge.checkpoints.folders import WEIGHT_NAMES
 from evomerge.checkpoints.sources import HUB_ID, Source, locate, open_source, source_at_hand, split_adapter
 from evomerge.checkpoints.stored import StoredCheckpoint
+from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
 
 
@@ -41,6 +42,10 @@ class ModelLoader:
         header = read_header(source.path)
         if not (header or is_adapter(source)):
             return self._store(source, self._is_base(reference))
+        if not header and _has_own_adapter(source):
+            model = self._store(source, self._is_base(reference))
+            config = {**model.config, str(model.family.own_adapter_key): False}  # What is written has it merged in.
+            return View(LoraCheckpoint(model, source, self._in_place), config)
         base = self._base_for(reference)
         if header:
             base = base or self._own_base(source, "task vector", header.base.reference)
@@ -79,6 +84,13 @@ class ModelLoader:
             return self._store(open_source(declared), is_base=True) if is_adapter(change) else ModelLoader()(declared)
         except (InputError, RecursionError):  # Two task vectors may have come to name each other.
             raise InputError(f"{change.label}: this {kind}'s base, '{declared}', cannot be found. {remedy}") from None
+
+
+def _has_own_adapter(source: Source) -> bool:
+    """Whether the folder holds a whole model, of which the adapter beside its weights is a part."""
+    model = StoredCheckpoint(source)
+    key = model.folder and model.family.own_adapter_key
+    return bool(key and model.config.get(key) and any(map(source.fetch, WEIGHT_NAMES)))
 
 
 def _refuse_other_base(adapter: Source, base: Checkpoint) -> None:

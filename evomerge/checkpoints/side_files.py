@@ -10,12 +10,14 @@ from pathlib import Path
 
 from evomerge.files import read_json
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "spm_char.model")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "merges.txt",
+    "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "tokenizer_config.json",
     "vocab.txt",

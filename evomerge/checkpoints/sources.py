@@ -18,7 +18,7 @@ from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
-_SMALL_FILES = ["*.json", "merges.txt"]
+_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "chat_template.jinja", "*.model"]
 _WEIGHT_FILES = ("*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt", "*.gguf", "*.nemo")
 
 

@@ -20,6 +20,8 @@ from evomerge.speech.audio import Waveform
 _Item = TypeVar("_Item")
 
 EXPECTED = "expected-errors"
+_GENERAL = "transformers"
+"""The evaluator that is asked last, since it accepts what others are made for."""
 
 
 def in_batches(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
@@ -46,6 +48,12 @@ class EvaluatorOptions(Section):
     decoding: dict[str, Any] = Field(default_factory=dict)
     """Passed through to the toolkit's decoder."""
 
+    prompt: str | None = None
+    """What a speech LLM is asked. `{language}` stands for the name of the clip's language."""
+
+    trust_remote_code: bool | None = None
+    """Whether the Python files in the reference model's repository may be run."""
+
     command: Annotated[list[str], Field(min_length=1)] | None = None
     """Your own decoder and its arguments, among them '{model}', '{utterances}' and '{output}'."""
 
@@ -56,7 +64,7 @@ class EvaluatorOptions(Section):
     """In hertz, of the audio that the command gets. By default 16000."""
 
     longest_clip: Annotated[float, Field(ge=1)] | None = None
-    """In seconds. The command gets longer clips in pieces, cut at pauses."""
+    """In seconds. Longer clips are decoded in pieces, cut at pauses."""
 
     _folder: Path | None = PrivateAttr(None)
 
@@ -210,7 +218,7 @@ def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str
 
 
 def _kind_of(reference: Checkpoint) -> str:
-    for kind in plugin_names(EVALUATORS):
+    for kind in sorted(plugin_names(EVALUATORS), key=_GENERAL.__eq__):
         if load_plugin(EVALUATORS, kind).accepts(reference):
             return kind
     if not reference.config:

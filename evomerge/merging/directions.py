@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,8 +19,9 @@ from torch import Tensor
 from evomerge.calibration.audio import CalibrationSet, PreparedAudio
 from evomerge.calibration.fitted import Origin
 from evomerge.calibration.protocols import LayerInputs, SupportsStreaming
-from evomerge.calibration.statistics import Statistics, calibrate, write_directions
+from evomerge.calibration.statistics import Statistics, calibrate, trace_scale, write_directions
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.frozen import is_frozen
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.files import hash_values
@@ -97,7 +98,7 @@ def solve_directions(
     """Write the directions. Each model's work is done on one thread, so the bits do not depend on their number."""
     heard = [name for name in regression.models if name in audio]
     origin = Origin(model=regression.key(resolve), clips=[clip for name in heard for clip in audio[name].records])
-    matrices = sum(len(info.shape) == 2 for info in resolve(regression.base).tensors.values())
+    matrices = sum(len(info.shape) > 1 for info in resolve(regression.base).tensors.values())
     path.parent.mkdir(parents=True, exist_ok=True)
     for abandoned in path.parent.glob(".grams*"):  # By a process that was killed.
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -130,7 +131,7 @@ def _deferred(stop: LayerInputs) -> tuple[Sequence[str], Callable[[], Tensor]]:
 
 def _gram(rows: Tensor) -> Tensor:
     gram = cross_product(rows, rows)
-    return gram.mul_(len(gram) / (float(gram.trace()) or 1))
+    return gram.mul_(trace_scale(gram))
 
 
 class _Term(NamedTuple):
@@ -151,6 +152,7 @@ class _Solver:
         self._count = len(self._models.keys() - {regression.base})
         self._engine = engine
         self._pool = pool
+        self._is_merged = cache(self._is_changed)
 
     def directions(self, streams: Mapping[str, _Stream]) -> Iterator[tuple[str, Sequence[Change]]]:
         silent = [name for name in self._models if name not in streams]
@@ -174,12 +176,13 @@ class _Solver:
         weights = [weight for weight in stop[0] if self._is_merged(weight)]
         return self._terms(weights, name, self._engine.widen(stop[1]())) if weights else {}
 
-    def _is_merged(self, weight: str) -> bool:
+    def _is_changed(self, weight: str) -> bool:
         """Whether all the models have it in one shape, and some have changed it."""
         models = [self._base, *self._models.values()]
         if not all(weight in model.tensors for model in models):
             return False
-        return len({m.info(weight).shape for m in models}) == 1 < len({m.identity(weight) for m in models})
+        is_alike = len({model.info(weight).shape for model in models}) == 1
+        return is_alike and not all(is_frozen(weight, model, self._base) for model in models)
 
     @torch.inference_mode()
     def _terms(self, weights: Sequence[str], name: str, measured: Tensor | None = None) -> dict[str, _Term]:
@@ -205,7 +208,7 @@ class _Solver:
         change = model.low_rank(weight)
         if change and change.origin.identity(weight) == origin and is_thin(Factors(change.up, change.down)):
             return Factors(widen(change.up).float() * change.scale, widen(change.down).float())
-        tau = (widen(model.read(weight)) - widen(self._base.read(weight))).float()
+        tau = (widen(model.read(weight)) - widen(self._base.read(weight))).float().flatten(1)
         if not self._engine.is_finite(tau):
             raise _broken(weight)
         return tau if tau.any() else None

@@ -11,6 +11,7 @@ from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.ctc import has_head
+from evomerge.checkpoints.families.generic import BATCH_NORM_STATISTICS
 from evomerge.checkpoints.layout import layout_of
 from evomerge.checkpoints.prompts import agreed_prompt
 from evomerge.checkpoints.vocabulary import has_tokenizer
@@ -77,6 +78,9 @@ class MergeEngine:
         originals = list(models.values())
         models = self._heads.fit(recipe, blocks, models, self._resolve)
         inputs = list(dict.fromkeys(models.values()))
+        fingerprints = [teacher.fingerprint for teacher in teachers]
+        views = dict(zip(originals, models.values(), strict=True))
+        teachers = [views.get(teacher, teacher) for teacher in teachers]
         if recipe.vocabulary and not has_head(inputs[0]) and any(any(one.calibrations) for one in blocks.values()):
             raise InputError("calibration needs models of one shape, so it cannot go with `tokenizer_source`.")
         if not recipe.reference and not recipe.vocabulary:
@@ -108,18 +112,24 @@ class MergeEngine:
                 plans[v], plans[g] = (replace(plans[name], factors=(v, g)) for name in (v, g))
         described = self._prompted(reference, recipe, blocks.values())
         tensors = TensorEngine(self._device, format=recipe.format)
-        planned = partial(MergedCheckpoint, described, used, plans, ties, tensors, self._memo)
+        planned = partial(MergedCheckpoint, described, used, plans, ties, tensors, self._memo, teachers)
         if not recipe.refit:
             return planned()
-        key = recipe.refit.key((fitted or planned()).fingerprint, [teacher.fingerprint for teacher in teachers])
+        key = recipe.refit.key((fitted or planned()).fingerprint, fingerprints)
         if not recipe.refit.corrections:
             return planned(key)
         path = Path(recipe.refit.corrections)
         corrections = self._corrections(path, path.exists() and path.stat().st_mtime_ns)  # So it is hashed only once.
         corrections.check(key, shapes)
         places = layout_of(names, reference.family).places
-        merged = [name for name in corrections.tensors if name in plans and plans[name].step]
-        return planned(key, corrections, {name: recipe.refit.share_in(places[name].modules) for name in merged})
+        shares = {}
+        for name in corrections.tensors.keys() & plans.keys():
+            share = recipe.refit.share_in(places[name].modules)
+            if plans[name].step:
+                shares[name] = share
+            elif name.endswith(BATCH_NORM_STATISTICS) and splice.block_of(name)[0]:
+                shares[name] = min(share, 1.0)  # Beyond what was measured, a variance could fall below zero.
+        return planned(key, corrections, shares)
 
     def _prompted(self, reference: Checkpoint, recipe: Recipe, blocks: Iterable[Block]) -> Checkpoint:
         """A merge forces the language and task on which its parents agree. The base has a say only if it is alone."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from evomerge.calibration.corrections import Correctable, Corrections
-from evomerge.calibration.statistics import Statistics
+from evomerge.calibration.statistics import Statistics, is_pointwise
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.family import Companions
 from evomerge.checkpoints.views import View
@@ -78,6 +78,12 @@ class TensorPlan:
         return self.step is None or (len(self.inputs) > 1 and len(set(self.inputs)) == 1)
 
     @property
+    def axes(self) -> int | None:
+        """To a method that calibrates, a pointwise convolution is a matrix."""
+        is_fitted = self.step and self.step.strategy.calibrated and self.step.format > 1
+        return 2 if is_fitted and is_pointwise(self.info.shape) else None
+
+    @cached_property
     def keeps_factors(self) -> bool:
         is_allowed = self.step is not None and self.step.format > 2 and self.rounding in (None, torch.float32)
         return is_allowed and any(source.low_rank(self.name) for source in self.sources)
@@ -104,6 +110,7 @@ class MergedCheckpoint(View, Correctable):
         ties: Mapping[str, str],
         engine: TensorEngine,
         memo: Memo,
+        teachers: Sequence[Checkpoint] = (),
         refit_key: str = "",
         corrections: Corrections | None = None,
         shares: Mapping[str, float] | None = None,
@@ -113,6 +120,7 @@ class MergedCheckpoint(View, Correctable):
         self.label = "the merge"
         self.device = engine.device
         self.inputs = inputs
+        self.teachers = teachers
         self.refit_key = refit_key
         self._plans = plans
         self._ties = ties
@@ -290,7 +298,7 @@ class MergedCheckpoint(View, Correctable):
         known: dict[str, Operand] = {}
 
         def operand(source: Checkpoint, is_base: bool) -> Operand:
-            new = Operand(source, plan.name, plan.rounding, self._engine, self._memo)
+            new = Operand(source, plan.name, plan.rounding, self._engine, self._memo, plan.axes)
             (found := known.setdefault(new.identity, new)).is_kept |= is_base
             return found
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.family import for_format
 from evomerge.checkpoints.layout import Layout, Place, layout_of, modules_of, precedes_layers
 from evomerge.checkpoints.views import Assembled
 from evomerge.config.documents import describe_place
@@ -29,7 +30,7 @@ class Splice:
         self._models = models
         self._matcher = matcher
         self._matching = recipe.match_layers
-        self._family = next(iter(models.values())).family
+        self._family = for_format(next(iter(models.values())).family, recipe.format)
         self._layouts = {model: layout_of(model.names, self._family) for model in models.values()}
         self._slices: dict[tuple[str, int], tuple[Block, float]] = {}
         self._numbers: dict[tuple[int, str], dict[str, _Numbers]] = {}

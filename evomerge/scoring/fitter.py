@@ -26,7 +26,7 @@ def place_statistics(study: LoadedStudy, folder: RunFolder) -> dict[Path, str]:
         if study.regression:
             key = study.regression.file_key(study.checkpoints.__getitem__, study.calibration.audio, study.device)
         else:
-            key = statistics_key(study.checkpoints[name], audio, study.device)
+            key = statistics_key(study.checkpoints[name], audio, study.device, study.format)
         path = folder.path.resolve() / folder.statistics_name(key)
         study.calibration.statistics[name] = files.setdefault(path, Statistics(path))
         keys[path] = key
@@ -52,7 +52,8 @@ class Fitter:
             if study.regression:
                 audio = {name: own.prepare() for name, own in plan.audio.items()}
                 return Solve(model="the models", regression=study.regression, audio=audio, writes=path)
-            return Calibrate(model=models[path], audio=plan.audio[models[path]].prepare(), writes=path)
+            name = models[path]
+            return Calibrate(model=name, audio=plan.audio[name].prepare(), format=study.format, writes=path)
 
         self._provide(keys, task, "{} could not be calibrated: ")
         pinned = {}

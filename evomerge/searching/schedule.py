@@ -99,6 +99,13 @@ class Schedule:
     def _starts_by_value(self) -> list[Trial]:
         return sorted((trial for trial in self._starts if trial.outcome), key=lambda trial: trial.value or 0)
 
+    @property
+    def _to_refit(self) -> Trial:
+        """The best trial. If that is one parent alone, which no refit improves, the best start that is a merge."""
+        others = self._starts_by_value if self._study.format > 1 and self._refits_first else []
+        merges = (one for one in (self._best, *others) if self._refitter.work(one.candidate.recipe))
+        return next(merges, self._best)
+
     def _search(self) -> None:
         """A refit that has begun is decoded and scored whatever the time, or all that was kept for it would be lost."""
         study = self._study
@@ -152,8 +159,8 @@ class Schedule:
             self._take(self._log.trials[self._finalists.leaderboard.best_to_refit(earlier)])
 
     def _refit(self) -> None:
-        """Of the best trial so far, which stays the incumbent only if its refit is clearly the worse."""
-        lead, origin = self._lead, self._best
+        """The best trial gives way to its own refit unless that is clearly the worse. Another's must beat it."""
+        lead, origin = self._lead, self._to_refit
         self._expect(0, PATIENCE)
         self._is_refit_due = False
         self._budget.reserve = 0.0
@@ -161,15 +168,20 @@ class Schedule:
         refitted = self._refitter.refit(origin, self._proxies.check(self._finalists.latest))
         self._expect(0, PATIENCE, finalists=1)
         try:
-            lead.take(refitted or origin.candidate)
+            lead.take(refitted if refitted and origin is self._best else self._best.candidate)
+            if refitted and origin is not self._best and not lead.challenge(refitted):
+                self.notes.append(f"The refit of trial {origin.number} did not beat trial {self._best.number}.")
+                refitted = None
         except Undecodable as error:
             raise self._refitter.failure(origin.number, error) from None
+        unrefitted = self._best
         if refitted:
+            self._best = origin
             self._refitted = refitted
             self._dimensions += share_dimensions(refitted.recipe, self._dimensions)
             self._offer(origin.number, refitted, -REFIT_BENEFIT, even_in_doubt=True)
         with self._in_time():
-            self._offer(origin.number, origin.candidate, 0.0)
+            self._offer(unrefitted.number, unrefitted.candidate, 0.0)
 
     def _retreat(self) -> None:
         """Step by step, until the guards hold. If the incumbent has no lambda, a start retreats."""
@@ -239,7 +251,7 @@ class Schedule:
         if not points:
             return []
         if self._is_refit_due and not self._is_replaying:
-            self._budget.keep_time_for(self._refitter.work(self._best.candidate.recipe))
+            self._budget.keep_time_for(self._refitter.work(self._to_refit.candidate.recipe))
         if not self._rounds.can_begin:
             raise _LimitReached
         proxy = self._proxies.check(self._finalists.latest)

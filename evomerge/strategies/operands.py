@@ -20,10 +20,17 @@ class Operand:
     """A checkpoint's tensor of one name."""
 
     def __init__(
-        self, source: Checkpoint, name: str, rounding: torch.dtype | None, engine: TensorEngine, memo: Memo
+        self,
+        source: Checkpoint,
+        name: str,
+        rounding: torch.dtype | None,
+        engine: TensorEngine,
+        memo: Memo,
+        axes: int | None = None,
     ) -> None:
+        """A method sees only its first `axes`. The others must have a size of one."""
         self.identity = f"{source.identity(name)}:{rounding}"
-        self.shape = torch.Size(source.info(name).shape or (1,))
+        self.shape = torch.Size(source.info(name).shape[:axes] or (1,))
         self.is_kept = False
         """Whether it stays on a GPU between merges, as a base does."""
 
@@ -46,7 +53,7 @@ class Operand:
     def tensor(self) -> Tensor:
         """On the engine's device, with at least one axis."""
         if self.is_kept:
-            return self._memo.on_device(self.identity, lambda: self.stored.reshape(self.shape))
+            return self._memo.on_device(self.identity, lambda: self.stored).reshape(self.shape)
         return self.stored.reshape(self.shape).to(self._engine.device)
 
     def sample(self) -> Tensor:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from evomerge.calibration.audio import CalibrationSet
 from evomerge.calibration.distillation import SHARDS, STEP_CLIPS
-from evomerge.calibration.protocols import SupportsDistillation
+from evomerge.calibration.protocols import SupportsDistillation, trace_cost
 from evomerge.calibration.settings import Calibration, Teacher
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -36,8 +36,8 @@ _PASSES, _MOST_STEPS = 2.5, 64
 """Distillation goes through the teachers' clips so many times, within so many steps."""
 
 _PER_STEP, _PER_TAUGHT_CLIP = 1.0, 0.3
-_PER_TEACHER, _PER_CLIP, _PER_WINDOW = 9.0, 0.15, 3.0
-"""What a refit costs, in utterances decoded at full fidelity. The last is for audio as long as the longest clip."""
+_PER_TEACHER = 9.0
+"""What a refit costs beside its traces, in utterances decoded at full fidelity."""
 
 
 def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]:
@@ -111,6 +111,7 @@ class CalibrationPlan:
         """`statistics` is filled in by model: here with stored ones, and by a run with those that it computes."""
         self.statistics = statistics
         self._longest_clip = evaluator.longest_clip
+        self._trace = trace_cost(evaluator)
         self._distils = isinstance(evaluator, SupportsDistillation)
         self.given: dict[str, Calibration] = {}
         self.audio: dict[str, CalibrationSet] = {}
@@ -179,8 +180,8 @@ class CalibrationPlan:
         sets = [self.teachers[teacher.model][1] for teacher in self.teachers_of(recipe)]
         if not sets:
             return 0.0
-        window = self._longest_clip
-        each = fmean(_PER_TEACHER + _PER_CLIP * len(one.clips) + _PER_WINDOW * one.seconds / window for one in sets)
+        per_clip, per_second = self._trace.per_clip, self._trace.per_window / self._longest_clip
+        each = fmean(_PER_TEACHER + per_clip * len(one.clips) + per_second * one.seconds for one in sets)
         distilling = (
             _PER_STEP * self.steps_for(recipe) + _PER_TAUGHT_CLIP * sum(len(s.clips) for s in sets) * self._distils
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.building.from_files import no_audio_note
-from evomerge.calibration.protocols import SupportsRefit, SupportsStatistics
+from evomerge.calibration.protocols import SupportsDistillation, SupportsRefit, SupportsStatistics
 from evomerge.calibration.settings import Calibration
 from evomerge.calibration.statistics import Statistics, has_large_grams
 from evomerge.checkpoints.layout import WHOLE_MODEL
@@ -31,7 +31,7 @@ from evomerge.study.file import SearchOptions, Study, load_plugins
 from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import hold_out, score_on_all
 from evomerge.study.models import StudyModels
-from evomerge.study.modules import default_modules, statistics_notes
+from evomerge.study.modules import default_modules, frozen_modules, statistics_notes
 from evomerge.study.objective import Objective
 from evomerge.study.own_decoding import own_letters, own_prompts
 from evomerge.study.pairing import labellers_of, labelling_note, pair, pair_by_exact_name
@@ -219,7 +219,6 @@ class LoadedStudy:
             # The soup is planned first, so that all configurations are compared before any weights are fetched.
             self._factory.check(self._factory.equal_merge("linear", list(self.settings.models)))
             check_descent("the base", self.checkpoints[BASE], self._models.parents, modules)
-        self.notes += statistics_notes(self.reference, list(self._models.parents.values()))
 
     def _chooses_directions(self) -> bool:
         asked, space = self.options.directions, self.settings.space
@@ -237,8 +236,20 @@ class LoadedStudy:
         is_wanted = has_large_grams(self.checkpoints[BASE]) if asked is None else asked
         return is_wanted and bool(self._calibrations) and not obstacle
 
+    def _changed_modules(self) -> list[str]:
+        """A frozen one stays if the study's limits name it."""
+        modules = default_modules(self.reference, self._models.heads, self.format)
+        if self.format == 1:
+            return modules
+        space = self.settings.space
+        limited = {key.partition("/")[0].strip().lower() for key in (*(space.fix or ()), *(space.bounds or ()))}
+        frozen = frozen_modules(modules, self.checkpoints[BASE], [*self._models.parents.values(), self.reference])
+        if left_out := [module for module in frozen if module not in limited and module != WHOLE_MODEL]:
+            self.notes.append(f"No model has changed the {' or the '.join(left_out)}, so that is not searched.")
+        return [module for module in modules if module not in frozen or module in limited]
+
     def _open_own_space(self) -> None:
-        self.modules = self.settings.space.modules or default_modules(self.reference, self._models.heads)
+        self.modules = self.settings.space.modules or self._changed_modules()
         guarded = bool(self.objective.guards) and self.format > 1
         options = self.settings.space.model_copy(update={"modules": self.modules})
         self.space = self.open_space(options, guarded, self._solves_once)
@@ -299,13 +310,16 @@ class LoadedStudy:
             self.notes.append(no_audio_note(uncalibrated))
         if not (is_needed or self.settings.space.methods) and isinstance(self.evaluator, SupportsStatistics):
             self.notes.append(_NO_AUDIO)
-        refits = self.options.refit and self.space.calibrates and isinstance(self.evaluator, SupportsRefit)
+        # A run of format 1 has a refit only if it is Whisper's.
+        can_refit = isinstance(self.evaluator, SupportsRefit if self.format > 1 else SupportsDistillation)
+        refits = self.options.refit and self.space.calibrates and can_refit
         with_audio = [name for name, calibration in self._calibrations.items() if calibration.audio]
         unprotected = [name for name in self._pairing.kept if name not in with_audio]
         if refits and unprotected:
             refits = False
             self.notes.append(f"There is no refit, since it would undo {', '.join(unprotected)}, for want of audio.")
         self.calibration = self._plan(self._calibrations if is_needed else {}, self._factory.statistics, refits)
+        self.notes += statistics_notes(self.reference, list(self._models.parents.values()), refits)
 
     def _plan(self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool) -> CalibrationPlan:
         return CalibrationPlan(

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint, Storage
 from evomerge.checkpoints.ctc import alphabet, has_head, head_adapters, head_tokens, is_headless, same_rows
+from evomerge.checkpoints.family import for_format
+from evomerge.checkpoints.frozen import is_frozen
 from evomerge.checkpoints.layout import WHOLE_MODEL, layout_of, module_names
 from evomerge.checkpoints.views import View
 from evomerge.config.documents import blame
@@ -73,9 +75,9 @@ def _align(model: Checkpoint, reference: Checkpoint) -> bool:
     return spell_alike and head_adapters(model) == head_adapters(reference)
 
 
-def default_modules(reference: Checkpoint, heads: Heads) -> list[str]:
-    """All that is learnt. A transducer's joint network, say, is in no module, and so falls to `default`."""
-    places = layout_of(reference.names, reference.family).places
+def default_modules(reference: Checkpoint, heads: Heads, format: int) -> list[str]:
+    """All that is learnt. What lies in no module falls to `default`."""
+    places = layout_of(reference.names, for_format(reference.family, format)).places
     present = {module for place in places.values() for module in place.modules}
     if heads.kept:
         present.discard("ctc")
@@ -85,11 +87,28 @@ def default_modules(reference: Checkpoint, heads: Heads) -> list[str]:
     return [*modules, WHOLE_MODEL] if not modules or has_rest else modules
 
 
-def statistics_notes(reference: Checkpoint, parents: Sequence[Checkpoint]) -> list[str]:
+def frozen_modules(modules: Sequence[str], base: Checkpoint, others: Sequence[Checkpoint]) -> list[str]:
+    """Those in which all the `others` have the base's weights. None if that is so of every module."""
+    held: dict[str, list[str]] = {module: [] for module in modules}
+    for name, place in layout_of(base.names, base.family).places.items():
+        if base.is_learnt(name) and not base.is_training_aid(name):
+            held.get((place.modules or [WHOLE_MODEL])[-1], []).append(name)
+
+    def is_untouched(names: list[str]) -> bool:
+        return bool(names) and all(is_frozen(name, one, base, rounded=True) for name in names for one in others)
+
+    frozen = [module for module, names in held.items() if is_untouched(names)]
+    # `default` takes whatever is not listed, so it would merge a frozen module too.
+    has_rest = WHOLE_MODEL in modules and WHOLE_MODEL not in frozen
+    return [] if has_rest or len(frozen) == len(modules) else frozen
+
+
+def statistics_notes(reference: Checkpoint, parents: Sequence[Checkpoint], refits: bool) -> list[str]:
     """They are measured and not learnt, so no merge method applies to them."""
     names = [name for name in reference.tensors if name.endswith("running_mean")][:1]
     if any(name in one.tensors and one.identity(name) != reference.identity(name) for name in names for one in parents):
-        return ["BatchNorm's running statistics are those of the reference model. `reference` chooses another's."]
+        remedy = "The refit measures them anew where that is better." if refits else "`reference` chooses another's."
+        return [f"BatchNorm's running statistics are those of the reference model. {remedy}"]
     return []
 
 

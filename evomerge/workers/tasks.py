@@ -119,11 +119,12 @@ class Calibrate(Task):
     """Computing the statistics of one of the study's models."""
 
     audio: PreparedAudio
+    format: int = 2
     writes: Path
 
     def run(self, worker: Worker) -> None:
         with worker.fitting():
-            calibrate(worker.checkpoints[self.model], self.audio, worker.evaluator, self.writes)
+            calibrate(worker.checkpoints[self.model], self.audio, worker.evaluator, self.writes, self.format)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +156,6 @@ class Correct(Task):
     def run(self, worker: Worker) -> None:
         settings = self.recipe.refit
         assert settings
-        teachers = [worker.checkpoints[teacher.model] for teacher in settings.teachers]
         with worker.fitting():
             merge = worker.engine.build(self.recipe)
-            refit(merge, settings, teachers, self.audio, worker.evaluator, self.at_once or worker.lanes, self.writes)
+            refit(merge, settings, self.audio, worker.evaluator, self.at_once or worker.lanes, self.writes)

@@ -40,6 +40,10 @@ class Subject:
     """False if the weights go to another program, so that `load` neither checks them nor skips any."""
 
 
+def _hears(name):
+    return "encoder" in name or "audio_tower" in name
+
+
 class _Watched(View):
     def __init__(self, origin):
         super().__init__(origin)
@@ -55,7 +59,7 @@ class _Misshapen(View):
 
     def __init__(self, origin):
         super().__init__(origin)
-        self.odd = max(name for name, info in origin.tensors.items() if len(info.shape) == 2 and "encoder" in name)
+        self.odd = max(name for name, info in origin.tensors.items() if len(info.shape) == 2 and _hears(name))
 
     @property
     def tensors(self):
@@ -195,9 +199,9 @@ class EvaluatorContract:
         whole, first, rest = map(evaluator.layer_inputs, (bench.clips, bench.clips[:1], bench.clips[1:]))
         names = [name for group in whole for name in group]
         assert len(names) == len(set(names))
-        assert any("encoder" in name for name in names)
+        assert any(map(_hears, names))
         for group, gram in whole.items():
-            assert {bench.a.info(name).shape[1:] * 2 for name in group} == {gram.shape}
+            assert {bench.a.info(name).shape[1:2] * 2 for name in group} == {gram.shape}
             assert gram.trace() > 0
             close = {"rtol": 1e-3, "atol": 1e-4 * float(gram.abs().max())}
             torch.testing.assert_close(gram, gram.T, **close)

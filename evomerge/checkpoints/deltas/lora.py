@@ -14,6 +14,7 @@ from evomerge.checkpoints.deltas.delta import DeltaCheckpoint
 from evomerge.checkpoints.deltas.lora_config import MERGE_IN_PEFT, read_lora_config
 from evomerge.checkpoints.deltas.lora_planner import LoraPlanner
 from evomerge.checkpoints.deltas.lora_steps import AddProduct, Step
+from evomerge.checkpoints.deltas.nesting import AsInAdapter
 from evomerge.checkpoints.family import Companions
 from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.head_rows import with_own_vocabulary
@@ -77,7 +78,9 @@ class LoraCheckpoint(DeltaCheckpoint):
 
     @cached_property
     def _changes(self) -> Mapping[str, tuple[Step, ...]]:
-        return LoraPlanner(self._origin, self._file.path, self._held, self._options).plan(self._in_place)
+        base = AsInAdapter(self._origin, self._held)
+        changes = LoraPlanner(base, self._file.path, self._held, self._options).plan(self._in_place)
+        return {name: changes[spelling] for name, spelling in base.spellings.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""

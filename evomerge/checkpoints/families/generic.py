@@ -7,6 +7,12 @@ BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 FAMILY = Family(
     is_common=True,
     modules={"encoder": "encoder", "decoder": "decoder", "ctc": "ctc", "ctc_head": "ctc"},
+    module_patterns={
+        r"(audio|speech|acoustic|semantic)_\w*(tower|encoder|model)": "encoder",
+        r"\w*projector|(audio|length|modality)_(adapt[eo]r|projection)|connector": "projector",
+        r"language_model|text_(model|decoder)|transf_decoder|llm": "decoder",
+        r"joint(_network)?|joiner": "joint",
+    },
     # In this order, since `self_attn_layer_norm` is a norm, and `encoder_attn` is not self-attention.
     roles={
         "norm": (r"(?i)norm|(^|[._])ln([._]|$)",),

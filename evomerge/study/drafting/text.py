@@ -58,7 +58,7 @@ def study_text(study: Mapping[str, Any]) -> str:
         base=_entries({key: study[key] for key in ("base_model", "reference") if key in study}, ""),
         models=_entries(study["models"], "  "),
         domains=_entries(study["domains"], "  "),
-        decoding=_COMMAND.format(command=_inline(command)) if command else "  # beam_size: 5  # for Whisper and ESPnet",
+        decoding=_COMMAND.format(command=_inline(command)) if command else "  # beam_size: 5  # if it has a decoder",
     )
 
 
