@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 import jiwer
@@ -17,15 +18,20 @@ def stock_wer(folder: Path, manifest: Path) -> float:
     heard = []
     for row in rows:
         audio, rate = soundfile.read(row["audio_filepath"], dtype="float32")
-        logits = model(**processor(audio=audio, sampling_rate=rate, return_tensors="pt")).logits
-        heard += processor.batch_decode(logits.argmax(dim=-1))
-    # The `plain` normaliser ends a word at an apostrophe, the only sign in this alphabet.
-    return jiwer.wer(*([text.replace("'", " ") for text in texts] for texts in ([r["text"] for r in rows], heard)))
+        inputs = processor(audio=audio, sampling_rate=rate, return_tensors="pt")
+        tokens = model.generate(**inputs) if hasattr(model, "generate") else model(**inputs).logits.argmax(dim=-1)
+        heard += processor.batch_decode(tokens)
+    return jiwer.wer([words(row["text"]) for row in rows], list(map(words, heard)))
+
+
+def words(text: str) -> str:
+    """As the `plain` normaliser has them, in these alphabets."""
+    return " ".join(re.findall(r"[a-z0-9]+", text.lower()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", type=Path, help="the folder that experiments.ctc.prepare wrote")
+    parser.add_argument("study", type=Path, help="a folder that has DOMAIN/test.jsonl, with absolute paths")
     parser.add_argument("run", type=Path)
     parser.add_argument("out", type=Path)
     args = parser.parse_args()

@@ -70,7 +70,7 @@ def test_one_new_file_gives_a_family_its_modules_and_layers(tmp_path, install, a
     assert module_depths(lark) == {"default": 1}
 
     install(EXAMPLE, as_plugin)
-    assert default_modules(lark, Heads()) == ["encoder", "decoder", "projector"]
+    assert default_modules(lark, Heads(), 2) == ["encoder", "decoder", "projector"]
     assert module_depths(lark) == {"encoder": 3, "encoder.attention": 3, "projector": 1, "decoder": 1, "default": 3}
     assert module_depths(other) == {"default": 1}
 

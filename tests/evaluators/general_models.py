@@ -133,7 +133,11 @@ def _voxtral(folder):
         25: "[BEGIN_AUDIO]",
     }
     tools = ["AVAILABLE_TOOLS", "/AVAILABLE_TOOLS", "TOOL_RESULTS", "/TOOL_RESULTS", "TOOL_CALLS"]
-    named |= {5 + n: f"[{name}]" for n, name in enumerate(tools)} | {14: "[PREFIX]", 16: "[SUFFIX]", 19: "[TOOL_CONTENT]"}
+    named |= {5 + n: f"[{name}]" for n, name in enumerate(tools)} | {
+        14: "[PREFIX]",
+        16: "[SUFFIX]",
+        19: "[TOOL_CONTENT]",
+    }
     named |= {17: "[SYSTEM_PROMPT]", 18: "[/SYSTEM_PROMPT]", 34: "[TRANSCRIBE]"}
     special = [{"rank": n, "token_str": named.get(n, f"<SPECIAL_{n}>"), "is_control": True} for n in range(36)]
     letters = [{"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode(), "token_str": None} for n in range(256)]
@@ -191,7 +195,7 @@ def save(family, folder, seed=None, only="", families=FAMILIES):
     if seed:
         _shake(model, seed, 0.1, only)
     if hasattr(model, "generation_config") and not family.startswith(("parakeet", "nemotron")):
-        model.generation_config.max_new_tokens = LIMIT
+        model.generation_config.update(min_new_tokens=3, max_new_tokens=LIMIT)
     model.save_pretrained(folder)
     if processor:
         processor.save_pretrained(folder)
@@ -199,11 +203,12 @@ def save(family, folder, seed=None, only="", families=FAMILIES):
 
 
 def _shake(model, seed, scale, only):
-    """Biases are spared, since they would drown the audio."""
+    """Biases are spared, since they would drown the audio, and a large embedding would make a token repeat itself."""
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if only in name and not name.endswith("bias"):
-            weight.data += scale * torch.randn(weight.shape, generator=generator)
+            gain = 0.2 if "embed_tokens" in name else 4 if "encoder_attn." in name or "tower.conv" in name else 1.5
+            weight.data += scale * gain * torch.randn(weight.shape, generator=generator)
 
 
 def load_stock(folder):

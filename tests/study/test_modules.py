@@ -157,6 +157,6 @@ def test_a_parents_row_has_its_own_statistics_though_it_has_no_tokenizer(folder)
 )
 def test_a_model_is_searched_in_the_modules_that_it_has_and_in_the_rest(names, expected, tmp_path):
     save_file({name: torch.ones(2) for name in names.split()}, file := tmp_path / "model.safetensors")
-    assert default_modules(ModelLoader()(str(file)), Heads()) == SpaceOptions(modules=expected).modules
+    assert default_modules(ModelLoader()(str(file)), Heads(), 2) == SpaceOptions(modules=expected).modules
     (tmp_path / "config.json").write_text('{"model_type": "parakeet_tdt"}')
-    assert default_modules(ModelLoader()(str(tmp_path)), Heads()) == SpaceOptions(modules=expected).modules
+    assert default_modules(ModelLoader()(str(tmp_path)), Heads(), 2) == SpaceOptions(modules=expected).modules
