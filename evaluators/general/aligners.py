@@ -31,9 +31,14 @@ class Ctc(Architecture):
         return self.model(**inputs)
 
     def expected_errors(
-        self, inputs: Inputs, encoding: Encoding | None, tokens: list[int], counter: ErrorCounter, options: Options
+        self,
+        inputs: Inputs,
+        encodings: Sequence[Encoding] | None,
+        tokens: list[int],
+        counter: ErrorCounter,
+        options: Options,
     ) -> float:
-        with self.encoded_as(encoding and [encoding]):
+        with self.encoded_as(encodings):
             [logits] = self.model(**inputs).logits
         return counter.ctc(logits, tokens, self.model.config.pad_token_id)
 
@@ -62,9 +67,7 @@ class Transducer(Architecture):
         for row, (tokens, durations) in enumerate(
             zip(output.sequences.tolist(), output.durations.tolist(), strict=True)
         ):
-            steps = list(
-                zip(until_end(tokens[1:], end_tokens(self.model, options)), accumulate(durations), strict=False)
-            )
+            steps = list(zip(until_end(tokens[1:], end_tokens(self.model, {})), accumulate(durations), strict=False))
             if len(batch) > 1:  # A row goes on until all have ended, and a runaway for as long as the longest may.
                 frames = int(masks[0][row].sum())
                 steps = [step for step in steps[: limits[row]] if step[1] < frames]
@@ -82,11 +85,16 @@ class Transducer(Architecture):
         )
 
     def expected_errors(
-        self, inputs: Inputs, encoding: Encoding | None, tokens: list[int], counter: ErrorCounter, options: Options
+        self,
+        inputs: Inputs,
+        encodings: Sequence[Encoding] | None,
+        tokens: list[int],
+        counter: ErrorCounter,
+        options: Options,
     ) -> float:
         config = self.model.config
         durations = list(getattr(config, "durations", None) or ())
-        with self.encoded_as(encoding and [encoding]):
+        with self.encoded_as(encodings):
             audio, words = self._sides(inputs, tokens)
 
         def joint(frames: slice) -> tuple[Tensor, Tensor | None]:

@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from evomerge.calibration.layers import is_linear_layer
+from evomerge.calibration.lockstep import together
 from evomerge.tensors.keeping import set_apart
 
 from ..pytorch.expected_errors import ErrorCounter
@@ -47,6 +50,9 @@ class Encoding:
 class Architecture(ABC):
     """The default is a model that calls its encoder once, before all else."""
 
+    has_decoder: ClassVar[bool] = False
+    """Whether it writes token by token. If not, it has no use for the options of `generate`."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
 
@@ -59,7 +65,13 @@ class Architecture(ABC):
         """The parts on whose weights `encode` depends."""
         return [self.encoder]
 
-    def encode(self, inputs: Inputs, options: Options) -> Encoding:
+    def encode(self, batch: Sequence[Inputs], options: Options) -> list[Encoding]:
+        """Each clip without padding."""
+        parts = dict.fromkeys(module for part in self.before_encoding() for module in part.modules())
+        layers = {str(number): layer for number, layer in enumerate(parts) if is_linear_layer(layer)}
+        return together(layers, [partial(self._encode, inputs, options) for inputs in batch])
+
+    def _encode(self, inputs: Inputs, options: Options) -> Encoding:
         output = output_of(self.encoder, lambda: self.generate([inputs], None, options))
         return Encoding({key: set_apart(one) for key, one in output.items() if isinstance(one, Tensor)}, type(output))
 
@@ -75,7 +87,12 @@ class Architecture(ABC):
 
     @abstractmethod
     def expected_errors(
-        self, inputs: Inputs, encoding: Encoding | None, tokens: list[int], counter: ErrorCounter, options: Options
+        self,
+        inputs: Inputs,
+        encodings: Sequence[Encoding] | None,
+        tokens: list[int],
+        counter: ErrorCounter,
+        options: Options,
     ) -> float: ...
 
     def compared(self, logits: Tensor, alone: Tensor) -> tuple[Tensor, Tensor]:

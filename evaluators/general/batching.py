@@ -49,7 +49,7 @@ def _decoded(
     architecture: Architecture, clips: Sequence[Inputs], encodes_apart: bool, options: Options
 ) -> tuple[list[Written], list[list[Tensor]]]:
     """With each clip's logits in each call of the model."""
-    encodings = [architecture.encode(clip, options) for clip in clips] if encodes_apart else None
+    encodings = architecture.encode(clips, options) if encodes_apart else None
     calls: list[Tensor] = []
     with architecture.model.register_forward_hook(lambda _, __, output: calls.append(output.logits.clone())):
         written = architecture.generate(clips, encodings, options)

@@ -22,6 +22,8 @@ _LONGEST = 448
 class EncoderDecoder(Architecture):
     """A decoder that attends to an encoder."""
 
+    has_decoder = True
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._prompts: dict[str, list[int]] = {}
@@ -45,11 +47,16 @@ class EncoderDecoder(Architecture):
         return self._logits(inputs, list(written.prompt), written.tokens)
 
     def expected_errors(
-        self, inputs: Inputs, encoding: Encoding | None, tokens: list[int], counter: ErrorCounter, options: Options
+        self,
+        inputs: Inputs,
+        encodings: Sequence[Encoding] | None,
+        tokens: list[int],
+        counter: ErrorCounter,
+        options: Options,
     ) -> float:
-        prompt = self._prompt(inputs, encoding, options)
+        prompt = self._prompt(inputs, encodings, options)
         tokens = tokens[: self._room - len(prompt)]
-        with self.encoded_as(encoding and [encoding]):
+        with self.encoded_as(encodings):
             logits = self._logits(inputs, prompt, tokens)
         return _errors(counter, logits, tokens, end_tokens(self.model, options))
 
@@ -58,10 +65,10 @@ class EncoderDecoder(Architecture):
         audio = {key: value for key, value in inputs.items() if not key.startswith("decoder_")}
         return self.model(**audio, decoder_input_ids=fed, use_cache=False).logits[0, len(prompt) - 1 :]
 
-    def _prompt(self, inputs: Inputs, encoding: Encoding | None, options: Options) -> list[int]:
+    def _prompt(self, inputs: Inputs, encodings: Sequence[Encoding] | None, options: Options) -> list[int]:
         """What `generate` feeds the decoder first."""
         if (key := str(_asked(inputs))) not in self._prompts:
-            given = arguments_of(self.model, lambda: self.generate([inputs], encoding and [encoding], options))
+            given = arguments_of(self.model, lambda: self.generate([inputs], encodings, options))
             self._prompts[key] = given["decoder_input_ids"][0].tolist()
         return self._prompts[key]
 
@@ -80,12 +87,14 @@ class EncoderDecoder(Architecture):
 class SpeechLlm(Architecture):
     """A language model whose prompt has the audio in it. A clip's encoding is that prompt, embedded."""
 
+    has_decoder = True
+
     def before_encoding(self) -> Sequence[nn.Module]:
         after = {*self.model.get_decoder().modules(), self.model.get_output_embeddings()}
         holding = [part for part in self.model.modules() if after.isdisjoint(part.modules())]
         return [*holding, self.model.get_input_embeddings()]
 
-    def encode(self, inputs: Inputs, options: Options) -> Encoding:
+    def _encode(self, inputs: Inputs, options: Options) -> Encoding:
         embedded = arguments_of(self.model.get_decoder(), lambda: self.model(**inputs))["inputs_embeds"]
         return Encoding({"inputs_embeds": set_apart(embedded)})
 
@@ -103,14 +112,20 @@ class SpeechLlm(Architecture):
         return [Written(until_end(row[length:], end_tokens(self.model, options))) for row in rows.tolist()]
 
     def follow(self, inputs: Inputs, written: Written) -> Tensor:
-        return self._logits(_extended(inputs, written.tokens), 1)
+        audio = getattr(self.model.config, "audio_token_id", None)  # A broken merge may write it.
+        return self._logits(_extended(inputs, [token for token in written.tokens if token != audio]), 1)
 
     def expected_errors(
-        self, inputs: Inputs, encoding: Encoding | None, tokens: list[int], counter: ErrorCounter, options: Options
+        self,
+        inputs: Inputs,
+        encodings: Sequence[Encoding] | None,
+        tokens: list[int],
+        counter: ErrorCounter,
+        options: Options,
     ) -> float:
         fed = _extended(inputs, tokens)
-        if encoding:
-            prompt = encoding.tensors["inputs_embeds"]
+        if encodings:
+            prompt = encodings[0].tensors["inputs_embeds"]
             words = self.model.get_input_embeddings()(fed["input_ids"][:, prompt.shape[1] :])
             fed = {"inputs_embeds": torch.cat([prompt, words], dim=1)}
         return _errors(counter, self._logits(fed, len(tokens) + 1), tokens, end_tokens(self.model, options))

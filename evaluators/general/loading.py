@@ -20,9 +20,16 @@ from evomerge.errors import InputError
 from evomerge.files import hash_file, hash_values
 
 from ..pytorch.configs import architecture_of, gathered, quietly, trying_config
+from .aligners import Ctc, Transducer
+from .architecture import Architecture
+from .decoders import EncoderDecoder, SpeechLlm
 
-CTC, RNNT, TDT = "AutoModelForCTC", "AutoModelForRNNT", "AutoModelForTDT"
-_AUTO_CLASSES = (CTC, RNNT, TDT, "AutoModelForSpeechSeq2Seq", "AutoModelForMultimodalLM")
+_ALIGNERS: dict[str, type[Architecture]] = {
+    "AutoModelForCTC": Ctc,
+    "AutoModelForRNNT": Transducer,
+    "AutoModelForTDT": Transducer,
+}
+_AUTO_CLASSES = (*_ALIGNERS, "AutoModelForSpeechSeq2Seq", "AutoModelForMultimodalLM")
 _EXTRA = "Install it. In evomerge's folder, `pip install '.[voxtral]'` and `'.[granite]'` do so for those families."
 _FEWEST_TOKENS = 8
 """Without its files, Transformers makes a tokenizer that has only the special tokens."""
@@ -69,6 +76,10 @@ class Blueprint:
             self.empty_model = self.build(torch.float32)
         """Without values. It is not pickled."""
 
+        config = self.empty_model.config
+        self.kind = _ALIGNERS.get(found, EncoderDecoder if config.is_encoder_decoder else SpeechLlm)
+        self.instruction = reference.family.instruction if self.kind is SpeechLlm else None
+        self.audio_token: int = getattr(config, "audio_token_id", -1)
         optional = getattr(self.empty_model, "_keys_to_ignore_on_load_missing", None) or ()
         self._optional = re.compile("|".join([*sorted(optional), "num_batches_tracked$", "masked_spec_embed$"]))
 
@@ -99,9 +110,9 @@ class Blueprint:
             try:
                 processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=self._trusts_code)
             except ImportError as error:
-                raise InputError(f"the processor of {self.label} lacks a package ({_brief(error)}). {_EXTRA}") from None
+                raise InputError(f"the processor of {self.label} lacks a package ({brief(error)}). {_EXTRA}") from None
             except Exception as error:  # Files can make it raise nearly anything.
-                raise self.unusable_processor(_brief(error)) from None
+                raise self.unusable_processor(brief(error)) from None
         if not isinstance(processor, transformers.ProcessorMixin) or len(processor.tokenizer) < _FEWEST_TOKENS:
             raise self.unusable_processor("its tokenizer or its feature extractor is missing")
         return processor
@@ -143,5 +154,5 @@ def _code_of(reference: Checkpoint) -> dict[str, Path]:
     return {file.name: file for file in sorted(reference.folder.glob("*.py"))} if reference.folder else {}
 
 
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+def brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"

@@ -1,7 +1,6 @@
 """A study's decoding options, checked against the model's `generate` and its processor."""
 
 import copy
-import inspect
 from typing import Any, NamedTuple
 
 import transformers
@@ -10,7 +9,7 @@ from evomerge.errors import InputError, suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 
 from .architecture import Options
-from .processing import request_options
+from .processing import parameters_of, request_options
 
 _SAME_EVERY_TIME = "a candidate must get the same score every time"
 _REFUSED = {
@@ -23,11 +22,22 @@ _FIXED = {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generat
 
 
 class Decoding(NamedTuple):
-    """The arguments of the processor's request, and those of `generate` for greedy decoding."""
+    """How a study has a model decoded."""
 
+    prompt: str | None
     request: Options
+    """The other arguments of the processor's request."""
+
     greedy: Options
-    beams: int
+    """Those of `generate`, but for the next two."""
+
+    beams: int = 1
+    most_tokens: int | None = None
+
+    @property
+    def full(self) -> Options:
+        limit = {"max_new_tokens": self.most_tokens} if self.most_tokens else {}
+        return {**self.greedy, "num_beams": self.beams, **limit}
 
 
 def checked_decoding(options: EvaluatorOptions, model: Any, processor: Any, has_decoder: bool) -> Decoding:
@@ -38,11 +48,11 @@ def checked_decoding(options: EvaluatorOptions, model: Any, processor: Any, has_
         asked = [*(f"decoding.{key}" for key in given), *["max_new_tokens"] * bool(options.max_new_tokens)]
         for key in asked + ["beam_size"] * ((options.beam_size or 1) > 1):
             raise InputError(f"Transformers decodes this model greedily, frame by frame. Remove `{key}`.")
-        return Decoding(request, {}, 1)
+        return Decoding(options.prompt, request, {})
 
     generation = copy.deepcopy(model.generation_config)
     settings = {key for key in vars(transformers.GenerationConfig()) if not key.startswith("_")}
-    own = _parameters(model.generate) - _parameters(transformers.GenerationMixin.generate) - {"args"}
+    own = parameters_of(model.generate) - parameters_of(transformers.GenerationMixin.generate) - {"args"}
     for key in given:
         if key in _REFUSED:
             raise InputError(f"decoding.{key} cannot be set: {_REFUSED[key]}. Remove it.")
@@ -53,8 +63,5 @@ def checked_decoding(options: EvaluatorOptions, model: Any, processor: Any, has_
         generation.update(**{key: value for key, value in given.items() if key in settings})
     except (TypeError, ValueError) as error:
         raise InputError(f"decoding: {' '.join(str(error).split())}") from None
-    return Decoding(request, given | _FIXED | {"num_beams": 1}, options.beam_size or generation.num_beams or 1)
-
-
-def _parameters(function: Any) -> set[str]:
-    return set(inspect.signature(function).parameters)
+    beams = options.beam_size or generation.num_beams or 1
+    return Decoding(options.prompt, request, given | _FIXED | {"num_beams": 1}, beams, options.max_new_tokens)

@@ -30,7 +30,7 @@ _NOT_OPTIONS = {"audio", "text", "prompt", "tokenize", "model_id", "format", "sa
 
 def request_options(processor: Any) -> set[str]:
     """What a study may set of its request for a transcript, such as `punctuation`."""
-    return _parameters(getattr(processor, _REQUEST, processor)) - _NOT_OPTIONS - {"output_labels", "device"}
+    return parameters_of(getattr(processor, _REQUEST, processor)) - _NOT_OPTIONS - {"output_labels", "device"}
 
 
 class Processing:
@@ -49,7 +49,7 @@ class Processing:
         self.extractor = getattr(processor, "feature_extractor", None) or processor.audio_processor
         self.extractor.dither = 0.0
         self._ask = getattr(processor, _REQUEST, processor)
-        self._parameters = _parameters(self._ask)
+        self._parameters = parameters_of(self._ask)
         has_own_way = self._ask is not processor and (not prompt or "prompt" in self._parameters)
         self._question = None if has_own_way or not instruction else prompt or instruction
         if prompt and not (self._question or "prompt" in self._parameters):
@@ -58,7 +58,7 @@ class Processing:
             None if self._question else next((k for k in _LANGUAGE_KEYS if k in self._parameters), None)
         )
         self._codes = getattr(sys.modules[type(processor).__module__], "LANGUAGE_CODE_TO_NAME", None)
-        decoding = _parameters(processor.decode)
+        decoding = parameters_of(processor.decode)
         self._bare = {key: value for key, value in _BARE_TEXT.items() if key in decoding}
 
     @property
@@ -153,5 +153,5 @@ def _filled(prompt: str, language: str | None) -> str:
     return prompt.replace("{language}", found.language_name()) if found else prompt
 
 
-def _parameters(function: Any) -> set[str]:
+def parameters_of(function: Any) -> set[str]:
     return set(inspect.signature(function).parameters)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evomerge.calibration.copies import shallow_copy
 from evomerge.calibration.grams import GramRecorder
-from evomerge.calibration.lockstep import shallow_copy
 from evomerge.calibration.protocols import Grams, LayerInputs, LayerResidual, NormResidual
 from evomerge.calibration.tracing import stream_linear_layers, trace_linear_layers
 from evomerge.checkpoints.checkpoint import Checkpoint

@@ -61,7 +61,8 @@ class ErrorCounter:
         classes = self._classes_of(logits.shape[1], blank)
         kinds, labels = torch.cat([classes[[blank]], classes[list(tokens)]]).unique(return_inverse=True)
         shares = _sharpened(logits).cpu() @ (classes[:, None] == kinds).float()
-        loss = ctc_loss((shares + _FLOOR).log(), labels[1:], (len(shares),), (len(tokens),), reduction="sum")
+        frames, length = torch.tensor([len(shares), len(tokens)])
+        loss = ctc_loss((shares + _FLOOR).log(), labels[1:], frames, length, reduction="sum")
         return _in_errors(float(loss), len(tokens))
 
     def transducer(

@@ -1,7 +1,7 @@
 """Seeing, or supplying, what passes through one part of a model while the model runs as it always does."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -34,14 +34,14 @@ def arguments_of(part: nn.Module, run: Callable[[], object]) -> dict[str, Any]:
 
 
 def _caught(register: Callable[[Callable[[Any], None]], Any], run: Callable[[], object]) -> Any:
-    caught = []
+    """Several threads may wait for one part, since each gets what its own pass raises."""
+    with register(_end):
+        try:
+            run()
+        except _Reached as reached:
+            return reached.args[0]
+    raise LookupError("the model never calls that part")
 
-    def catch(value: Any) -> None:
-        caught.append(value)
-        raise _Reached
 
-    with register(catch), suppress(_Reached):
-        run()
-    if not caught:
-        raise LookupError("the model never calls that part")
-    return caught.pop()
+def _end(value: Any) -> None:
+    raise _Reached(value)

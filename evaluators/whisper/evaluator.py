@@ -1,6 +1,5 @@
 """Hugging Face Whisper, kept resident while candidates' weights are swapped in."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from evomerge.calibration.grams import GramRecorder
 from evomerge.calibration.protocols import Grams, LayerInputs, LayerResidual, TraceCost, Transcription
@@ -32,10 +30,10 @@ from ..pytorch.configs import architecture_of, gathered, quietly, trying_config
 from ..pytorch.encodings import Encodings
 from ..pytorch.evaluator import ResidentEvaluator
 from ..pytorch.expected_errors import ErrorCounter
-from ..pytorch.padding import thin_padding
 from ..pytorch.resident import Resident
 from .attention import Encoded
 from .beams import search_beams
+from .clips import Prepared, template_of
 from .decoder import bytes_per_clip
 from .decoding import GreedyRules, decode, detect_languages
 from .drafts import runaway_period
@@ -55,24 +53,7 @@ _LABELLED = 8
 _GPU_ENCODER_WIDTH = 6144
 """Of a batch's clips together. A processor takes one clip at a time, whose activations stay in its cache."""
 
-_TEMPLATE_FRAMES = 150
-
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """The log-mel spectrogram of one clip, and its language."""
-
-    features: NDArray[np.float32]
-    """(mel bins, frames), without the repeats of the last frame that fill the 30-second window."""
-
-    language: str | None
-    """Its token. None leaves it to the model's configs, or else to detection."""
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.features.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -95,12 +76,6 @@ class Fidelity(Proxy):
 
 _EXACT = Fidelity(torch.float32)
 _GREEDY = Fidelity(torch.float32, is_trusted=True)
-
-
-def _template(examples: Sequence[Prepared]) -> Prepared:
-    """The start of the shortest."""
-    shortest = min(examples, key=lambda clip: clip.features.shape[1]).features
-    return Prepared(np.hstack([shortest[:, :-1][:, :_TEMPLATE_FRAMES], shortest[:, -1:]]), None)
 
 
 def _empty_model(config: Any, generation: Any, device: str, dtype: torch.dtype) -> Any:
@@ -126,12 +101,6 @@ def _unstated(forced: Prompt, generation: Mapping[str, Any]) -> list[str | None]
     named = generation.get("language") or dict(generation.get("forced_decoder_ids") or ()).get(1)
     is_stated = forced.task == "transcribe" and bool(forced.language) == bool(named)
     return [] if is_stated else [forced.language, forced.task]
-
-
-def _counted_rows(clip: Prepared, weight: str, x: torch.Tensor) -> torch.Tensor:
-    if not (".encoder." in weight or weight.endswith(("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight"))):
-        return x
-    return thin_padding(x, clip.features.shape[1] // 2)
 
 
 class WhisperEvaluator(ResidentEvaluator):
@@ -223,7 +192,7 @@ class WhisperEvaluator(ResidentEvaluator):
         whole = [Fidelity(half)] if half else []
         if self._device == "cuda":  # Sketching goes clip by clip, which would leave a GPU idle.
             return whole + greedy
-        return [Fidelity(dtype, _template(examples)) for dtype in (half, torch.float32) if dtype] + whole + greedy
+        return [Fidelity(dtype, template_of(examples)) for dtype in (half, torch.float32) if dtype] + whole + greedy
 
     @torch.inference_mode()
     def screen(
@@ -259,10 +228,10 @@ class WhisperEvaluator(ResidentEvaluator):
         model = self._resident.model()
         recorder, encoded = GramRecorder(model, lambda name: name != "proj_out.weight"), []
         for clip in prepared:
-            with recorder.recording(partial(_counted_rows, clip)):
+            with recorder.recording(clip.counted_rows):
                 encoded.append(encode(model.get_encoder(), torch.tensor(clip.features)))
         for clip, audio, text in zip(prepared, encoded, self._pseudo_labels(model, prepared, encoded), strict=True):
-            with recorder.recording(partial(_counted_rows, clip)):
+            with recorder.recording(clip.counted_rows):
                 fed = torch.tensor([text.prompt + text.tokens], device=self._device)
                 model.get_decoder()(input_ids=fed, encoder_hidden_states=audio.states[None], use_cache=False)
         return recorder.grams
@@ -270,7 +239,7 @@ class WhisperEvaluator(ResidentEvaluator):
     def layer_stream(self, model: Checkpoint, prepared: Sequence[Prepared]) -> Iterator[LayerInputs]:
         forcing = self.forcing(prepared)
         texts = forcing.transcribe(prepared, forcing.encode(prepared))
-        template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
+        template, *clips = (torch.tensor(clip.features) for clip in (template_of(prepared), *prepared))
         return Inputs(self._resident.model(), model).walk(forcing.sketcher.window, template, clips, lambda _: texts)
 
     def trace(
@@ -280,7 +249,7 @@ class WhisperEvaluator(ResidentEvaluator):
         corrections: Mapping[str, torch.Tensor],
         catch_up: float,
     ) -> Iterator[LayerResidual]:
-        template, *clips = (torch.tensor(clip.features) for clip in (_template(prepared), *prepared))
+        template, *clips = (torch.tensor(clip.features) for clip in (template_of(prepared), *prepared))
         model = self._resident.model()
         window, _ = survey(model.get_encoder(), template)
         transcribe = partial(self._pseudo_labels, model, prepared)
@@ -290,7 +259,7 @@ class WhisperEvaluator(ResidentEvaluator):
         # Gradients would vanish in float16.
         is_fast = fast_half_precision(self._device) == torch.bfloat16
         model = self._resident.model(torch.bfloat16 if is_fast else torch.float32)
-        template = torch.tensor(_template(examples).features)
+        template = torch.tensor(template_of(examples).features)
         return Forcing(model, template, self._prompts.rules.suppressed, partial(self._pseudo_labels, model))
 
     def _decode(self, prepared: Sequence[Prepared], drafts: Sequence[Sequence[int]], beams: int) -> list[list[int]]:
@@ -369,12 +338,11 @@ class WhisperEvaluator(ResidentEvaluator):
         """They are filled up to one size, so that a clip's bits do not depend on how many others were kept."""
         size = min(16, max(1, _GPU_ENCODER_WIDTH // self._config.d_model))
         for batch in in_batches(clips, size):
-            windows = torch.cat([self._window(clip) for clip in islice(cycle(batch), size)])
+            windows = self._windows(islice(cycle(batch), size))
             yield from map(Encoded, encoder(windows.to(encoder.dtype)).last_hidden_state[: len(batch)])
 
-    def _window(self, clip: Prepared) -> torch.Tensor:
-        missing = self._extractor.nb_max_frames - clip.features.shape[1]
-        return torch.from_numpy(np.pad(clip.features, ((0, 0), (0, missing)), mode="edge"))[None].to(self._device)
+    def _windows(self, clips: Iterable[Prepared]) -> torch.Tensor:
+        return torch.cat([clip.window(self._extractor.nb_max_frames) for clip in clips]).to(self._device)
 
     def _prompts_for(
         self, model: Any, prepared: Sequence[Prepared], encoded: Sequence[Encoded], forced: Prompt
@@ -403,7 +371,7 @@ class WhisperEvaluator(ResidentEvaluator):
     def _generate_batch(self, clips: Sequence[Prepared], beams: int) -> list[list[int]]:
         languages = [clip.language or self._prompts.language_token(self._forced.language) for clip in clips]
         asked = {"language": languages if all(languages) else None, "task": self._forced.task}
-        features, rules = torch.cat(list(map(self._window, clips))), self._prompts.rules
+        features, rules = self._windows(clips), self._prompts.rules
         with quietly():
             rows = self._resident.model().generate(
                 features,

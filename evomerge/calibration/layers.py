@@ -1,13 +1,15 @@
 """The layers of a PyTorch model that are fitted to audio, and how to see what they receive."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from evomerge.checkpoints.spellings import standard
+from evomerge.tensors.products import linear
 
 Chosen = Callable[[str], bool]
 """Given a checkpoint's name for a layer's weight, whether the layer is wanted."""
@@ -24,7 +26,9 @@ def linear_layers(model: nn.Module, chosen: Chosen) -> dict[str, Any]:
     """With the pointwise convolutions, by the name of the weight. One that is tied to an embedding is left out."""
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     layers = _by_weight(model, chosen)
-    return {name: layer for name, layer in layers.items() if _is_linear(layer) and id(layer.weight) not in embeddings}
+    return {
+        name: layer for name, layer in layers.items() if is_linear_layer(layer) and id(layer.weight) not in embeddings
+    }
 
 
 def batch_norms(model: nn.Module, chosen: Chosen) -> dict[str, Any]:
@@ -42,23 +46,42 @@ def as_rows(layer: nn.Module, given: Tensor) -> Tensor:
 
 
 @contextmanager
-def tapped(layer: Any, listener: Callable[[Tensor], None]) -> Iterator[None]:
-    """In this block, `listener` gets the layer's input, and the layer reads its weights only after that."""
-    if not isinstance(layer, _CONVOLUTIONS):
-        with layer.register_forward_pre_hook(lambda _, inputs: listener(inputs[0])):
-            yield
-        return
+def tapped(layer: Any, listener: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    """In this block, `listener` gets the layer's input before the layer reads its weights. It may give the output."""
+    # A convolution's subclass may transpose its input in `forward`.
+    convolves = isinstance(layer, _CONVOLUTIONS)
+    method = "_conv_forward" if convolves else "forward"
+    own, earlier = getattr(layer, method), vars(layer).get(method)
 
-    def convolve(given: Tensor, *_: object) -> Tensor:
-        listener(given)
-        return type(layer)._conv_forward(layer, given, layer.weight, layer.bias)
+    def call(given: Tensor, *others: object) -> Tensor:
+        if (output := listener(given)) is not None:
+            return output
+        return own(given, *((layer.weight, layer.bias) if convolves else others))
 
-    # A subclass may transpose its input before it convolves, which a hook would not see.
-    vars(layer)["_conv_forward"] = convolve
+    vars(layer)[method] = call
     try:
         yield
     finally:
-        del vars(layer)["_conv_forward"]
+        del vars(layer)[method]
+        if earlier:
+            vars(layer)[method] = earlier
+
+
+@torch.inference_mode()
+def computed_together(layer: Any, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+    """The layer's outputs, by one product. They are None if it does more than that product."""
+    convolves = isinstance(layer, _CONVOLUTIONS) and is_linear_layer(layer) and set(layer.padding) == {0}
+    if not (convolves or type(layer) is nn.Linear):
+        return [None] * len(inputs)
+    rows = [as_rows(layer, given) for given in inputs]
+    outputs = linear(torch.cat(rows), layer.weight.flatten(1), layer.bias).split(list(map(len, rows)))
+
+    def shaped(output: Tensor, given: Tensor) -> Tensor:
+        if convolves:
+            return output.view(len(given), *given.shape[2:], output.shape[1]).movedim(-1, 1).contiguous()
+        return output.view(*given.shape[:-1], output.shape[1])
+
+    return list(map(shaped, outputs, inputs))
 
 
 def _by_weight(model: nn.Module, chosen: Chosen) -> dict[str, Any]:
@@ -67,7 +90,7 @@ def _by_weight(model: nn.Module, chosen: Chosen) -> dict[str, Any]:
     return {name: module for name, module in named if name and chosen(name)}
 
 
-def _is_linear(layer: nn.Module) -> bool:
+def is_linear_layer(layer: nn.Module) -> bool:
     if not isinstance(layer, _CONVOLUTIONS):
         return isinstance(layer, nn.Linear)
     return layer.groups == 1 and set(layer.kernel_size) == set(layer.stride) == {1}

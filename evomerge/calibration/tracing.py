@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import batch_norm
 
+from evomerge.calibration.copies import Forward, Reweighted, weights_of
 from evomerge.calibration.layers import Chosen, batch_norms, linear_layers
-from evomerge.calibration.lockstep import Forward, Lockstep, agreed, weights_of
+from evomerge.calibration.lockstep import agreed
 from evomerge.calibration.protocols import LayerInputs, LayerResidual, NormResidual
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
@@ -32,14 +33,14 @@ def stream_linear_layers(
     rows: ClipRows = lambda _, __, x: x,
 ) -> Iterator[LayerInputs]:
     """`SupportsStreaming.layer_stream`. `model` shows only the architecture. See `trace_linear_layers` for the rest."""
-    passing = Lockstep(model, linear_layers(model, chosen), weights_of(weights, model))
+    passing = Reweighted(model, linear_layers(model, chosen), weights_of(weights, model))
 
     def inputs(name: str, each: Sequence[Tensor]) -> LayerInputs:
         x = _joined(each, clips, name, rows)
         return LayerInputs([name], x.mul_(_scales(x)))
 
     with closing(passing.stops(forward, clips)) as stops:
-        yield from map(lambda stop: inputs(*stop), stops)  # noqa: C417  A loop would hold each stop's inputs.
+        yield from starmap(inputs, stops)
 
 
 def trace_linear_layers(
@@ -64,8 +65,8 @@ def trace_linear_layers(
     for name, layer in layers.items():
         if name not in known or teacher.info(name).shape != layer.weight.shape:
             raise InputError(f"{teacher.label} has no {name} like the merge's. Leave that layer out with `chosen`.")
-    merged = Lockstep(model, layers, lambda name, own: own + corrections[name] if name in corrections else own)
-    taught = Lockstep(model, layers, weights_of(teacher, model))
+    merged = Reweighted(model, layers, lambda name, own: own + corrections[name] if name in corrections else own)
+    taught = Reweighted(model, layers, weights_of(teacher, model))
 
     def residual(name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> LayerResidual | NormResidual:
         own, other = layers[name], taught.layers[name]

@@ -115,7 +115,7 @@ def _share_audio(ours: Fingerprint, theirs: Fingerprint, alignments: Alignments)
     return bool(covered.sum() >= _NEARLY_ALL * shorter)
 
 
-def _smoothed(values: NDArray[np.float64]) -> NDArray[np.float64]:
+def _smoothed(values: NDArray[np.float64]) -> NDArray[np.floating]:
     return np.convolve(values, _SMOOTHING)[len(_SMOOTHING) // 2 :][: len(values)]
 
 

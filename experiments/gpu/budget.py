@@ -49,15 +49,18 @@ def main() -> None:
         evomerge.evaluate(folder / BASE, save_clips(folder / "set.jsonl", 32, 0), language="en", max_new_tokens=_TOKENS)
     peaks, uploads = Counter(evaluate=evaluating["peak"]), []
     print(peaks, flush=True)
+    torch.cuda.reset_peak_memory_stats()
     load = Worker.load
 
     def counted_load(worker: Worker, recipe: evomerge.Recipe) -> None:
         before = stand_in.counts["bytes_up"]
-        load(worker, recipe)
-        if sent := stand_in.counts["bytes_up"] - before:
-            method = next(iter(recipe.blocks().values())).strategy.name
-            uploads.append({"candidate": method + ", refitted" * bool(recipe.refit), "GB": round(sent / 1e9, 2)})
-            print(uploads[-1], flush=True)
+        try:
+            load(worker, recipe)
+        finally:  # A trial that is discarded has been sent too.
+            if sent := stand_in.counts["bytes_up"] - before:
+                method = next(iter(recipe.blocks().values())).strategy.name
+                uploads.append({"candidate": method + ", refitted" * bool(recipe.refit), "GB": round(sent / 1e9, 2)})
+                print(uploads[-1], flush=True)
 
     def watch(progress: evomerge.Progress) -> None:
         stage = next((word for word in ("calibrating", "refitting") if progress.activity.startswith(word)), "the rest")

@@ -73,9 +73,9 @@ def _canary(_):
     text = tokenizer(special, pad_token="<pad>", eos_token="<|endoftext|>")
     decoder = {**_LLM, "num_key_value_heads": 2, "vocab_size": len(text)}
     config = tf.CanaryConfig(encoder_config=_CONFORMER, decoder_config=decoder, vocab_size=len(text))
-    return tf.CanaryForConditionalGeneration(config), tf.CanaryProcessor(
-        tf.ParakeetFeatureExtractor(_MELS), text, _CANARY
-    )
+    model = tf.CanaryForConditionalGeneration(config)
+    model.generation_config.suppress_tokens = [0, 1, 2, 4, 5, 6, 7]
+    return model, tf.CanaryProcessor(tf.ParakeetFeatureExtractor(_MELS), text, _CANARY)
 
 
 def _qwen3_asr(_):

@@ -29,13 +29,14 @@ class TestContract(EvaluatorContract):
 
     def test_it_gives_the_transcripts_of_transformers_and_decodes_them_in_batches(self, bench, subject):
         assert [one.text for one in bench.truth] == stock_texts(subject.a, bench.audio)
-        assert bench.evaluator._batching.together and bench.evaluator._batching.encodes_apart
+        assert bench.evaluator._recogniser.batching.together and bench.evaluator._recogniser.batching.encodes_apart
 
     def test_every_learnt_tensor_lies_in_a_module(self, bench):
         places = layout_of(bench.a.names, bench.a.family).places
         assert {place.modules[-1] for place in places.values()} == _MODULES[bench.a.config["model_type"]]
 
-    def test_streaming_gives_the_gram_of_every_linear_layer_and_pointwise_convolution(self, bench):
+    def test_streaming_gives_the_gram_of_every_linear_layer_and_pointwise_convolution(self, bench, monkeypatch):
+        monkeypatch.setattr("evomerge.calibration.tracing._OUTLIER", 1e9)
         evaluator = bench.evaluator
         evaluator.load(bench.b)
         grams = {name: gram for names, gram in evaluator.layer_inputs(bench.clips).items() for name in names}
@@ -48,7 +49,7 @@ class TestContract(EvaluatorContract):
             == linear_layers(evaluator._resident.model(), evaluator._is_calibrated).keys()
         )
         for name, gram in grams.items():
-            assert (streamed[name] - gram).norm() < 0.02 * gram.norm(), name
+            assert (streamed[name] - gram).norm() < 1e-3 * gram.norm(), name
 
     def test_a_model_is_its_own_perfect_teacher_and_another_is_not(self, bench):
         bench.evaluator.load(bench.a)

@@ -51,15 +51,20 @@ def test_a_prompt_reaches_the_model_with_the_name_of_the_language(family, saved)
 
 def test_voxtral_is_asked_in_a_chat_if_there_is_a_prompt(saved):
     evaluator = opened(saved("voxtral"), prompt="names")
-    [tokens] = evaluator._processing.inputs(CLIPS[0], None)["input_ids"].tolist()
-    assert tokens.count(24) == 375 and "names" in evaluator._processing.text(tokens)
+    [tokens] = evaluator._recogniser.processing.inputs(CLIPS[0], None)["input_ids"].tolist()
+    assert tokens.count(24) == 375 and "names" in evaluator._recogniser.processing.text(tokens)
     assert len(texts(evaluator)) == len(CLIPS)
 
 
 def test_a_language_is_named_in_any_way_and_the_request_has_its_own_options(saved):
     evaluator = opened(saved("canary"))
-    assert texts(evaluator, "French") == stock_texts(saved("canary"), CLIPS, "fr") != texts(evaluator, "en-GB")
-    unpunctuated = opened(saved("canary"), decoding={"punctuation": False})._processing.inputs(CLIPS[0], "en")
+    assert texts(evaluator, "French") == stock_texts(saved("canary"), CLIPS, "fr")
+    assert evaluator._recogniser.inputs(evaluator.prepare(CLIPS[0], "fr-CA"))["decoder_input_ids"].tolist() == [
+        [7, 6, 6, 1]
+    ]
+    unpunctuated = opened(saved("canary"), decoding={"punctuation": False})._recogniser.processing.inputs(
+        CLIPS[0], "en"
+    )
     assert unpunctuated["decoder_input_ids"].tolist() == [[7, 5, 5]]
 
 
@@ -75,10 +80,12 @@ def test_a_model_that_would_sample_is_decoded_greedily(saved, tmp_path):
 )
 def test_a_gpu_pads_the_audio_only_where_that_changes_nothing(family, padded, saved):
     evaluator = opened(saved(family))
-    inputs = [evaluator._inputs(evaluator.prepare(clip, "en"), torch.float32) for clip in CLIPS[:2]]
+    inputs = [evaluator._recogniser.inputs(evaluator.prepare(clip, "en"), torch.float32) for clip in CLIPS[:2]]
     with torch.inference_mode():
-        evaluator._batching = choose_batching(evaluator._architecture(torch.float32), inputs, {}, "cuda")
-    assert evaluator._batching == Batching(encodes_apart=not padded, together=True)
+        evaluator._recogniser.batching = choose_batching(
+            evaluator._recogniser.architecture(torch.float32), inputs, {}, "cuda"
+        )
+    assert evaluator._recogniser.batching == Batching(encodes_apart=not padded, together=True)
     assert texts(evaluator) == stock_texts(saved(family), CLIPS)
 
 
@@ -87,7 +94,7 @@ def test_a_model_that_no_batch_suits_is_decoded_clip_by_clip(saved):
     language_model = SpeechLlm(evaluator._resident.model()).model.get_decoder()
     language_model.norm.register_forward_hook(lambda _, __, states: states + states.mean(dim=0) - states[:1])
     assert texts(evaluator) == stock_texts(saved("granite_speech"), CLIPS)
-    assert evaluator._batching == ALONE
+    assert evaluator._recogniser.batching == ALONE
 
 
 def test_the_padding_of_a_window_hardly_counts_in_the_statistics(saved):

@@ -179,6 +179,14 @@ def test_a_proxy_that_erases_or_drowns_a_difference_is_unfaithful(by_proxy, fait
     assert is_faithful(results, *pair, SAMPLES[0], PROXY) == faithful
 
 
+@pytest.mark.parametrize(("by_proxy", "faithful"), [([2, 1, 1, 1], True), ([2, 2, 1, 1], False)])
+def test_between_like_models_a_single_error_convicts_no_proxy(by_proxy, faithful, results, model):
+    pair = model("tuned", [1] * 4), model("base", [1] * 4)
+    model("tuned", by_proxy, proxy=PROXY)
+    model("base", [1] * 4, proxy=PROXY)
+    assert is_faithful(results, *pair, SAMPLES[0], PROXY) == faithful
+
+
 def test_beside_a_beam_search_a_proxy_need_only_match_greedy_decoding(results, model):
     pair, greedy = (model("tuned", [1] * 4), model("base", [2] * 4)), SimpleNamespace(name="greedy")
     for way in (greedy, PROXY):
