@@ -97,8 +97,9 @@ class Processing:
         return len(features) * self.extractor.n_samples if isinstance(features, Tensor) and is_whole else None
 
     def text(self, tokens: Sequence[int]) -> str:
+        """Decoded as a batch of one, since some processors take nothing else."""
         with self._lock:
-            return self._processor.decode(list(tokens), skip_special_tokens=True, **self._bare) if tokens else ""
+            return self._processor.decode([list(tokens)], skip_special_tokens=True, **self._bare)[0] if tokens else ""
 
     def tokens(self, text: str) -> list[int]:
         with self._lock:

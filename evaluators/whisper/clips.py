@@ -29,9 +29,8 @@ class Prepared:
 
     def window(self, frames: int) -> torch.Tensor:
         """A batch of one, filled up to so many frames."""
-        return torch.from_numpy(np.pad(self.features, ((0, 0), (0, frames - self.features.shape[1])), mode="edge"))[
-            None
-        ]
+        filled = np.pad(self.features, ((0, 0), (0, frames - self.features.shape[1])), mode="edge")
+        return torch.from_numpy(filled)[None]
 
     def counted_rows(self, weight: str, x: torch.Tensor) -> torch.Tensor:
         """Those of a layer's inputs that calibration counts."""

@@ -96,7 +96,10 @@ class _Tuner:
         tuned = {method.name: defaults[method.name] for method in methods if method.trials}
         trials = [self._study.candidate(start) for method in methods for start in method.trials]
         leaders = self._race(trials, tuned) if trials else []
-        all_of_dev = Whole(self._results, self._results.dev)
+        # Resumed on other hardware, the races have another proxy. What led before must not be lost by that.
+        dev = self._results.dev
+        leaders += [one for one in trials if one not in leaders and not self._results.missing(one, dev)]
+        all_of_dev = Whole(self._results, dev)
         for leader in self._score_trials("scoring the best trials on dev", [(one, all_of_dev) for one in leaders]):
             tuned[leader.label] = min(tuned[leader.label], leader, key=self._rank)
         return tuned

@@ -12,13 +12,13 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SIGNS = [*string.ascii_lowercase, "▁", ",", "A"]
-_MELS = 16
-_CONFORMER = {
+MELS = 16
+CONFORMER = {
     **{"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24},
-    **{"num_mel_bins": _MELS, "subsampling_conv_channels": 4, "conv_kernel_size": 3, "scale_input": False},
+    **{"num_mel_bins": MELS, "subsampling_conv_channels": 4, "conv_kernel_size": 3, "scale_input": False},
 }
-_LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
-_LLM = {**_LAYERS, "num_key_value_heads": 1, "head_dim": 8}
+LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+LLM = {**LAYERS, "num_key_value_heads": 1, "head_dim": 8}
 _CANARY = """<|startofcontext|>{% for part in messages[0].content if part.type == 'text' %}\
 <|{{ part.source_language }}|><|{{ part.target_language }}|>{{ '<|pnc|>' if part.punctuation }}{% endfor %}"""
 _QWEN = """{% for turn in messages %}<|im_start|>{{ turn.role }}
@@ -42,20 +42,20 @@ def tokenizer(special, kind=tf.TokenizersBackend, signs=SIGNS, **roles):
 
 def _parakeet_ctc(_):
     text = tokenizer(["<unk>", "<pad>"], tf.ParakeetTokenizer, pad_token="<pad>")
-    config = tf.ParakeetCTCConfig(encoder_config=_CONFORMER, vocab_size=len(text), pad_token_id=1)
-    return tf.ParakeetForCTC(config), tf.ParakeetProcessor(tf.ParakeetFeatureExtractor(_MELS), text)
+    config = tf.ParakeetCTCConfig(encoder_config=CONFORMER, vocab_size=len(text), pad_token_id=1)
+    return tf.ParakeetForCTC(config), tf.ParakeetProcessor(tf.ParakeetFeatureExtractor(MELS), text)
 
 
 def _transducer(model_class, config_class, decoder_type, durations):
     text = tokenizer(["<unk>", "<pad>", "<blank>"], tf.ParakeetTokenizer, pad_token="<pad>")
     sizes = {"vocab_size": len(text), "decoder_hidden_size": 12, "num_decoder_layers": 1, "max_symbols_per_step": 2}
-    model = model_class(config_class(encoder_config=_CONFORMER, pad_token_id=1, blank_token_id=2, **sizes))
+    model = model_class(config_class(encoder_config=CONFORMER, pad_token_id=1, blank_token_id=2, **sizes))
     timings = list(range(len(text), len(text) + durations))
     model.generation_config = tf.GenerationConfig(
         decoder_start_token_id=2, pad_token_id=1, suppress_tokens=timings or None
     )
     model.joint.head.bias.data[2] = 0.5  # Or it would never write a blank.
-    return model, tf.ParakeetProcessor(tf.ParakeetFeatureExtractor(_MELS), text, decoder_type=decoder_type)
+    return model, tf.ParakeetProcessor(tf.ParakeetFeatureExtractor(MELS), text, decoder_type=decoder_type)
 
 
 def _moonshine(_):
@@ -71,11 +71,11 @@ def _moonshine(_):
 def _canary(_):
     special = ["<unk>", "<|pnc|>", "<pad>", "<|endoftext|>", "<s>", "<|en|>", "<|fr|>", "<|startofcontext|>"]
     text = tokenizer(special, pad_token="<pad>", eos_token="<|endoftext|>")
-    decoder = {**_LLM, "num_key_value_heads": 2, "vocab_size": len(text)}
-    config = tf.CanaryConfig(encoder_config=_CONFORMER, decoder_config=decoder, vocab_size=len(text))
+    decoder = {**LLM, "num_key_value_heads": 2, "vocab_size": len(text)}
+    config = tf.CanaryConfig(encoder_config=CONFORMER, decoder_config=decoder, vocab_size=len(text))
     model = tf.CanaryForConditionalGeneration(config)
     model.generation_config.suppress_tokens = [0, 1, 2, 4, 5, 6, 7]
-    return model, tf.CanaryProcessor(tf.ParakeetFeatureExtractor(_MELS), text, _CANARY)
+    return model, tf.CanaryProcessor(tf.ParakeetFeatureExtractor(MELS), text, _CANARY)
 
 
 def _qwen3_asr(_):
@@ -85,14 +85,14 @@ def _qwen3_asr(_):
         special, signs=[*SIGNS, "E", "F"], pad_token="<|im_end|>", eos_token="<|im_end|>", extra_special_tokens=audio
     )
     text.add_tokens(["<asr_text>"])
-    tower = {"num_mel_bins": _MELS, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
+    tower = {"num_mel_bins": MELS, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
     tower |= {"d_model": 16, "output_dim": 16, "downsample_hidden_size": 4}
-    language_model = {**_LLM, "vocab_size": len(text), "tie_word_embeddings": True}
+    language_model = {**LLM, "vocab_size": len(text), "tie_word_embeddings": True}
     config = tf.Qwen3ASRConfig(
         audio_config=tower, text_config=language_model, audio_token_id=3, pad_token_id=2, eos_token_id=[2]
     )
     return tf.Qwen3ASRForConditionalGeneration(config), tf.Qwen3ASRProcessor(
-        tf.Qwen3ASRFeatureExtractor(_MELS), text, _QWEN
+        tf.Qwen3ASRFeatureExtractor(MELS), text, _QWEN
     )
 
 
@@ -103,14 +103,14 @@ def _granite_speech(_):
     encoder |= {"context_size": 20, "max_pos_emb": 32, "conv_kernel_size": 3, "feedforward_mult": 2}
     config = tf.GraniteSpeechConfig(
         text_config={
-            **_LLM,
+            **LLM,
             "vocab_size": len(text),
             "eos_token_id": 2,
             "pad_token_id": 2,
             "tie_word_embeddings": True,
         },
         encoder_config=encoder,
-        projector_config={**_LAYERS, "num_hidden_layers": 1, "encoder_hidden_size": 16, "cross_attention_frequency": 1},
+        projector_config={**LAYERS, "num_hidden_layers": 1, "encoder_hidden_size": 16, "cross_attention_frequency": 1},
         audio_token_index=3,
         has_lora_adapter=False,
     )
@@ -141,7 +141,7 @@ def _voxtral(folder):
     named |= {17: "[SYSTEM_PROMPT]", 18: "[/SYSTEM_PROMPT]", 34: "[TRANSCRIBE]"}
     special = [{"rank": n, "token_str": named.get(n, f"<SPECIAL_{n}>"), "is_control": True} for n in range(36)]
     letters = [{"rank": n, "token_bytes": base64.b64encode(bytes([n])).decode(), "token_str": None} for n in range(256)]
-    spectrogram = {"num_mel_bins": _MELS, "hop_length": 160, "window_size": 400}
+    spectrogram = {"num_mel_bins": MELS, "hop_length": 160, "window_size": 400}
     tekken = {
         "config": {"pattern": r"\S+|\s+", "default_vocab_size": 292, "default_num_special_tokens": 36, "version": "v7"},
         "vocab": letters,
@@ -154,15 +154,15 @@ def _voxtral(folder):
         },
     }
     (folder / "tekken.json").write_text(json.dumps(tekken))
-    tf.WhisperFeatureExtractor(_MELS).save_pretrained(folder)
+    tf.WhisperFeatureExtractor(MELS).save_pretrained(folder)
     tower = {
         "hidden_size": 8,
         "intermediate_size": 32,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
-        "num_mel_bins": _MELS,
+        "num_mel_bins": MELS,
     }
-    language_model = {**_LLM, "vocab_size": 292, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 11}
+    language_model = {**LLM, "vocab_size": 292, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 11}
     model = tf.VoxtralForConditionalGeneration(
         tf.VoxtralConfig(audio_config=tower, text_config=language_model, audio_token_id=24)
     )

@@ -222,7 +222,7 @@ def test_features_are_stored_short_and_restored(seconds, small):
     audio = np.random.default_rng(0).normal(0, 0.1, int(16000 * seconds)).astype(np.float32)
     clip = evaluator.prepare(audio, "en")
     stock = WhisperFeatureExtractor.from_pretrained(whisper_files())(audio, sampling_rate=16000, return_tensors="pt")
-    assert torch.allclose(evaluator._window(clip), stock.input_features, rtol=0, atol=1e-6)
+    assert torch.allclose(clip.window(3000), stock.input_features, rtol=0, atol=1e-6)
     assert clip.features.shape[1] <= 100 * seconds + 4
 
 

@@ -5,13 +5,17 @@ import soundfile
 import torch
 from transformers import WhisperForConditionalGeneration
 
-from evomerge_evaluators.whisper.expected_errors import ErrorCounter
+from evomerge_evaluators.pytorch.expected_errors import ErrorCounter
 from tiny import Listener, save_clips, stock_processor
 
 
 @pytest.fixture(scope="module")
 def tokenizer(family):
     return stock_processor(family / "a").tokenizer
+
+
+def counter_of(tokenizer):
+    return ErrorCounter(lambda token: tokenizer.decode([token], skip_special_tokens=True))
 
 
 @torch.inference_mode()
@@ -25,7 +29,7 @@ def test_expected_errors_are_those_of_the_stock_models_logits(family, tokenizer,
         tokens = tokenizer.encode(f" {reference}", add_special_tokens=False) if reference else []
         logits = model(features, decoder_input_ids=torch.tensor([[50258, 50265, 50359, 50363, *tokens]])).logits[0, 3:]
         logits[:, model.generation_config.suppress_tokens] = -torch.inf
-        wanted += ErrorCounter(tokenizer).counts(logits, [[*tokens, 50257]])
+        wanted += counter_of(tokenizer).counts(logits, [[*tokens, 50257]])
     assert listener.evaluator.expected_errors(listener.prepared, references, None) == pytest.approx(wanted, abs=2e-3)
 
 
@@ -45,4 +49,4 @@ def test_case_and_punctuation_are_no_errors(wanted, likely, errors, tokenizer):
     for text, probability in likely.items():
         logits[0, tokenizer.encode(text, add_special_tokens=False)] = torch.tensor(float(probability)).log()
     reference = tokenizer.encode(wanted, add_special_tokens=False)
-    assert ErrorCounter(tokenizer).counts(logits, [reference]) == pytest.approx([errors], abs=1e-3)
+    assert counter_of(tokenizer).counts(logits, [reference]) == pytest.approx([errors], abs=1e-3)

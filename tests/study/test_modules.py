@@ -151,7 +151,8 @@ def test_a_parents_row_has_its_own_statistics_though_it_has_no_tokenizer(folder)
     [
         ("encoder.w decoder.w preprocessor.featurizer.fb", "encoder decoder"),
         ("encoder.w ctc.ctc_lo.weight", "encoder ctc"),
-        ("encoder.w decoder.w joint.w", "encoder decoder default"),
+        ("encoder.w decoder.w joint.w", "encoder decoder joint"),
+        ("encoder.w decoder.w bridge.w", "encoder decoder default"),
         ("trunk.w", "default"),
     ],
 )
