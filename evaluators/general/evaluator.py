@@ -71,7 +71,8 @@ class TransformersEvaluator(TracedEvaluator):
         self._decoding = checked_decoding(options, blueprint.empty_model, processor, has_decoder)
         self._recogniser = Recogniser(blueprint, processor, self._decoding, device)
         self.sample_rate = self._recogniser.processing.extractor.sampling_rate
-        self.longest_clip = options.longest_clip or (_LONGEST_CLIP if has_decoder else _LONGEST_WITHOUT_DECODER)
+        self.usual_longest_clip = _LONGEST_CLIP if has_decoder else _LONGEST_WITHOUT_DECODER
+        self.longest_clip = options.longest_clip or self.usual_longest_clip
         self.batch_size = _BATCH_SIZES[device]
         # These two options decide the transcripts that calibration follows.
         self.fingerprint = hash_values(blueprint.digest, options.prompt, options.decoding)

@@ -67,7 +67,7 @@ class Blueprint:
         if not found and own_class(reference):
             raise InputError(
                 f"{self.label} needs the Python code in its repository. If you trust that, allow it with "
-                "`evaluator: {trust_remote_code: true}`."
+                "`evaluator: {trust_remote_code: true}`, or `init --trust-remote-code`."
             )
         if not found:
             raise InputError(f"{self.label} is not a model that Transformers can transcribe with. Name one.")

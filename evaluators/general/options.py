@@ -53,6 +53,11 @@ def checked_decoding(options: EvaluatorOptions, model: Any, processor: Any, has_
     generation = copy.deepcopy(model.generation_config)
     settings = {key for key in vars(transformers.GenerationConfig()) if not key.startswith("_")}
     own = parameters_of(model.generate) - parameters_of(transformers.GenerationMixin.generate) - {"args"}
+    if "tgt_lang" in own and "tgt_lang" not in given:
+        raise InputError(
+            "this model translates into the language that `generate` is given, which is one for the whole study. "
+            "Name that of the speech, as in `evaluator: {decoding: {tgt_lang: fra}}`."
+        )
     for key in given:
         if key in _REFUSED:
             raise InputError(f"decoding.{key} cannot be set: {_REFUSED[key]}. Remove it.")

@@ -14,7 +14,7 @@ from evomerge.evaluation.counts import MetricName
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import open_normalizer
 from evomerge.evaluation.single_model import Evaluation, Transcribed
-from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.evaluation.speech_set import SpeechSet, check_stated_language
 from evomerge.files import make_folder
 from evomerge.ledger import write_output
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
@@ -72,7 +72,7 @@ def evaluate(
     checkpoint = load(str(model))
     supplier = load(str(reference or model))
     decoder = open_evaluator(supplier, options, choose_device(device))
-    decoder.check_language(language)
+    check_stated_language(language, decoder)
     sets = {name: SpeechSet(source, language, decoder, normalize) for name, source in sources.items()}
     ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
     if hypotheses:

@@ -39,6 +39,7 @@ def init(
     audio_folder: str | Path | None = None,
     allow_commands: bool = False,
     command: Sequence[str] = (),
+    trust_remote_code: bool = False,
     overwrite: bool = False,
 ) -> Path:
     """Write a commented study, with its JSON Schema beside it. Nothing is written unless a search could start on it.
@@ -56,6 +57,7 @@ def init(
         "domains": draft_domains(data, language, test_share, reading),
         **draft_models(models, base, reference),
         "command": draft_command(command),
+        "trust_remote_code": trust_remote_code,
     }
     notes = check_draft(draft)
     ledger = Ledger(out.parent)

@@ -17,7 +17,7 @@ from evomerge.evaluation.counts import score
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.pieces import prepare, transcribe_within_memory
-from evomerge.evaluation.speech_set import check_languages
+from evomerge.evaluation.speech_set import check_languages, check_stated_language
 from evomerge.files import write_json
 from evomerge.speech.audio import read_audio
 from evomerge.speech.formats import read_data
@@ -56,7 +56,7 @@ class SmokeTest:
         count = min(_CLIPS, len(spoken))
         self._utterances = [spoken[index * len(spoken) // count] for index in range(count)]
         self._evaluator = _evaluator_as_written(model, device)
-        self._evaluator.check_language(language)
+        check_stated_language(language, self._evaluator)
         check_languages(self._utterances, self._evaluator)
         for utterance in self._utterances:
             read_audio(utterance, self._evaluator.sample_rate)

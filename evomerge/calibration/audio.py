@@ -13,7 +13,7 @@ from evomerge.calibration.settings import Calibration
 from evomerge.config.plugins import code_version
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator
-from evomerge.evaluation.speech_set import check_languages
+from evomerge.evaluation.speech_set import check_languages, check_stated_language
 from evomerge.files import hash_values
 from evomerge.speech.audio import Waveform
 from evomerge.speech.clips import Clips
@@ -40,13 +40,15 @@ class CalibrationSet:
         if not isinstance(evaluator, SupportsStatistics):
             raise InputError("this evaluator cannot calibrate. Name stored statistics, or use another merge method.")
         self._evaluator = evaluator
-        rate, longest = evaluator.sample_rate, min(evaluator.longest_clip, _LONGEST_SECONDS)
+        rate = evaluator.sample_rate
+        # A recipe holds no options of the evaluator, so one that has `longest_clip` as an option states its default.
+        longest = min(getattr(evaluator, "usual_longest_clip", evaluator.longest_clip), _LONGEST_SECONDS)
         self._chosen: list[tuple[Waveform, str | None]] = []
         self.clips = Clips([])
         """Those that the chosen audio is, or is a piece of."""
 
         for source in calibration.audio or ():
-            evaluator.check_language(source.language or calibration.language)
+            check_stated_language(source.language or calibration.language, evaluator)
             utterances = read_data(source, calibration.language, labelled=False)
             count = min(len(utterances), _CANDIDATES_PER_CLIP * calibration.clips)
             spread = Clips([utterances[at] for at in np.linspace(0, len(utterances) - 1, count).round().astype(int)])

@@ -8,11 +8,11 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.deltas.adapter_files import declared_base, is_adapter
 from evomerge.checkpoints.deltas.delta import DeltaCheckpoint
 from evomerge.checkpoints.deltas.lora import LoraCheckpoint
+from evomerge.checkpoints.deltas.own_adapter import MakingWay, WithOwnAdapter, has_own_adapter
 from evomerge.checkpoints.deltas.task_vector import TaskVectorCheckpoint, read_header
 from evomerge.checkpoints.folders import WEIGHT_NAMES
 from evomerge.checkpoints.sources import HUB_ID, Source, locate, open_source, source_at_hand, split_adapter
 from evomerge.checkpoints.stored import StoredCheckpoint
-from evomerge.checkpoints.views import View
 from evomerge.errors import InputError
 
 
@@ -40,12 +40,8 @@ class ModelLoader:
             return self._apply(open_source(parts[1]), self(parts[0]))
         source = open_source(reference)
         header = read_header(source.path)
-        if not (header or is_adapter(source)):
+        if not header and (not is_adapter(source) or has_own_adapter(source)):
             return self._store(source, self._is_base(reference))
-        if not header and _has_own_adapter(source):
-            model = self._store(source, self._is_base(reference))
-            config = {**model.config, str(model.family.own_adapter_key): False}  # What is written has it merged in.
-            return View(LoraCheckpoint(model, source, self._in_place), config)
         base = self._base_for(reference)
         if header:
             base = base or self._own_base(source, "task vector", header.base.reference)
@@ -54,11 +50,17 @@ class ModelLoader:
             base = self._own_base(source, "adapter", declared_base(source))
         else:
             _refuse_other_base(source, base)
-        return LoraCheckpoint(base, source, self._in_place)
+        return self._adapted(base, source)
 
     def _store(self, source: Source, is_base: bool) -> Checkpoint:
         self._stored.append(StoredCheckpoint(source, self._stored, is_base))
+        if is_adapter(source) and has_own_adapter(source):
+            return WithOwnAdapter(self._stored[-1], source, self._in_place)
         return self._stored[-1]
+
+    def _adapted(self, base: Checkpoint, adapter: Source) -> Checkpoint:
+        base = MakingWay(base, adapter) if isinstance(base, WithOwnAdapter) else base
+        return LoraCheckpoint(base, adapter, self._in_place)
 
     def _is_base(self, reference: str) -> bool:
         """Whether it is the base or its first part, as `A` is of `A+B`."""
@@ -74,7 +76,7 @@ class ModelLoader:
             raise InputError(
                 f"{change.label}: no adapter_config.json. After `+`, name a LoRA adapter's folder or a task vector."
             )
-        return LoraCheckpoint(base, change, self._in_place)
+        return self._adapted(base, change)
 
     def _own_base(self, change: Source, kind: str, declared: str | None) -> Checkpoint:
         remedy = f"Name the model that it applies to, as BASE+{change.label}."
@@ -84,13 +86,6 @@ class ModelLoader:
             return self._store(open_source(declared), is_base=True) if is_adapter(change) else ModelLoader()(declared)
         except (InputError, RecursionError):  # Two task vectors may have come to name each other.
             raise InputError(f"{change.label}: this {kind}'s base, '{declared}', cannot be found. {remedy}") from None
-
-
-def _has_own_adapter(source: Source) -> bool:
-    """Whether the folder holds a whole model, of which the adapter beside its weights is a part."""
-    model = StoredCheckpoint(source)
-    key = model.folder and model.family.own_adapter_key
-    return bool(key and model.config.get(key) and any(map(source.fetch, WEIGHT_NAMES)))
 
 
 def _refuse_other_base(adapter: Source, base: Checkpoint) -> None:

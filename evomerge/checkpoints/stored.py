@@ -18,7 +18,15 @@ from evomerge.checkpoints.formats.openai_whisper import transformers_config, tra
 from evomerge.checkpoints.formats.weight_files import WeightFile
 from evomerge.checkpoints.sources import Source
 from evomerge.checkpoints.spellings import standard, unwrapped
-from evomerge.checkpoints.tying import Locations, TensorLocation, find_ties, noted_ties, uneven_ties, with_first_names
+from evomerge.checkpoints.tying import (
+    Locations,
+    TensorLocation,
+    find_ties,
+    language_model_ties,
+    noted_ties,
+    uneven_ties,
+    with_first_names,
+)
 from evomerge.checkpoints.wrappers import as_transformers_loads, named_like
 from evomerge.errors import InputError
 from evomerge.files import hash_values
@@ -50,7 +58,9 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def ties(self) -> Mapping[str, str]:
-        return find_ties(self._locations, {**self.family.ties, **self._uneven_ties}, self._may_tie)
+        nested = language_model_ties(self._locations) if self.folder else {}
+        omitted = {second: first for second, first in nested.items() if second not in self._locations}
+        return find_ties(self._locations, {**self.family.ties, **omitted, **self._uneven_ties}, self._may_tie)
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,12 @@ from evomerge.checkpoints.family import Family, family_of
 from evomerge.checkpoints.formats.weight_files import WeightFile
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte)\.weight$")
+_OF_LANGUAGE_MODELS = {
+    "lm_head.weight": "model.language_model.embed_tokens.weight",
+    "language_model.lm_head.weight": "language_model.model.embed_tokens.weight",
+}
+"""A speech LLM's output layer and embedding, in its two spellings. They are no family's `ties`, which would change the
+fingerprint of a file that holds both."""
 
 
 class TensorLocation(NamedTuple):
@@ -43,6 +49,11 @@ def find_ties(locations: Locations, pairs: Mapping[str, str], may_omit: bool) ->
     }
     ties |= _views({name: location for name, location in locations.items() if name not in ties})
     return {second: ties.get(first, first) for second, first in ties.items()}
+
+
+def language_model_ties(names: Collection[str]) -> dict[str, str]:
+    """The output layer with its embedding, if these are the names of a speech LLM."""
+    return {second: first for second, first in _OF_LANGUAGE_MODELS.items() if first in names}
 
 
 def with_first_names(locations: Locations, pairs: Mapping[str, str]) -> dict[str, TensorLocation]:

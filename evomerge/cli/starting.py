@@ -53,6 +53,9 @@ def init(
     allow_commands: Annotated[
         bool, Option("--allow-commands", help="Run the shell commands in Kaldi or Lhotse sets.")
     ] = False,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the Python files in the model's repository.")
+    ] = False,
     out: Annotated[Path, Option(help="The study file to write.")] = Path("study.yaml"),
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a study that is already there.")] = False,
 ) -> None:

@@ -144,6 +144,12 @@ class SpeechSet:
         return own if find_language(own) else self._likely_language
 
 
+def check_stated_language(language: str | None, evaluator: Evaluator) -> None:
+    """One that is stated for a whole set. Without one, each clip may have its own."""
+    if language:
+        evaluator.check_language(language)
+
+
 def check_languages(utterances: Sequence[Utterance], evaluator: Evaluator) -> None:
     for language, place in {one.language: one.place for one in reversed(utterances)}.items():
         try:

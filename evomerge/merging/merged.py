@@ -14,6 +14,7 @@ from evomerge.calibration.corrections import Correctable, Corrections
 from evomerge.calibration.statistics import Statistics, is_pointwise
 from evomerge.checkpoints.checkpoint import Checkpoint, TensorInfo
 from evomerge.checkpoints.family import Companions
+from evomerge.checkpoints.tying import language_model_ties
 from evomerge.checkpoints.views import View
 from evomerge.checkpoints.weight_norms import Multiplied, lengths
 from evomerge.errors import InputError, RunError
@@ -139,8 +140,11 @@ class MergedCheckpoint(View, Correctable):
         dtypes = [info.dtype for info in self.tensors.values() if info.dtype.is_floating_point]
         for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]:
             config[key] = str(reduce(torch.promote_types, dtypes)).removeprefix("torch.")
-        if any(second in self._plans and first in self._plans for second, first in self._origin.family.ties.items()):
+        pairs = {**self._origin.family.ties, **language_model_ties(self._plans)}
+        if any(second in self._plans and first in self._plans for second, first in pairs.items()):
             config["tie_word_embeddings"] = False
+            if isinstance(text := config.get("text_config"), dict) and text.get("tie_word_embeddings"):
+                config["text_config"] = text | {"tie_word_embeddings": False}
         return config
 
     @cached_property

@@ -14,7 +14,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.evaluation.normalizers import Normalizer, NormalizerName, open_normalizer
-from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.evaluation.speech_set import SpeechSet, check_stated_language
 from evomerge.limits import DOMAIN_WEIGHT
 from evomerge.speech.overlap import shared
 from evomerge.speech.source import Share, SourceEntry
@@ -173,7 +173,7 @@ def open_data(
     data: dict[Split, dict[str, SpeechSet]] = {split: {} for split in SPLITS}
     for name, domain in domains.items():
         with blame(file, "domains", name, "language"):
-            evaluator.check_language(domain.language)
+            check_stated_language(domain.language, evaluator)
         if domain.train:
             with blame(file, "domains", name, "train"):
                 domain.train.located([file.parent])

@@ -88,10 +88,10 @@ def default_modules(reference: Checkpoint, heads: Heads, format: int) -> list[st
 
 
 def frozen_modules(modules: Sequence[str], base: Checkpoint, others: Sequence[Checkpoint]) -> list[str]:
-    """Those in which all the `others` have the base's weights. None if that is so of every module."""
+    """Those in which all the `others` have the base's weights and statistics. None if that is so of every module."""
     held: dict[str, list[str]] = {module: [] for module in modules}
     for name, place in layout_of(base.names, base.family).places.items():
-        if base.is_learnt(name) and not base.is_training_aid(name):
+        if (base.is_learnt(name) or name.endswith("running_mean")) and not base.is_training_aid(name):
             held.get((place.modules or [WHOLE_MODEL])[-1], []).append(name)
 
     def is_untouched(names: list[str]) -> bool:

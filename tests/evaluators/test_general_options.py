@@ -8,12 +8,13 @@ import torch
 from ctc_models import noises
 from general_models import save, stock_texts
 
+import evomerge
 from evomerge import InputError
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge_evaluators.general.batching import ALONE, Batching, choose_batching
 from evomerge_evaluators.general.decoders import SpeechLlm
-from tiny import edit_json
+from tiny import edit_json, save_clips
 
 CLIPS = noises(0.6, 1.5, 0.9)
 
@@ -148,3 +149,7 @@ def test_a_repositorys_own_code_runs_only_if_the_study_allows_it(saved, tmp_path
     assert not (tmp_path / "ran").exists()
     assert texts(opened(model, trust_remote_code=True)) == expected
     assert (tmp_path / "ran").exists()
+    tuned = shutil.copytree(model, tmp_path / "tuned")
+    dev = save_clips(tmp_path / "dev.jsonl", ["a"] * 4)
+    study = evomerge.init([tuned], {"calls": dev}, tmp_path / "study.yaml", base=model, trust_remote_code=True)
+    assert "trust_remote_code: true" in study.read_text()

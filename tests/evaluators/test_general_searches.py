@@ -17,7 +17,8 @@ from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.normalizers import plain
 from evomerge.study.loaded import LoadedStudy
-from tiny import edit_json
+from evomerge.study.modules import frozen_modules
+from tiny import edit_json, save_clips
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "parakeet_rnnt"])
@@ -35,9 +36,9 @@ def test_a_default_search_merges_all_that_changed_and_its_winner_scores_alike_in
         assert convolution in Statistics(run / own)
 
 
-def _adapted(base, folder, seed, targets):
+def _adapted(base, folder, seed, targets, **options):
     torch.manual_seed(seed)
-    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options)
     (model := peft.get_peft_model(load_stock(base), config)).save_pretrained(folder)
     return model.merge_and_unload()
 
@@ -70,6 +71,24 @@ def test_fine_tunes_in_half_precision_count_as_frozen_where_they_only_round_the_
     assert LoadedStudy(study, {}).modules == ["encoder", "projector"]
 
 
+def test_an_encoder_whose_running_statistics_have_moved_is_not_frozen(tmp_path):
+    base = ModelLoader()(str(save("granite_speech", tmp_path / "base")))
+    model = load_stock(save("granite_speech", tmp_path / "a", 1, only="projector"))
+    model.model.encoder.layers[1].conv.batch_norm.running_mean += 1
+    model.save_pretrained(tmp_path / "moved")
+    modules = ["encoder", "projector", "decoder"]
+    frozen = [frozen_modules(modules, base, [ModelLoader()(str(tmp_path / name))]) for name in ("a", "moved")]
+    assert frozen == [["encoder", "decoder"], ["decoder"]]
+
+
+def test_a_prompt_takes_each_clips_own_language(tmp_path):
+    model, options = save("granite_speech", tmp_path / "model"), {"prompt": "in {language}"}
+    clips = save_clips(tmp_path / "set.jsonl", ["a"], lang="fr")
+    assert evomerge.evaluate(model, clips, evaluator=options).domains[str(clips)].utterances == 1
+    with pytest.raises(evomerge.InputError, match="this speech has none"):
+        evomerge.evaluate(model, save_clips(clips, ["a"]), evaluator=options)
+
+
 @pytest.mark.parametrize("family", ["voxtral", "granite_speech", "qwen3_asr"])
 def test_an_adapter_of_a_speech_llm_is_applied_under_the_names_of_its_files(family, tmp_path):
     base = save(family, tmp_path / "base")
@@ -88,3 +107,27 @@ def test_the_adapter_beside_granites_weights_is_a_part_of_the_model(tmp_path):
     assert ModelLoader()(str(base)).config["has_lora_adapter"] is False
     merged = evomerge.merge({"merge_method": "passthrough", "models": [str(base)]}, tmp_path / "out")
     torch.testing.assert_close(load_stock(merged).state_dict(), expected.state_dict())
+
+    query, value = (f"language_model.model.layers.0.self_attn.{layer}_proj.weight" for layer in "qv")
+    successor = _adapted(save("granite_speech", tmp_path / "bare"), tmp_path / "successor", 1, ["q_proj"])
+    edit_json(tmp_path / "successor" / "adapter_config.json", base_model_name_or_path=str(base))
+    for load in (ModelLoader(), ModelLoader(str(base))):
+        model = load(str(tmp_path / "successor"))
+        torch.testing.assert_close(model.read(query), successor.get_decoder().layers[0].self_attn.q_proj.weight)
+        torch.testing.assert_close(model.read(value), expected.get_decoder().layers[0].self_attn.v_proj.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("family", ["granite_speech", "qwen3_asr"])
+@pytest.mark.parametrize(("targets", "saved"), [(["embed_tokens"], None), (["q_proj"], ["lm_head"])])
+def test_an_adapter_of_a_tied_embedding_or_output_layer_gives_the_trained_model(family, targets, saved, tmp_path):
+    base = save(family, tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=targets, modules_to_save=saved, init_lora_weights=False)
+    trained = peft.get_peft_model(load_stock(base), config).eval()
+    for weight in trained.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    trained.save_pretrained(tmp_path / "adapter")
+    merged = evomerge.merge({"merge_method": "passthrough", "models": [str(tmp_path / "adapter")]}, tmp_path / "out")
+    tokens = torch.tensor([[8, 9, 10]])
+    logits = [model(input_ids=tokens).logits for model in (load_stock(merged), trained)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)

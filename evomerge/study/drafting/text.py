@@ -53,12 +53,13 @@ _COMMAND = """\
 
 def study_text(study: Mapping[str, Any]) -> str:
     command = study.get("command")
+    decoding = _COMMAND.format(command=_inline(command)) if command else "  # beam_size: 5  # if it has a decoder"
     return _TEMPLATE.format(
         schema=SCHEMA_NAME,
         base=_entries({key: study[key] for key in ("base_model", "reference") if key in study}, ""),
         models=_entries(study["models"], "  "),
         domains=_entries(study["domains"], "  "),
-        decoding=_COMMAND.format(command=_inline(command)) if command else "  # beam_size: 5  # if it has a decoder",
+        decoding="  trust_remote_code: true\n" * bool(study.get("trust_remote_code")) + decoding,
     )
 
 
