@@ -134,11 +134,7 @@ def train_language_model(recipe: Path, task: str, data: str) -> Path:
 
 def _run(recipe: Path, task: str, name: str, config: dict[str, Any], *flags: str) -> Path:
     (recipe / "conf").mkdir(exist_ok=True)
-    # ESPnet wants tuples for these, and makes them only of flags.
-    data = {key: config[key] for key in config if key.endswith("data_path_and_name_and_type")}
-    flags += tuple(f"--{key}={','.join(triple)}" for key, triples in data.items() for triple in triples)
-    rest = {key: value for key, value in config.items() if key not in data}
-    (recipe / f"conf/{name}.yaml").write_text(yaml.safe_dump(rest), encoding="utf-8")
+    (recipe / f"conf/{name}.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
     trainer = getattr(espnet_module(f"tasks.{task}"), {"asr": "ASRTask", "lm": "LMTask"}.get(task, "S2TTask"))
     with chdir(recipe):
         trainer.main(cmd=["--config", f"conf/{name}.yaml", "--output_dir", f"exp/{name}", *flags])
