@@ -1,5 +1,6 @@
 # The public API. `__init__.py` reads this file, and so do type checkers.
 
+from .api.averaging import average as average
 from .api.checks import CheckReport as CheckReport
 from .api.checks import check as check
 from .api.comparisons import compare as compare
@@ -24,6 +25,7 @@ from .api.strategies import Method as Method
 from .api.strategies import load_methods as load_methods
 from .api.strategies import methods as methods
 from .api.strategies import unload_method as unload_method
+from .building.averaging import AverageReport as AverageReport
 from .building.blending import BlendReport as BlendReport
 from .calibration.grams import GramRecorder as GramRecorder
 from .calibration.protocols import Forced as Forced

@@ -14,6 +14,7 @@ from huggingface_hub.errors import HFValidationError
 from evomerge.checkpoints.formats.espnet_config import CONFIG_NAME
 from evomerge.checkpoints.hub import download
 from evomerge.checkpoints.names import NAME, model_files, read_names
+from evomerge.checkpoints.runs.trainer import model_of_run
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
 
@@ -55,8 +56,11 @@ def locate(reference: str, folders: Sequence[Path]) -> str:
     """A reference that means the same in any directory: an absolute path found from one of `folders`, or a hub id.
 
     A registered name gives way to a path, and becomes what it stands for. `BASE+ADAPTER` has both its parts located.
+    A Trainer's folder without final weights becomes one of its checkpoints.
     """
     path = find_path(reference, folders)
+    if path and path.is_dir():
+        path = model_of_run(path)
     # A folder of data is often named like the model that was trained on it, and must not hide that.
     holds_model = path is not None and (path.is_file() or bool(model_files(path)))
     names = read_names() if NAME.fullmatch(reference) and not holds_model else {}

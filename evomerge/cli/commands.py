@@ -17,11 +17,16 @@ from evomerge.cli.display import describe, print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import MEMORY_REMEDY, InputError, RunError, is_out_of_memory, suggest
+from evomerge.reporting.decision import decision_table, opening
 from evomerge.reporting.tables import TextTable, result_tables
-from evomerge.reporting.verdict import verdict
+from evomerge.reporting.verdict import brief_verdict
 from evomerge.scoring.monitor import SearchInterrupted
 from evomerge.searching.progress import Progress
+from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
+
+_STATUSES = {"ship": 0, "do not ship": 3, "too little data": 4}
+_Gate = Annotated[bool, Option("--gate", help="End with status 3 for 'do not ship', and 4 for 'too little data'.")]
 
 app = typer.Typer(
     help="Find the best weight merge of fine-tuned speech recognisers.",
@@ -55,15 +60,21 @@ def search(
     pool: PoolName = None,
     ray_address: RayAddress = None,
     plugins: Plugins = None,
+    gate: _Gate = False,
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
-    _search(partial(evomerge.search, **given(context)), out or default_run_folder(study))
+    summary = _search(partial(evomerge.search, **given(context, "gate")), out or default_run_folder(study))
+    if gate:
+        _exit_with(summary)
 
 
 @app.command()
-def report(run: Annotated[Path, Argument(help="A run folder.")], plugins: Plugins = None) -> None:
+def report(run: Annotated[Path, Argument(help="A run folder.")], plugins: Plugins = None, gate: _Gate = False) -> None:
     """Write a run's report.html and tables, also while it is going on."""
     typer.echo(evomerge.report(run))
+    if gate and (summary := RunFolder(run).read_summary(interim=True)):
+        typer.echo(opening(summary)[0], err=True)
+        _exit_with(summary)
 
 
 @app.command()
@@ -110,7 +121,7 @@ def methods(
         print_table(TextTable(title, ["parameter", "set for", "default", "meaning"], rows, note), numeric=False)
 
 
-def _search(call: Callable[..., Summary], folder: Path) -> None:
+def _search(call: Callable[..., Summary], folder: Path) -> Summary:
     def update(show: Callable[[str, object], None], progress: Progress) -> None:
         show(describe(progress), (progress.activity, progress.trials))
 
@@ -125,15 +136,21 @@ def _search(call: Callable[..., Summary], folder: Path) -> None:
         typer.echo(f"Interrupted. {saved}; the same command resumes.", err=True)
         raise typer.Exit(130) from None
     _print_results(summary, folder)
+    return summary
+
+
+def _exit_with(summary: Summary) -> None:
+    raise typer.Exit(_STATUSES[summary.decision.answer if summary.decision else "too little data"])
 
 
 def _print_results(summary: Summary, folder: Path) -> None:
-    for name, table in result_tables(summary).items():
-        if name != "pareto" or len(table.rows) > 1:
-            for piece in table.pieces:
-                print_table(piece)
+    typer.echo("\n".join([*opening(summary), ""]))
+    front = result_tables(summary).get("pareto")
+    for table in filter(None, [decision_table(summary), front if front and len(front.rows) > 1 else None]):
+        for piece in table.pieces:
+            print_table(piece)
     files = {"Model": "best", "Recipe": "best.yaml", "Report": "report.html"}
-    typer.echo("\n".join([*verdict(summary), *(f"{name}: {folder / file}" for name, file in files.items())]))
+    typer.echo("\n".join([*brief_verdict(summary), *(f"{name}: {folder / file}" for name, file in files.items())]))
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli.display import print_table
+from evomerge.cli.display import print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins, Strict, given
-from evomerge.reporting.tables import TextTable
+from evomerge.printing import printable
+from evomerge.reporting.tables import Figure, TextTable, percent
 
 app = typer.Typer()
 
@@ -64,3 +65,32 @@ def blend(
     print_table(TextTable(f"By {method.lower()}", ["category", "tensors", "share of B"], rows))
     counts = f"{report.blended} blended, {report.copied_from_a} copied from A, {report.copied_from_b} copied from B"
     typer.echo(f"Tensors: {counts}.\n{'Dry run: nothing was written to' if dry_run else 'Model:'} {report.output}")
+
+
+@app.command()
+def average(
+    context: typer.Context,
+    run: Annotated[list[str], Argument(help="A trainer's folder, or several checkpoints, the earliest first.")],
+    out: _Out,
+    last: Annotated[int | None, Option(metavar="K", min=1, help="The last K checkpoints.")] = None,
+    best: Annotated[int | None, Option(metavar="K", min=1, help="The K best, by the logged metric.")] = None,
+    data: Annotated[
+        str | None, Option(metavar="DEV", help="Try last-k, best-k and the greedy soup on this set, and keep the best.")
+    ] = None,
+    metric: Annotated[str | None, Option(help="A logged one, such as wer. [default: the trainer's own]")] = None,
+    language: Annotated[str | None, Option(help="Of --data. [default: each line's `lang`, else the model's]")] = None,
+    reference: Annotated[str | None, Option(help="Has the tokenizer, if the run lacks it. Adapters' base.")] = None,
+    strict: Strict = True,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+) -> None:
+    """Average the checkpoints of one training run."""
+    with status_line("opening the checkpoints") as show:
+        report = evomerge.average(**given(context), on_progress=lambda text: show(printable(text), text))
+    if report.tried:
+        rows = [[one.rule, Figure(str(len(one.checkpoints))), percent(one.rate)] for one in report.tried]
+        note = "The first was chosen on this set, so its figure flatters it."
+        print_table(TextTable("Error rates on dev", ["average of", "checkpoints", "%"], rows, note))
+    names = ", ".join(path.name for path in report.chosen.checkpoints)
+    typer.echo(printable(f"Averaged {report.chosen.rule}: {names}."))
+    typer.echo(f"Model: {report.output}")

@@ -69,6 +69,7 @@ class _Tuner:
         study, results = self._study, self._results
         all_of_dev = Whole(results, results.dev)
         self._complete("scoring the base on dev", [results.base], all_of_dev)
+        self._complete("scoring the guards' baseline on dev", [results.rival], Whole(results, results.guarded))
 
         defaults = {method.name: study.candidate(method.default) for method in methods}
         failures = self._score("scoring the defaults on dev", [(one, all_of_dev) for one in defaults.values()])
@@ -140,4 +141,4 @@ class _Tuner:
     def _rank(self, candidate: Candidate) -> tuple[bool, float]:
         results, objective = self._results, self._study.objective
         rates = results.rates(candidate, results.dev)
-        return bool(objective.broken_guards(rates, results.base_rates)), objective.value(rates)
+        return bool(objective.broken_guards(rates, results.rival_rates)), objective.value(rates)

@@ -102,7 +102,7 @@ class Tabulator:
             settings=settings_of(candidate.recipe) if file else {},
             recipe=file,
             dev=study.objective.value(dev),
-            broken_guards=list(study.objective.broken_guards(dev, results.base_rates)),
+            broken_guards=list(study.objective.broken_guards(dev, results.rival_rates)),
             domains={name: own[name].mean for name in study.settings.domains},
             columns=columns,
             utterances={split: folder.results_name(candidate.fingerprint, split) for split in scored},

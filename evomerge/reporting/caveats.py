@@ -11,19 +11,23 @@ _FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
 
 def caveats(summary: Summary) -> list[str]:
     contrasts = {name: contrast for name, contrast in summary.contrasts.items() if not summary.is_winner(name)}
-    forgetting = [*_losses(summary), *_out_of_domain(summary, contrasts.get("base"))]
-    return [*_noise(contrasts), *forgetting, *_drop(summary), *_small_dev(summary)]
+    return [*_noise(contrasts), *forgetting(summary), *_drop(summary), *_small_dev(summary)]
+
+
+def forgetting(summary: Summary) -> list[str]:
+    base = None if "base" not in summary.contrasts or summary.is_winner("base") else summary.contrasts["base"]
+    return [*_losses(summary), *_out_of_domain(summary, base)]
 
 
 def _noise(contrasts: dict[str, Contrast]) -> Iterator[str]:
     means = {name: contrast.mean for name, contrast in contrasts.items() if contrast.mean}
     if not all(change.interval for change in means.values()):
-        yield "A test set has too few utterances, so it is NOT KNOWN which differences in the mean are noise."
+        yield "A test set has too few utterances, so it is not known which differences in the mean are noise."
         return
     if worse := [name for name, change in means.items() if change.sign > 0]:
-        yield f"On test it is WORSE, beyond noise, than {', '.join(worse)}."
+        yield f"On test it is worse, beyond noise, than {', '.join(worse)}."
     if unclear := [f"{name} ({bounds(change)})" for name, change in means.items() if not change.sign]:
-        yield f"On test its difference from {', '.join(unclear)} is WITHIN NOISE."
+        yield f"On test its difference from {', '.join(unclear)} is within noise."
     elif means and not worse:
         yield "On test each of those leads is beyond noise."
 
@@ -39,7 +43,7 @@ def _losses(summary: Summary) -> Iterator[str]:
                 if name not in judged and not summary.is_model_labelled(name, split)
             }
             if lost := ", ".join(f"{name} ({bounds(change)})" for name, change in changes.items() if change.sign > 0):
-                yield f"It has FORGOTTEN some: on {split} it is worse than the base, beyond noise, in {lost}."
+                yield f"It has forgotten some: on {split} it is worse than the base, beyond noise, in {lost}."
             judged |= changes.keys()
 
 
@@ -48,7 +52,7 @@ def _out_of_domain(summary: Summary, base: Contrast | None) -> Iterator[str]:
         return
     for domain in summary.out_of_domain:
         change = base.domains[domain]
-        reading = {1: "it has FORGOTTEN some", 0: "within noise", -1: "a gain"}[change.sign]
+        reading = {1: "it has forgotten some", 0: "within noise", -1: "a gain"}[change.sign]
         reading = reading if change.interval else "too little speech to tell"
         yield f"Out of domain, on {domain}, it differs from the base by {bounds(change)}: {reading}."
 
@@ -69,4 +73,4 @@ def _small_dev(summary: Summary) -> Iterator[str]:
         fewest, unit = _FEWEST[summary.metrics[domain]]
         small += [f"{domain} ({size.length:,} {unit})"] * (size.length < fewest)
     if small:
-        yield f"Dev is TOO SMALL to tell merges a point apart in {', '.join(small)}. More would give a surer winner."
+        yield f"Dev is too small to tell merges a point apart in {', '.join(small)}. More would give a surer winner."

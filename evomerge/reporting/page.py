@@ -13,6 +13,7 @@ from evomerge.evaluation.alignment import aligned_pairs
 from evomerge.printing import printable
 from evomerge.reporting import plots
 from evomerge.reporting.composition import composition
+from evomerge.reporting.decision import decision_table, opening
 from evomerge.reporting.formats import write_tables
 from evomerge.reporting.importance import importances
 from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
@@ -41,6 +42,8 @@ def write_report(folder: RunFolder) -> Path:
         name=Path(record.study or folder.path.resolve().name).name,
         summary=summary,
         is_interim=is_interim,
+        opening=opening(summary),
+        decision_table=decision_table(summary),
         verdict=verdict(summary, is_interim),
         tables=tables,
         progress=plots.progress(summary, trials),

@@ -167,7 +167,7 @@ def _rates(summary: Summary, split: Split) -> TextTable | None:
     if kept := summary.best_parents.get(split):
         rows.append(["best parent per domain", *_row(kept, winner.parts)])
     metrics = {summary.metrics[domain] for domain in winner.domains}
-    notes = ["* breaks the guard"] * any(result.broken_guards for result in results.values())
+    notes = ["* exceeds the guard"] * any(result.broken_guards for result in results.values())
     if untested := [domain for domain in summary.sizes.get("dev", ()) if domain not in winner.domains]:
         notes.append(f"For want of a test set, the mean and the groups leave out {', '.join(untested)}.")
     transcribed = [domain for domain in winner.domains if not summary.is_model_labelled(domain, split)]

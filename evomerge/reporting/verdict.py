@@ -3,23 +3,19 @@
 from collections.abc import Iterator
 
 from evomerge.printing import printable
-from evomerge.reporting.caveats import caveats
+from evomerge.reporting.caveats import caveats, forgetting
 from evomerge.reporting.tables import bounds, disagreement_note, percent, points, trial_name
 from evomerge.store.summary import SPLITS, Split, Summary
 
 
 def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
+    """All that the report says below the decision."""
     if is_interim:
         leader = "the base" if summary.best.trial is None else f"trial {trial_name(summary.best)}"
         sentences = [f"The winner so far is {leader}, with {summary.trials} trials scored."]
-    elif not summary.finalists:
-        sentences = ["No merge has been scored on all of dev yet: best/ is the base."]
-    elif summary.best.trial is None:
-        sentences = [
-            "No merge was clearly better than the base model on dev while holding the guards: best/ is the base."
-        ]
     else:
-        sentences = [f"The winner is trial {trial_name(summary.best)}, of {summary.trials} scored."]
+        sentences = list(_no_merge(summary))
+        sentences = sentences or [f"The winner is trial {trial_name(summary.best)}, of {summary.trials} scored."]
     sentences += _doubts(summary, "dev")
     sentences += _added(summary)
     sentences += _forgone(summary)
@@ -28,16 +24,39 @@ def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
         sentences += _compare(summary, split)
     sentences += _against_parents(summary)
     sentences += caveats(summary)
+    if not summary.decision:
+        sentences += _guards_on_test(summary)
+    return list(map(printable, [*sentences, *_warnings(summary)]))
+
+
+def brief_verdict(summary: Summary) -> list[str]:
+    """What a terminal says below the decision: whether a baseline would do as well, and what needs attention."""
+    split: Split = "test" if summary.best.test else "dev"
+    sentences = [*_no_merge(summary), *_forgone(summary), *_compare(summary, split), *forgetting(summary)]
+    return list(map(printable, [*sentences, *_warnings(summary)]))
+
+
+def _no_merge(summary: Summary) -> Iterator[str]:
+    if not summary.finalists:
+        yield "No merge has been scored on all of dev yet: best/ is the base."
+    elif summary.best.trial is None:
+        yield "No merge was clearly better than the base model on dev while holding the guards: best/ is the base."
+
+
+def _guards_on_test(summary: Summary) -> Iterator[str]:
     test = summary.best.test
     if broken := [guard for guard in test.broken_guards if guard not in test.guards_in_doubt] if test else ():
-        sentences.append(f"On test the winner BREAKS the guard of {', '.join(broken)}.")
-    sentences += _doubts(summary, "test")
+        yield f"On test the winner breaks the guard of {', '.join(broken)}."
+    yield from _doubts(summary, "test")
+
+
+def _warnings(summary: Summary) -> Iterator[str]:
     if summary.failures:
         last = summary.failures[-1]
-        sentences.append(f"Failed trials: {len(summary.failures)}. Trial {last.trial}: {last.reason}")
+        yield f"Failed trials: {len(summary.failures)}. Trial {last.trial}: {last.reason}"
     if summary.complete and summary.best.test is None:
-        sentences.append("There is no test set. Dev figures flatter the winner, since it was chosen on them.")
-    return [printable(sentence) for sentence in sentences + summary.notes]
+        yield "There is no test set. Dev figures flatter the winner, since it was chosen on them."
+    yield from summary.notes
 
 
 def _doubts(summary: Summary, split: Split) -> Iterator[str]:
@@ -112,7 +131,7 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
     results = {name: result for name, model in summary.baselines.items() if (result := getattr(model, split))}
     twins = [name for name, result in results.items() if result.utterances == winner.utterances]
     if twins and split == "dev" and summary.best.trial is not None:
-        yield f"It is the same model as the baseline {twins[0]}: the search found NO BETTER one."
+        yield f"It is the same model as the baseline {twins[0]}: the search found no better one."
     if split == "dev" and summary.model_labelled:
         yield disagreement_note(summary.model_labelled)
         yield "So dev does not tell whether the winner is more accurate than a baseline. Only a test set can."
@@ -128,7 +147,7 @@ def _compare(summary: Summary, split: Split) -> Iterator[str]:
     ranked = sorted(results, key=lambda name: results[name].mean)
     opening = f"On {split} the winner ({percent(winner.mean)}%)"
     if unbeaten := [name for name in ranked if results[name].mean <= winner.mean]:
-        yield f"{opening} is NO BETTER than {', '.join(map(described, unbeaten))}."
+        yield f"{opening} is no better than {', '.join(map(described, unbeaten))}."
     else:
         which = f"every {'other ' * bool(twins)}baseline" if summary.complete else "the baselines scored so far"
         if summary.complete and len(results) + len(twins) < len(summary.baselines):

@@ -50,10 +50,15 @@ class Results:
     def base(self) -> Candidate:
         return self._study.baselines[BASE]
 
+    @property
+    def rival(self) -> Candidate:
+        """The model that guards and the decision compare with. By default it is the base."""
+        return self._study.baselines[self._study.against]
+
     @cached_property
-    def base_rates(self) -> Rates:
-        """What guards are measured against. The base must have been scored on their domains."""
-        return self.rates(self.base, self.guarded)
+    def rival_rates(self) -> Rates:
+        """It must have been scored on the guards' domains."""
+        return self.rates(self.rival, self.guarded)
 
     def of(self, candidate: Candidate, split: Split, proxy: Proxy | None = None) -> Mapping[Key, Scored]:
         return self._held(candidate.fingerprint, _part(split, proxy))
@@ -83,12 +88,12 @@ class Results:
         return {name: difference(ours[name], theirs[name]) for name in ours}
 
     def guards(self, candidate: Candidate, subset: Subset, proxy: Proxy | None = None) -> GuardVerdict:
-        """The base too must have been scored on the subset's guarded domains."""
+        """The rival too must have been scored on the subset's guarded domains."""
         guarded = subset.only([name for name in self.objective.guarded if name in subset.indices])
-        own, base = (self.rates(model, guarded, proxy) for model in (candidate, self.base))
-        ours, theirs = (self.edits(model, guarded, proxy) for model in (candidate, self.base))
+        own, rival = (self.rates(model, guarded, proxy) for model in (candidate, self.rival))
+        ours, theirs = (self.edits(model, guarded, proxy) for model in (candidate, self.rival))
         gaps = {name: difference(ours[name], theirs[name], _CHANCE_ERRORS) for name in ours}
-        return self.objective.judge(own, base, gaps)
+        return self.objective.judge(own, rival, gaps)
 
     def add(
         self,

@@ -1,6 +1,6 @@
 """Which models are scored on what, once the winner is fixed.
 
-The base, the soup and each parent on its own domains are what a user would have without a search, so they always are.
+The base, the rival, the soup and each parent on its own domains always are: a user has those without a search.
 The other baselines are scored as far as that keeps final scoring short.
 """
 
@@ -39,7 +39,7 @@ def plan(study: LoadedStudy, search_seconds: float, pace: float) -> tuple[list[P
 
     def is_needed(one: Planned) -> bool:
         is_soup = one.name == "soup" and (one.split == "test" or not study.data["test"])
-        return study.names_baselines or is_soup or one.name in (None, BASE, *study.own_domains)
+        return study.names_baselines or is_soup or one.name in (None, BASE, study.against, *study.own_domains)
 
     splits: tuple[Split, ...] = ("test", "dev")
     passes = [planned(None, "test"), *(planned(name, split) for split in splits for name in study.baseline_recipes)]

@@ -60,10 +60,10 @@ class FinalistSelector:
         self.latest = candidate = self._study.candidate(start)
         self._announce(f"scoring trial 0 ({start.label}) on all of dev")
         self._scorer.complete([candidate], Whole(results, results.dev))
-        self._scorer.complete([base], Whole(results, results.guarded), candidate)
+        self._scorer.complete([results.rival], Whole(results, results.guarded), candidate)
         if not self._log.trials:
             rates = results.rates(candidate, results.dev)
-            excess = sum(objective.broken_guards(rates, results.base_rates).values())
+            excess = sum(objective.broken_guards(rates, results.rival_rates).values())
             values = [value + excess for value in objective.values(rates) if objective.is_multiple]
             outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, 0.0, True, values)
             self._log.append(Trial(0, start.point, candidate, outcome, seconds=self._budget.elapsed))
@@ -149,7 +149,7 @@ class FinalistSelector:
         All are read before any is admitted, since whoever leads when a command stops is exported.
         """
         results, record, trials = self._results, self._writer.record, self._log.trials
-        if results.missing(results.base, results.guarded):
+        if results.missing(results.rival, results.guarded):
             return
         earlier: list[tuple[int | None, Candidate, bool]] = [(None, results.base, False)]
         earlier += [(number, trials[number].candidate, False) for number in record.finalists]

@@ -53,12 +53,12 @@ class Incumbent:
 
     def holds_guards_by_a_margin(self, candidate: Candidate) -> bool:
         rates, gaps, _ = self._on_guards(candidate)
-        return not self._objective.broken_guards(rates, self._results.base_rates, self._margins_for(gaps))
+        return not self._objective.broken_guards(rates, self._results.rival_rates, self._margins_for(gaps))
 
     def may_hold_guards_with(self, candidate: Candidate) -> bool:
         """A quick test, by the proxy."""
         guarded = self._workspace.samples.pool.only(self._objective.guarded)
-        return not self._breaks_clearly(self._estimate(candidate, self._results.base, guarded, self._proxies.proxy), 1)
+        return not self._breaks_clearly(self._estimate(candidate, self._results.rival, guarded, self._proxies.proxy), 1)
 
     def is_far_ahead_of(self, candidate: Candidate) -> bool:
         """In the mean alone, by decoding."""
@@ -102,7 +102,7 @@ class Incumbent:
     def _on_guards(self, candidate: Candidate) -> _Estimate:
         """By full decoding, since a guard may turn on a word or two. One that is clearly broken needs no more clips."""
         for sample in self._workspace.samples.for_finalists:
-            estimate = self._estimate(candidate, self._results.base, sample.only(self._objective.guarded), None)
+            estimate = self._estimate(candidate, self._results.rival, sample.only(self._objective.guarded), None)
             if self._breaks_clearly(estimate, EVIDENCE):
                 break
         return estimate
@@ -120,7 +120,7 @@ class Incumbent:
 
     def _breaks_clearly(self, estimate: _Estimate, standard_errors: float) -> bool:
         doubts = {guard: -standard_errors * noise for guard, noise in self._noise(estimate.gaps).items()}
-        return bool(self._objective.broken_guards(estimate.rates, self._results.base_rates, doubts))
+        return bool(self._objective.broken_guards(estimate.rates, self._results.rival_rates, doubts))
 
     def _margins_for(self, gaps: Mapping[str, Difference]) -> dict[str, float]:
         """The noise of a small set can exceed the whole allowance, and no merge at all would then be safe enough."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.results import Results
 from evomerge.searching.pareto import Values, fronts
-from evomerge.study.objective import EVIDENCE
+from evomerge.study.objective import EVIDENCE, GuardVerdict
 
 REFIT_BENEFIT = 1.0
 """In standard errors, how far a refit may be behind its trial and still win."""
@@ -69,10 +69,13 @@ class Leaderboard:
         return next((f.trial for f in self._ranked(plain) if f.trial is not None), 0)
 
     def admit(self, trial: int | None, candidate: Candidate, refitted: bool = False) -> Finalist:
-        """A candidate that has results on all of dev. The base must have them on the guards' domains."""
+        """A candidate that has results on all of dev. The rival must have them on the guards' domains.
+
+        The base is what a search falls back on, so no guard rules it out.
+        """
         results, objective = self._results, self._objective
         rates = results.rates(candidate, results.dev)
-        guards = results.guards(candidate, results.dev)
+        guards = GuardVerdict([], []) if trial is None else results.guards(candidate, results.dev)
         is_in_doubt = guards.may_hold and not guards.holds and not objective.is_multiple
         finalist = Finalist(
             trial, refitted, candidate, objective.value(rates), guards.holds, objective.values(rates), is_in_doubt

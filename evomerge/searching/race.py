@@ -80,7 +80,7 @@ class Race:
         return self.results.objective.value(rates) + self.penalty * sum(self._excess(rates).values())
 
     def _excess(self, rates: Rates) -> dict[str, float]:
-        return self.results.objective.broken_guards(rates, self.results.base_rates, self.margins)
+        return self.results.objective.broken_guards(rates, self.results.rival_rates, self.margins)
 
     def _walk(self, candidate: Candidate) -> Request | Outcome:
         is_ahead = False

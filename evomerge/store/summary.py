@@ -127,12 +127,47 @@ class Example(Frozen):
     """The winner's errors less the base's."""
 
 
+class Check(Frozen):
+    """One condition for shipping: a gain in the mean, or the guard of a domain or group."""
+
+    part: str | None
+    """None for the mean."""
+
+    limit: float | None = None
+    """What the guard allows."""
+
+    split: Split | None
+    """None if no set can tell."""
+
+    change: Change | None
+    verdict: Literal["passes", "fails", "unknown"]
+    times: int | None = None
+    """For one that is unknown, about how many times as much speech would tell. None if that is over 100, or unknown."""
+
+
+class Decision(Frozen):
+    """Whether the winner should replace the model that it is judged against."""
+
+    answer: Literal["ship", "do not ship", "too little data"]
+    reason: str
+    checks: list[Check]
+
+
 class Summary(Frozen):
     """The results of a search."""
 
     format: Literal[1] = 1
     complete: bool
     """False if the search was interrupted, and some models therefore lack scores."""
+
+    decision: Decision | None = None
+    """None until final scoring has ended."""
+
+    against: str = "base"
+    """The baseline with which the decision and the guards compare the winner."""
+
+    description: str | None = None
+    """What the winner is, in words."""
 
     trials: int
     seconds: float

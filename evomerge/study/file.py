@@ -180,6 +180,9 @@ class Study(Section):
     baselines: _Baselines | None = None
     """What the winner is compared with: base, soup, ties, regmean, a parent's name, a path, or `NAME: MODEL`."""
 
+    against: _Baselines = Field(default_factory=lambda: _ByName({BASE: None}))
+    """The model that the winner would replace, written as a baseline. Guards and the decision compare with it."""
+
     plugins: _Paths = Field(default_factory=list)
     """Python files with merge methods, spaces, samplers or evaluators of your own. They are run."""
 
@@ -213,9 +216,15 @@ class Study(Section):
         for name in self.keep or ():
             if name not in self.models:
                 raise FieldError(f"unknown model '{name}'. {suggest(name, self.models)}", "keep")
-        for name, model in (self.baselines or {}).items():
-            if name in (REFERENCE, "winner") or (model and name in (*_RESERVED, *self.models)):
-                raise FieldError(f"the name '{name}' is taken. Choose another.", "baselines")
+        for key, named in (("baselines", self.baselines or {}), ("against", self.against)):
+            for name, model in named.items():
+                if name in (REFERENCE, "winner") or (model and name in (*_RESERVED, *self.models)):
+                    raise FieldError(f"the name '{name}' is taken. Choose another.", key)
+        if len(self.against) != 1:
+            raise FieldError("name one model: the one that the winner would replace.", "against")
+        for name, model in self.against.items():
+            if model and name in (self.baselines or {}):
+                raise FieldError(f"'{name}' is among the baselines. Give only its name here.", "against")
         if not any(domain.dev and domain.weight for domain in self.domains.values()):
             raise FieldError(
                 "there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains"

@@ -57,7 +57,7 @@ class LoadedStudy:
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
     - if regmean is solved once: its `regression`;
-    - for final scoring: whether the study `names_baselines`, and else the parents' `own_domains`;
+    - for final scoring: what it is `against`, whether it `names_baselines`, and else the parents' `own_domains`;
     - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
     - what to score, and how: `space`, `modules`, `starts`, `candidate()`, `baseline_recipes`, `baselines`, `proxies()`;
     - for the run's record: `inputs()`, `own_decoding`, `file_guard`, `notes`.
@@ -152,11 +152,18 @@ class LoadedStudy:
             **{f"calibration of {name}": digest for name, digest in calibrations.items()},
             "audio of the refit": {name: audio.digest for name, (_, audio) in self.calibration.teachers.items()},
             **{f"domains.{name}.labellers": models for name, models in self.labellers.items()},
+            "against": self._rival_of_guards(),
             "search.directions": (self._solves_once and self._calibrates) or None,
             "parents that keep their share": self._pairing.kept or None,
             **({_LEFT_OUT: self._left_out} if self._holds_out else {}),
             **inputs.of_domains(self.settings, self.data, self._normalizers),
         }
+
+    def _rival_of_guards(self) -> str | None:
+        """Without guards it steers nothing, and may be changed after a search."""
+        if self.against == BASE or not self.objective.guards:
+            return None
+        return self.checkpoints[self.against].fingerprint if self.against in self.checkpoints else self.against
 
     def _read_settings(
         self, revise: Callable[[Study], Study], overrides: Mapping[str, object], device: str | None
@@ -283,21 +290,24 @@ class LoadedStudy:
         self.regression = Regression.of(regmean) if self._solves_once else None
         chosen = self.settings.baselines
         self.names_baselines = chosen is not None or self.format == 1
+        [self.against] = self.settings.against
         self.own_domains: dict[str, list[str]] = {}
         for name, own in () if self.names_baselines else self._pairing.domains.items():
-            if own:  # One that has a mean is compared with the winner, so its guards must be known too.
+            if own and name != self.against:
+                # One that has a mean is compared with the winner, so its guards must be known too.
                 has_mean = set(self.objective.members(None)) <= set(own)
                 self.own_domains[name] = list(self.settings.domains) if has_mean else own
         if chosen is None:
             chosen = {name: None for name in built_in if name != "regmean" or self.space.calibrates}
         self.baseline_recipes = {BASE: built_in[BASE]}
-        with blame(self.file, "baselines"):
-            for name, written in chosen.items():
-                self.baseline_recipes[name] = built_in.get(name) or outside_baseline(
-                    name, written, self.file.parent, self._models, self._factory, built_in
-                )
-            for recipe in self.baseline_recipes.values():
-                self._factory.check(recipe)
+        for key, named in (("baselines", chosen), ("against", self.settings.against)):
+            with blame(self.file, key):
+                for name, written in named.items():
+                    if name not in self.baseline_recipes:
+                        self.baseline_recipes[name] = built_in.get(name) or outside_baseline(
+                            name, written, self.file.parent, self._models, self._factory, {*built_in, *chosen}
+                        )
+                    self._factory.check(self.baseline_recipes[name])
 
     def _plan_calibration(self) -> None:
         blocks = [block for start in self.starts if start.recipe for block in start.recipe.blocks().values()]

@@ -53,9 +53,9 @@ def plan_heads(study: Study, models: Mapping[str, Checkpoint], file: Path) -> He
                 raise InputError(f"it has other adapter layers than {reference.label}. Remove one of the two.")
     if borrows_head(base, reference):
         notes.append("The base's figures are those of its encoder under the reference model's head, and mean little.")
-        for name in study.objective.guards:
+        for name in study.objective.guards if BASE in study.against else ():
             with blame(file, "domains" if name in study.domains else "groups", name, "max_regression"):
-                raise InputError("a guard compares with the base, which lacks these models' CTC head. Remove it.")
+                raise InputError("a guard compares with the base, which lacks these models' CTC head. Set `against`.")
 
     misaligned = [name for name, parent in parents.items() if not _align(parent, reference)]
     # Linear heads can be averaged wherever they began. Layers that each fine-tune began at random cannot.

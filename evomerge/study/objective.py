@@ -18,7 +18,7 @@ _MOST_DOUBT, _MOST_DOUBT_IN_LIMITS = 0.03, 3
 
 
 class GuardVerdict(NamedTuple):
-    """The guards that a model exceeds, and those of them whose loss to the base may be mere chance."""
+    """The guards that a model exceeds, and those of them whose loss to the rival may be mere chance."""
 
     broken: list[str]
     in_doubt: list[str]
@@ -86,17 +86,17 @@ class Objective:
         weights = self._weights_of(sets, part)
         return bootstrap.weighted(sets, weights) if weights else None
 
-    def broken_guards(self, rates: Rates, base: Rates, margins: Mapping[str, float] | None = None) -> dict[str, float]:
+    def broken_guards(self, rates: Rates, rival: Rates, margins: Mapping[str, float] | None = None) -> dict[str, float]:
         """By how much each is exceeded. A rate exactly at the limit holds, whatever rounding makes of the sum."""
         excess = {
-            guard: own + (margins or {}).get(guard, 0) - self.value(base, guard) - limit
+            guard: own + (margins or {}).get(guard, 0) - self.value(rival, guard) - limit
             for guard, limit in self.guards.items()
             if (own := self.mean(rates, guard)) is not None
         }
         return {name: amount for name, amount in excess.items() if amount > 1e-12}
 
-    def judge(self, rates: Rates, base: Rates, gaps: Mapping[str, Difference]) -> GuardVerdict:
-        """`gaps` are the paired differences from the base.
+    def judge(self, rates: Rates, rival: Rates, gaps: Mapping[str, Difference]) -> GuardVerdict:
+        """`gaps` are the paired differences from the rival.
 
         Where two standard errors are less than a guard allows, as on any large set, it cannot be in doubt.
         """
@@ -106,7 +106,7 @@ class Objective:
             is_near = excess <= min(_MOST_DOUBT, _MOST_DOUBT_IN_LIMITS * limit)
             return is_near and limit + excess < EVIDENCE * self.difference(gaps, guard).standard_error
 
-        broken = self.broken_guards(rates, base)
+        broken = self.broken_guards(rates, rival)
         in_doubt = [guard for guard, excess in broken.items() if not self._is_strict and is_in_doubt(guard, excess)]
         return GuardVerdict(list(broken), in_doubt)
 

@@ -83,6 +83,7 @@ def test_the_tutorial_leads_from_trainer_folders_to_a_deployed_merge(cli, capsys
 
     Path("shown.yaml").write_text(blocks("yaml")[0])
     assert read_yaml(Path("shown.yaml")).items() <= read_yaml(Path("study.yaml")).items()
+    assert printed["search"].startswith(("Ship: ", "Do not ship: ", "Too little data to tell: "))
     assert blocks("text")[0].splitlines()[-3:] == printed["search"].splitlines()[-3:]
 
     best = json.loads(Path("runs/study/summary.json").read_text())["best"]

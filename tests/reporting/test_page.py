@@ -13,7 +13,7 @@ from experiments.browsing import open_browser, visit
 from sleepy import sleepy
 
 MODEL, DOMAIN, GROUP = "<img src=x.png>$a", "=1+1</svg><script>", "{{7*7}}&amp;\\b"
-PARTS = ["verdict", "tables", "progress", "changes", "trade-off", "recipe", "parameters", "utterances", "reproduce"]
+PARTS = "decision verdict tables progress changes trade-off recipe parameters utterances reproduce".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +80,16 @@ def test_it_fits_a_laptop_and_a_sheet_of_a4(media, width, visited):
     assert visited.page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_decision_is_the_first_thing_on_a_wide_and_on_a_narrow_screen(width, searched, visited):
+    page = visited.page
+    page.emulate_media(media="screen")
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.inner_text("body").startswith(f"Ship: {searched[1].decision.reason}")
+    box = page.locator("#decision").bounding_box()
+    assert box["x"] + box["width"] <= width and box["y"] + box["height"] <= 800
+
+
 def test_a_running_search_is_reported_as_such(searched):
     interim = searched[2]
     assert "has no results yet" in interim[0]
@@ -91,7 +101,7 @@ def test_the_command_needs_nothing_but_the_run_folder(searched, tmp_path, cli):
     run = shutil.copytree(searched[0], tmp_path / "run", ignore=shutil.ignore_patterns("report.html", "tables", "best"))
     status, out, _ = cli("report", run)
     assert (status, str(run / "report.html") in out) == (0, True)
-    assert re.findall(r'<section id="(.*)"', (run / "report.html").read_text()) == PARTS
+    assert re.findall(r'<section id="(.*?)"', (run / "report.html").read_text()) == PARTS
     names = [f"{name}.{suffix}" for name in ("dev", "differences", "pareto", "test") for suffix in ("csv", "md", "tex")]
     assert sorted(file.name for file in (run / "tables").iterdir()) == names
     assert cli("report", tmp_path / "nothing")[0] == 2

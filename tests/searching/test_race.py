@@ -40,7 +40,7 @@ domains:
 @pytest.fixture
 def results(loaded, tmp_path):
     results = Results(loaded, RunFolder(tmp_path), Cache())
-    results.base_rates = {"guard": 0}
+    results.rival_rates = {"guard": 0}
     return results
 
 

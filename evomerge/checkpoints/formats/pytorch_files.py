@@ -36,8 +36,10 @@ def map_file(path: Path, start: int = 0, size: int | None = None) -> torch.Untyp
     return mapped if size is None else _part(mapped, start, size)
 
 
-def read_pytorch(file: IO[bytes], mapped: torch.UntypedStorage, path: Path) -> tuple[dict[str, torch.Tensor], object]:
-    """The state dict, in its own order, and the `dims` that OpenAI's format has beside it.
+def read_pytorch(
+    file: IO[bytes], mapped: torch.UntypedStorage, path: Path
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The state dict, in its own order, and beside it OpenAI's `dims` and Lightning's `global_step` and `callbacks`.
 
     `mapped` has the same bytes as `file`, which may be a member of an archive. `path` is what messages call it.
     """
@@ -53,7 +55,8 @@ def read_pytorch(file: IO[bytes], mapped: torch.UntypedStorage, path: Path) -> t
             raise InputError(f"{path}: {name} has far more entries than the file holds for it. {_RESAVE}")
         tensors[name] = tensor
     dims = content.get("dims")
-    return tensors, dims.state if isinstance(dims, Inert) and not dims else dims
+    beside = {key: _with_numbers(content.get(key), storages) for key in ("global_step", "callbacks")}
+    return tensors, beside | {"dims": dims.state if isinstance(dims, Inert) and not dims else dims}
 
 
 def write_pytorch(
@@ -163,6 +166,16 @@ def _state_dict(content: object, path: Path) -> dict[str, Any]:
         if nested:
             raise InputError(f"{path}: it holds several state dicts ({', '.join(map(str, nested))}). Save one alone.")
     raise InputError(f"{path}: it holds no state dict. {_RESAVE}")
+
+
+def _with_numbers(value: object, storages: _Storages, depth: int = 3) -> object:
+    """Tensors of one entry become floats, down to so many dictionaries."""
+    if _is_tensor(value):
+        tensor = _tensor(value, storages)
+        return float(tensor) if tensor is not None and tensor.numel() == 1 else None
+    if isinstance(value, dict):
+        return {key: _with_numbers(one, storages, depth - 1) for key, one in value.items()} if depth else None
+    return value
 
 
 def _is_module(value: object) -> bool:

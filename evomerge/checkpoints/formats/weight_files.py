@@ -38,7 +38,7 @@ class _Content:
     tensors: Mapping[str, torch.Tensor]
     infos: Mapping[str, TensorInfo] | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
-    dims: object = None
+    beside: Mapping[str, Any] = field(default_factory=dict)
     tokens: tuple[str, ...] = ()
 
 
@@ -69,7 +69,12 @@ class WeightFile:
     @property
     def dims(self) -> object:
         """What a PyTorch file holds under that key, as OpenAI's Whisper files do."""
-        return self._content.dims
+        return self._content.beside.get("dims")
+
+    @property
+    def trainer_state(self) -> Mapping[str, Any]:
+        """The `global_step` and `callbacks` of Lightning's checkpoint."""
+        return self._content.beside
 
     @property
     def tokens(self) -> tuple[str, ...]:
@@ -116,8 +121,8 @@ class WeightFile:
             return _Content("safetensors", tensors, metadata=metadata, tokens=tokens)
         if start.startswith((b"PK", b"\x80")):
             with self.path.open("rb") as file:
-                tensors, dims = read_pytorch(file, map_file(self.path), self.path)
-            return _Content("pytorch", tensors, dims=dims)
+                tensors, beside = read_pytorch(file, map_file(self.path), self.path)
+            return _Content("pytorch", tensors, beside=beside)
         if is_archive(start):
             tensors, tokens = read_nemo(self.path)
             return _Content("nemo", tensors, tokens=tokens)

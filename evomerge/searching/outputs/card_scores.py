@@ -8,7 +8,7 @@ from huggingface_hub import EvalResult
 from evomerge.building.model_card import TASK, Scores, literal, table, yaml_block
 from evomerge.checkpoints.private import is_known_hub_id, last_name, without_user
 from evomerge.store.run_record import RunRecord
-from evomerge.store.summary import Split, SplitResult, Summary
+from evomerge.store.summary import Decision, Split, SplitResult, Summary
 
 _CONDITIONS = ("language", "weight", "normalizer", "max_new_tokens", "beam_size", "decoding")
 """The keys of a study that a reader needs in order to get the same figures."""
@@ -37,6 +37,8 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         )
     if not summary.complete:
         paragraphs.append("The search had not ended when this was written, so scores may be missing.")
+    if own is summary.best and summary.decision:
+        paragraphs += ["### Decision", *_decision(summary, summary.decision)]
     if own.test:
         paragraphs += ["### Test", "These sets had no say in the choice.", *_table(summary, own.test, "test")]
     paragraphs += [
@@ -64,6 +66,23 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         for domain, rate in (own.test.domains if own.test else {}).items()
     ]
     return Scores(paragraphs, on_test, list(dict.fromkeys(codes)))
+
+
+def _decision(summary: Summary, decision: Decision) -> Iterator[str]:
+    """Not its `reason`, in which the other model's name may be a path."""
+    yield f"Against {literal(_baseline_name(summary.against))}, the answer is: **{decision.answer}**."
+    rows = [
+        [
+            "A lower mean" if one.part is None else f"The guard of {literal(one.part)}",
+            _percent(one.change.mean if one.change else None),
+            " to ".join(map(_percent, one.change.interval)) if one.change and one.change.interval else "-",
+            _percent(one.limit),
+            f"{one.verdict} on {one.split}" if one.split else "needs a test set",
+        ]
+        for one in decision.checks
+    ]
+    if rows:
+        yield table(["Condition", "Difference, points", "95% interval", "Allowed", "Verdict"], rows)
 
 
 def _public(key: str, value: object) -> object:
@@ -99,7 +118,8 @@ def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
         ],
     )
     if any(result.broken_guards for _, result in results):
-        yield "† Further behind the base than the domain's guard allows."
+        rival = "the base" if summary.against == "base" else literal(_baseline_name(summary.against))
+        yield f"† Further behind {rival} than the domain's guard allows."
 
 
 def _percent(rate: float | None) -> str:

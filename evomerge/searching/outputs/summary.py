@@ -11,6 +11,8 @@ from evomerge.scoring.intervals import Intervals, as_change
 from evomerge.scoring.subsets import Subset
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.leaderboard import Finalist, pareto_front
+from evomerge.searching.outputs.decision import decide
+from evomerge.searching.outputs.description import describe
 from evomerge.searching.trials import Trial
 from evomerge.store.summary import (
     Contrast,
@@ -61,8 +63,10 @@ class Summariser:
         settings, results, winner = self._study.settings, self._results, self._winner.candidate
         finalists = [finalist for finalist in self._ranking if finalist.trial is not None]
         baselines = {name: self._baseline(name, candidate) for name, candidate in self._study.baselines.items()}
-        return Summary(
+        summary = Summary(
             complete=complete,
+            against=self._study.against,
+            description=describe(self._winner, list(settings.models)),
             trials=sum(trial.outcome is not None for trial in trials),
             seconds=round(record.seconds, 1),
             metrics=dict(self._study.metrics),
@@ -85,6 +89,8 @@ class Summariser:
             examples=self._examples(),
             notes=self._study.notes + notes,
         )
+        decision = decide(summary, self._study.objective.guards) if complete else None
+        return summary.model_copy(update={"decision": decision})
 
     def _contrast(self, other: Candidate, subset: Subset) -> Contrast:
         objective = self._study.objective
@@ -146,9 +152,9 @@ class Summariser:
         return ModelResult(dev=dev, test=test, drop=self._study.objective.mean(drops))
 
     def _baseline(self, name: str, candidate: Candidate) -> ModelResult:
-        """On dev, which flatters the winner, only the base gets intervals: they show forgetting."""
+        """On dev, which flatters the winner, only the base and the rival get intervals: they show forgetting."""
         result, results = self._result(candidate, True, self._study.own_domains.get(name, ())), self._results
-        for subset in (results.test, results.dev) if candidate.label == BASE else (results.test,):
+        for subset in (results.test, results.dev) if name in (BASE, self._study.against) else (results.test,):
             if scored := getattr(result, subset.split):
                 contrast = self._contrast(candidate, subset.only(list(scored.domains)))
                 contrast = contrast.model_copy(update=self._covered(contrast, subset))
@@ -178,12 +184,12 @@ class Summariser:
         return {"mean": figures.mean if is_whole(None) else None, "groups": groups}
 
     def _split_result(self, candidate: Candidate, subset: Subset) -> SplitResult | None:
-        results, objective, base = self._results, self._study.objective, self._results.base
+        results, objective = self._results, self._study.objective
         winner = self._winner.candidate
         if not subset.keys or any(results.missing(model, subset) for model in (candidate, winner)):
             return None
         guarded = subset.only([name for name in objective.guarded if name in subset.indices])
-        if results.missing(base, guarded):
+        if results.missing(results.rival, guarded):
             return None
         rates = results.rates(candidate, subset)
         guards = results.guards(candidate, subset)

@@ -10,6 +10,7 @@ from typing import Any
 
 from evomerge.checkpoints.deltas.adapter_files import declared_base, is_adapter
 from evomerge.checkpoints.deltas.task_vector import read_header
+from evomerge.checkpoints.runs.trainer import model_of_run
 from evomerge.checkpoints.sources import locate, open_source, split_adapter
 from evomerge.config.documents import blame
 from evomerge.errors import InputError, suggest
@@ -146,10 +147,13 @@ def _relative(path: Path, folder: Path) -> str:
 
 
 def _model(written: str, flag: str) -> _Joined:
-    """A hub id or a registered name stays as it is."""
+    """A hub id or a registered name stays as it is. A checkpoint is named, so that more training changes nothing."""
     with blame(None, flag):
         located = locate(written, [Path.cwd()])
-    if (path := find_path(written, [Path.cwd()])) and os.path.exists(located) and path.samefile(located):
+    path = find_path(written, [Path.cwd()])
+    if path and path.is_dir():
+        path = model_of_run(path)
+    if path and os.path.exists(located) and path.samefile(located):
         return _Joined([path], "+")
     if pair := split_adapter(written):
         return _Joined([part for one in pair for part in _model(one, flag).parts], "+")

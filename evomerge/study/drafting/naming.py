@@ -66,7 +66,12 @@ def _names_of(path: Path) -> list[str]:
         parts[0] = Path(parts[0].removesuffix(".gz")).stem
     splits = "|".join(DEV_WORDS | TEST_WORDS)
     bare = (re.sub(rf"^({splits})[-_.]|[-_.]({splits})$", "", part, flags=re.IGNORECASE) for part in parts)
-    return [part for part in bare if not all(map(_is_usual, words_of(part)))]
+    names = [part for part in bare if not all(map(_is_usual, words_of(part)))]
+    is_checkpoint = bool(parts) and parts[0] not in names and re.search(r"[a-z]\W*\d|\d[a-z]", parts[0].lower())
+    if not is_checkpoint:
+        return names
+    own = "-".join(words_of(parts[0]))  # Only its number tells it from the others of its run.
+    return names + ([f"{name}-{own}" for name in names] or [own])
 
 
 def _is_usual(word: str) -> bool:

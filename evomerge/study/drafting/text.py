@@ -27,7 +27,7 @@ models:
 domains:
 {domains}
   # A guard, on which the winner may be at most one point worse than the base:
-  # general: {{dev: general/dev.jsonl, weight: 0, max_regression: 0.01}}
+  # general: {{dev: general/dev.jsonl, test: general/test.jsonl, weight: 0, max_regression: 0.01}}
 
 evaluator:
   normalizer: plain  # or english, basic, none, FILE.py:FUNCTION

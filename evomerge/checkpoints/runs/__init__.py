@@ -1,0 +1,1 @@
+"""What trainers leave: the checkpoints of one run, and the metrics that were logged for them."""
