@@ -1,6 +1,9 @@
 # The public API. `__init__.py` reads this file, and so do type checkers.
 
 from .api.averaging import average as average
+from .api.caches import Cleared as Cleared
+from .api.caches import clear_cache as clear_cache
+from .api.caches import list_cache as list_cache
 from .api.checks import CheckReport as CheckReport
 from .api.checks import check as check
 from .api.comparisons import compare as compare
@@ -54,6 +57,7 @@ from .searching.progress import Progress as Progress
 from .searching.samplers.sampler import Opening as Opening
 from .searching.samplers.sampler import Sampler as Sampler
 from .searching.trials import Trial as Trial
+from .store.cache import CacheEntry as CacheEntry
 from .store.comparison import Comparison as Comparison
 from .store.model_registry import RegisteredModel as RegisteredModel
 from .store.summary import Summary as Summary

@@ -80,7 +80,7 @@ def tried_on_dev(run: TrainingRun, asked: str | None, rate: Rate) -> list[Select
     if metric:
         selections += [best(run, count, metric) for count in _counts(len(run.ranked(metric)))]
     pool = _in_order(run, [path for one in selections for path in one.checkpoints])
-    ranked = sorted(pool[::-1], key=lambda path: rate([path]))
+    ranked = sorted(pool, key=lambda path: (rate([path]), -pool.index(path)))
     counts = [1] if metric else _counts(len(ranked))
     selections += [Selection(f"the best {count} on dev", _in_order(run, ranked[:count])) for count in counts]
     selections.append(Selection("the greedy soup", _greedy_soup(run, ranked, rate)))

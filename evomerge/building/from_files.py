@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from evomerge.calibration.audio import CalibrationSet
+from evomerge.calibration.audio import CalibrationSet, paths_of
 from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.fitted import provide
 from evomerge.calibration.protocols import SupportsDistillation, SupportsRefit
@@ -171,7 +171,7 @@ class FileMerge:
             threads = torch.get_num_threads()
             return solve_directions(regression, self._load, prepared, self._evaluator, self._device, threads, path)
 
-        provide({(path := scratch / f"{key}.safetensors"): key}, partial(map, compute))
+        provide({(path := scratch / f"{key}.safetensors"): key}, partial(map, compute), paths_of(audio.values()))
         return self._engine.statistics(str(path))
 
     def _stored(self, model: str, calibration: Calibration, solved: Statistics | None, scratch: Path) -> Calibration:
@@ -191,7 +191,8 @@ class FileMerge:
         model, format = self._load(name), self._recipe.format
         key = statistics_key(model, audio, self._device, format)
         path = scratch / f"{key}.safetensors"
-        provide({path: key}, partial(map, lambda due: calibrate(model, audio.prepare(), self._evaluator, due, format)))
+        compute = partial(map, lambda due: calibrate(model, audio.prepare(), self._evaluator, due, format))
+        provide({path: key}, compute, audio.paths)
         return self._engine.statistics(str(path))
 
     def _corrected(self, recipe: Recipe, given: Refit, scratch: Path) -> Refit:
@@ -203,7 +204,8 @@ class FileMerge:
                 audio = [clips.prepare() for clips in self._refit_audio]
                 return refit(merge, given, audio, self._evaluator, torch.get_num_threads(), path)
 
-            provide({path: corrections_key(merge, self._refit_audio, self._device)}, partial(map, compute))
+            key = corrections_key(merge, self._refit_audio, self._device)
+            provide({path: key}, partial(map, compute), paths_of(self._refit_audio))
         corrections = Corrections(path)
         if not corrections.fits_pin(given.sha256):
             raise InputError(

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class CalibrationSet:
         rate = evaluator.sample_rate
         # A recipe holds no options of the evaluator, so one that has `longest_clip` as an option states its default.
         longest = min(getattr(evaluator, "usual_longest_clip", evaluator.longest_clip), _LONGEST_SECONDS)
+        self.paths = [os.path.abspath(source.path) for source in calibration.audio or ()]
         self._chosen: list[tuple[Waveform, str | None]] = []
         self.clips = Clips([])
         """Those that the chosen audio is, or is a piece of."""
@@ -78,3 +80,7 @@ class CalibrationSet:
         return PreparedAudio(
             [self._evaluator.prepare(audio, language) for audio, language in self._chosen], self.records
         )
+
+
+def paths_of(sets: Iterable[CalibrationSet]) -> list[str]:
+    return [path for one in sets for path in one.paths]

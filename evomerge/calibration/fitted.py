@@ -13,7 +13,7 @@ from evomerge.checkpoints.formats.shards import write_as_they_come
 from evomerge.checkpoints.formats.weight_files import WeightFile, write_tensors
 from evomerge.errors import InputError
 from evomerge.files import hash_file, hash_values, staged
-from evomerge.store.cache import Cache
+from evomerge.store.cache import Cache, Label
 
 _ORIGIN = "origin"
 _LENGTH_BYTES = 8
@@ -77,12 +77,12 @@ def stream_fitted(tensors: Iterable[tuple[str, torch.Tensor]], most: int, origin
         write_as_they_come(tensors, most, new, {_ORIGIN: origin.model_dump_json()})
 
 
-def provide(keys: Mapping[Path, str], compute: Callable[[list[Path]], Iterable[Path]]) -> None:
+def provide(keys: Mapping[Path, str], compute: Callable[[list[Path]], Iterable[Path]], data: Sequence[str]) -> None:
     """See that these files exist: as they are, from the machine's cache, or else from `compute`, which yields each of
-    the missing ones when it has written it."""
-    cache = Cache()
+    the missing ones when it has written it. `data` has the paths of their audio."""
+    cache, label = Cache(), Label("statistics and corrections", data)
     # Under the plain key may lie a file that does not record its origin.
     entries = {path: hash_values(key, "with its origin") for path, key in keys.items()}
-    missing = [path for path, entry in entries.items() if not (path.exists() or cache.fetch(entry, path))]
+    missing = [path for path, entry in entries.items() if not (path.exists() or cache.fetch(entry, path, label))]
     for path in compute(missing):
-        cache.keep(entries[path], path)
+        cache.keep(entries[path], path, label)

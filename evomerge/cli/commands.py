@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import evomerge
-from evomerge.cli import checks, comparing, espnet, merges, models, scoring, starting
+from evomerge.cli import caches, checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import describe, print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
@@ -36,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for group in (comparing, starting, scoring, merges, checks, espnet, models):
+for group in (comparing, starting, scoring, merges, checks, espnet, models, caches):
     app.add_typer(group.app)
 
 

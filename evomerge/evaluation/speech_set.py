@@ -1,6 +1,7 @@
 """A data set that has been checked against an evaluator, and is ready to be scored."""
 
 import copy
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +43,7 @@ class SpeechSet:
         If it `may_be_unlabelled`, speech that has no transcript at all is accepted, and awaits `label`.
         """
         source = DataSource.of(source)
+        self.path = os.path.abspath(source.path)
         lack = None
         try:
             listed = read_data(source.model_copy(update={"blank_text": "silence"}), language)

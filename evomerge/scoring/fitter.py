@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from evomerge.calibration.audio import paths_of
 from evomerge.calibration.corrections import Corrections
 from evomerge.calibration.fitted import FittedFile, provide
 from evomerge.calibration.refit import corrections_key
@@ -55,7 +56,7 @@ class Fitter:
             name = models[path]
             return Calibrate(model=name, audio=plan.audio[name].prepare(), format=study.format, writes=path)
 
-        self._provide(keys, task, "{} could not be calibrated: ")
+        self._provide(keys, task, paths_of(plan.audio.values()), "{} could not be calibrated: ")
         pinned = {}
         for name, calibration in plan.given.items():
             statistics = plan.statistics[name]
@@ -81,13 +82,13 @@ class Fitter:
         def task(path: Path) -> Task:
             return Correct(model=key, recipe=recipe, audio=[one.prepare() for one in audio], writes=path)
 
-        self._provide({path: key}, task, "")
+        self._provide({path: key}, task, paths_of(audio), "")
         pin = _pin("corrections", file, Corrections(path), earlier)
         self._writer.pin_refit(trial, refit.model_dump(exclude_none=True) | pin)
         recipe = recipe.with_refit(refit.model_copy(update={**pin, "corrections": str(path)}))
         return Candidate(f"{candidate.label}, refitted", recipe, study.engine.build(recipe).fingerprint)
 
-    def _provide(self, keys: Mapping[Path, str], task: Callable[[Path], Task], preface: str) -> None:
+    def _provide(self, keys: Mapping[Path, str], task: Callable[[Path], Task], data: list[str], preface: str) -> None:
         """The `preface` of an error has a place for the task's model."""
 
         def compute(missing: list[Path]) -> Iterator[Path]:
@@ -98,7 +99,7 @@ class Fitter:
                 assert job.task.writes
                 yield job.task.writes
 
-        provide(keys, compute)
+        provide(keys, compute, data)
 
 
 def _pin(key: str, name: str | None, file: FittedFile, earlier: dict[str, object]) -> dict[str, object]:

@@ -16,7 +16,7 @@ from evomerge.evaluation.speech_set import SpeechSet
 from evomerge.files import hash_values
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.subsets import Subset
-from evomerge.store.cache import Cache
+from evomerge.store.cache import Cache, Label
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Split
 from evomerge.study.loaded import LoadedStudy
@@ -114,14 +114,16 @@ class Results:
             if all(key in results for key in keys):
                 audio = data[domain].clips.digest
                 content = json.dumps([(results[key].hypothesis, results[key].tokens, audio(key[1])) for key in keys])
-                self._cache.keep(self._cache_key(candidate, split, domain), content)
+                self._cache.keep(self._cache_key(candidate, split, domain), content, self._label(split, domain))
 
     def recall(self, candidate: Candidate, subset: Subset) -> None:
         """Take from the cache what other runs have decoded at full fidelity."""
         if not self._uses_cache:
             return
         for domain in dict.fromkeys(domain for domain, _ in self.missing(candidate, subset)):
-            if path := self._cache.find(self._cache_key(candidate, subset.split, domain)):
+            if path := self._cache.find(
+                self._cache_key(candidate, subset.split, domain), self._label(subset.split, domain)
+            ):
                 with suppress(OSError, ValueError):
                     stored, clips = json.loads(path.read_text()), self._study.data[subset.split][domain].clips
                     transcripts = [
@@ -130,6 +132,9 @@ class Results:
                         if audio == clips.digest(index)
                     ]
                     self.add(candidate, subset.split, None, transcripts)
+
+    def _label(self, split: Split, domain: str) -> Label:
+        return Label("transcripts", [self._study.data[split][domain].path])
 
     def _cache_key(self, candidate: Candidate, split: Split, domain: str) -> str:
         study = self._study

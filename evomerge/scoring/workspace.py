@@ -71,6 +71,7 @@ def open_workspace(
         folder.claimed(inputs, study.references) as writer,
         closing(choice.open(config, study.options.workers, study.options.timeout)) as pool,
     ):
+        writer.locate_sets({split: {name: one.path for name, one in own.items()} for split, own in study.data.items()})
         workspace = Workspace(study, folder, writer, pool)
         with workspace.monitor.deferring_interrupts():
             parents = [study.checkpoints[name] for name in study.settings.models]

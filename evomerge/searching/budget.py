@@ -10,7 +10,7 @@ from typing import NamedTuple
 from evomerge.files import hash_values
 from evomerge.scoring.workspace import Workspace
 from evomerge.searching.samplers.sampler import POPULATION
-from evomerge.store.cache import Cache
+from evomerge.store.cache import Cache, Label
 
 DEFAULT_TRIALS = 60
 _CAUTION = 1.1
@@ -125,7 +125,7 @@ class Budget:
     def book(self) -> None:
         """Record the time spent so far."""
         if self._pace != self._known_pace:
-            Cache().keep(self._key, json.dumps([self._pace, self.lanes]))
+            Cache().keep(self._key, json.dumps([self._pace, self.lanes]), Label("timings"))
         self._known_pace, self._known_lanes = self._pace, self.lanes
         self._workspace.writer.book_time(self.elapsed, self._pace, self.lanes)
 

@@ -51,9 +51,8 @@ class RunFolder:
         self._results = (self.database, self.best_recipe, self.best_model, self.summary, self.report, self.comparison)
 
     @contextmanager
-    def claimed(self, inputs: Mapping[str, Any], models: Mapping[str, str]) -> Iterator[RunWriter]:
-        """Start a run here, or resume the one that has the same inputs. No other search may enter meanwhile."""
-        make_folder(self.path)
+    def locked(self) -> Iterator[None]:
+        """No search may enter meanwhile."""
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
@@ -63,6 +62,13 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"{self.path}: cannot write here ({error.strerror}). Use another --out.") from None
         with lock:
+            yield
+
+    @contextmanager
+    def claimed(self, inputs: Mapping[str, Any], models: Mapping[str, str]) -> Iterator[RunWriter]:
+        """Start a run here, or resume the one that has the same inputs."""
+        make_folder(self.path)
+        with self.locked():
             record = self._resume(inputs) if self._record.exists() else self._begin(inputs)
             self._sweep()
             self.begin_ledger()

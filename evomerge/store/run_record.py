@@ -22,6 +22,9 @@ class RunRecord(BaseModel, frozen=True):
     models: dict[str, str]
     """Where each model was last found. Trials name models, so that they survive a move."""
 
+    sets: dict[str, dict[str, str]] = {}
+    """Where each scored set was last found, by split and domain."""
+
     versions: dict[str, str]
     study: str | None = None
     """The study file, as the last command named it."""
@@ -75,6 +78,9 @@ class RunWriter:
 
     def locate_models(self, models: Mapping[str, str]) -> None:
         self._save(models=dict(models))
+
+    def locate_sets(self, sets: Mapping[str, dict[str, str]]) -> None:
+        self._save(sets=dict(sets))
 
     def describe(self, study: Path, depths: Mapping[str, int]) -> None:
         self._save(study=str(study), depths=dict(depths))

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from evomerge.errors import RunError
 from evomerge.files import cache_folder, hash_file, make_folder, sync
-from evomerge.store.cache import Cache
+from evomerge.store.cache import Cache, remove_abandoned_trees
 
 CHUNK_BYTES = 16 * 2**20
 
@@ -37,8 +37,7 @@ class NodeFileCache:
                 raise RunError(f"it has {name} {own}, and the driver {versions[name]}. Install the same on both")
         make_folder(trees := cache_folder() / "searches")
         with FileLock(trees / "lock"):
-            for tree in trees.glob("tree-*"):
-                _remove_if_abandoned(tree)
+            remove_abandoned_trees()
             self._root = Path(tempfile.mkdtemp(prefix="tree-", dir=trees))
             self._lock = FileLock(self._root / ".lock").acquire()
         self._cache = Cache()
@@ -76,11 +75,3 @@ class NodeFileCache:
 
     def close(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
-
-
-def _remove_if_abandoned(tree: Path) -> None:
-    try:
-        with FileLock(tree / ".lock").acquire(timeout=0):
-            shutil.rmtree(tree, ignore_errors=True)
-    except Timeout:
-        return
