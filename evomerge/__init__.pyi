@@ -18,6 +18,7 @@ from .api.models import list_models as list_models
 from .api.models import remove_model as remove_model
 from .api.models import save_task_vector as save_task_vector
 from .api.scoring import evaluate as evaluate
+from .api.scoring import transcribe as transcribe
 from .api.searches import demo as demo
 from .api.searches import export as export
 from .api.searches import report as report

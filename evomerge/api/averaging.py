@@ -18,7 +18,7 @@ from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import open_normalizer
 from evomerge.evaluation.single_model import Transcribed
-from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.evaluation.speech_set import SpeechSet, check_stated_language
 from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.recipe import Recipe
 from evomerge.speech.source import DataSource
@@ -118,7 +118,7 @@ def _rate_on(
 ) -> Rate:
     options = EvaluatorOptions()
     evaluator = open_evaluator(load(recipe_of([latest]).reference_model()), options, device)
-    evaluator.check_language(language)
+    check_stated_language(language, evaluator)
     dev = SpeechSet(DataSource.of(data), language, evaluator, open_normalizer(options.normalizer, Path.cwd()))
     engine = MergeEngine(load, device=device)
 

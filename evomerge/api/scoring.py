@@ -1,23 +1,27 @@
-"""Scoring one model."""
+"""Scoring one model, and transcribing with it."""
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import Section, blame, lower_keys, read_yaml
 from evomerge.errors import InputError
 from evomerge.evaluation.counts import MetricName
-from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
+from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import open_normalizer
 from evomerge.evaluation.single_model import Evaluation, Transcribed
 from evomerge.evaluation.speech_set import SpeechSet, check_stated_language
+from evomerge.evaluation.term_files import read_terms
+from evomerge.evaluation.transcription import manifest_rows
 from evomerge.files import make_folder
 from evomerge.ledger import write_output
 from evomerge.merging.compatibility import ModelCompatibilityAnalyzer
+from evomerge.speech.formats import read_data
 from evomerge.speech.source import DataSource
 from evomerge.study.file import load_plugins
 from evomerge.tensors.device import choose_device
@@ -44,6 +48,7 @@ def evaluate(
     beam_size: int | None = None,
     evaluator: str | Path | Mapping[str, Any] | None = None,
     reference: str | Path | None = None,
+    terms: str | Path | Sequence[str] = (),
     hypotheses: str | Path | None = None,
     overwrite: bool = False,
     worst: int = 0,
@@ -55,33 +60,86 @@ def evaluate(
     `data_options` are keys of a data set, such as `format` or `limit`, and apply to each.
     `evaluator` is that section of a study, or a file that has it; the other arguments override it. `reference`
     supplies the configuration and tokenizer that a bare file or a trainer's checkpoint lacks, and is an adapter's base.
-    `hypotheses` is a JSON Lines file to write. `on_progress` gets the utterances done, and their total.
+    `terms` is a term list, or its file. `hypotheses` is a JSON Lines file to write.
+    `on_progress` gets the utterances done, and their total.
     """
     given = {"normalizer": normalizer, "max_new_tokens": max_new_tokens, "beam_size": beam_size}
-    study = Path(evaluator) if isinstance(evaluator, str | Path) else None
-    content = lower_keys(read_yaml(study)) if study else {"evaluator": evaluator}
-    options = _options(content, study, given)
+    options, usual_reference = _decoding(evaluator, given)
+    listed = read_terms(Path(terms)) if isinstance(terms, str | Path) else terms
     chosen = _Asked.parse({"metric": metric}).metric
     normalize = open_normalizer(options.normalizer, Path.cwd() if normalizer else options.folder)
     paths = [data] if isinstance(data, str | Path) else data
     if not paths:
         raise InputError("there is nothing to score. Name at least one data set.")
     sources = {str(path): _source(path, data_options or {}) for path in paths}
-    reference = reference or (_reference_of(content, study) if study and options.command else None)
-    load = ModelLoader(str(reference) if reference else None)
-    checkpoint = load(str(model))
-    supplier = load(str(reference or model))
-    decoder = open_evaluator(supplier, options, choose_device(device))
+    checkpoint, supplier, decoder = _opened(model, reference or usual_reference(), options, device)
     check_stated_language(language, decoder)
-    sets = {name: SpeechSet(source, language, decoder, normalize) for name, source in sources.items()}
+    sets = {name: SpeechSet(source, language, decoder, normalize, terms=listed) for name, source in sources.items()}
     ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
     if hypotheses:
         lists = [Path(source.path) for source in sources.values()]
         _check_output(Path(hypotheses), [*lists, *checkpoint.files, *supplier.files], overwrite)
     decoded = Transcribed(checkpoint, decoder, sets, on_progress)
     if hypotheses:
-        write_output(Path(hypotheses), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in decoded.rows()))
+        write_output(Path(hypotheses), _json_lines(decoded.rows()))
     return decoded.evaluation(chosen, max(worst, 0))
+
+
+def transcribe(
+    model: str | Path,
+    audio: str | Path | Sequence[str | Path],
+    out: str | Path | None = None,
+    *,
+    language: str | None = None,
+    max_new_tokens: int | None = None,
+    beam_size: int | None = None,
+    evaluator: str | Path | Mapping[str, Any] | None = None,
+    reference: str | Path | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    on_progress: Callable[[int, int], None] | None = None,
+) -> list[dict[str, Any]]:
+    """Transcribe audio files, folders or data sets. Returns the rows of a manifest, and writes them to `out`.
+
+    The other arguments are those of `evaluate`.
+    """
+    options, usual_reference = _decoding(evaluator, {"max_new_tokens": max_new_tokens, "beam_size": beam_size})
+    sources = list(map(DataSource.of, [audio] if isinstance(audio, str | Path) else audio))
+    if not sources:
+        raise InputError("there is nothing to transcribe. Name audio files, a folder or a data set.")
+    if out:
+        _check_manifest(Path(out), [Path(source.path) for source in sources], overwrite)
+    utterances = [one for source in sources for one in read_data(source, language, labelled=False)]
+    checkpoint, supplier, decoder = _opened(model, reference or usual_reference(), options, device)
+    ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
+    rows = list(manifest_rows(checkpoint, decoder, utterances, on_progress))
+    if out:
+        write_output(Path(out), _json_lines(rows))
+    return rows
+
+
+def _json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _decoding(
+    evaluator: str | Path | Mapping[str, Any] | None, given: Mapping[str, object]
+) -> tuple[EvaluatorOptions, Callable[[], str | None]]:
+    """With a way to find the reference model that they imply."""
+    study = Path(evaluator) if isinstance(evaluator, str | Path) else None
+    content = lower_keys(read_yaml(study)) if study else {"evaluator": evaluator}
+    options = _options(content, study, given)
+    return options, lambda: _reference_of(content, study) if study and options.command else None
+
+
+def _opened(
+    model: str | Path, reference: str | Path | None, options: EvaluatorOptions, device: str
+) -> tuple[Checkpoint, Checkpoint, Evaluator]:
+    """The model, the one that supplies its configuration and tokenizer, and their evaluator."""
+    load = ModelLoader(str(reference) if reference else None)
+    checkpoint = load(str(model))
+    supplier = load(str(reference or model))
+    return checkpoint, supplier, open_evaluator(supplier, options, choose_device(device))
 
 
 def _source(written: str | Path, options: Mapping[str, Any]) -> DataSource:
@@ -115,6 +173,20 @@ def _check_output(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
         raise InputError(f"{path} exists, and is not a file of hypotheses. Name a new file.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Name a new file, or replace it with --overwrite.")
+    _check_writable(path)
+
+
+def _check_manifest(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+    if path.suffix.lower() not in (".jsonl", ".json") or path.is_dir():
+        raise InputError(f"--out {path}: a manifest is a file of JSON Lines. End its name in .jsonl.")
+    if path.resolve() in [file.resolve() for file in inputs]:
+        raise InputError(f"{path} is an input. Name a new file.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Name a new file, or replace it with --overwrite.")
+    _check_writable(path)
+
+
+def _check_writable(path: Path) -> None:
     make_folder(path.parent)
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent}: cannot write here. Choose another place.")

@@ -48,7 +48,7 @@ def resample(first: Sequence[Edits], second: Sequence[Edits], unit_of: NDArray[n
     """The draws follow from the set's `name`, so a figure is the same each time, and two sets are independent."""
     gaps = np.bincount(unit_of, [a.errors - b.errors for a, b in zip(first, second, strict=True)])
     lengths = np.bincount(unit_of, [edits.length for edits in first])
-    mean = float(gaps.sum() / lengths.sum())
+    mean = float(gaps.sum() / max(lengths.sum(), 1))
     count = len(gaps)
     if count < 2:
         return Resampled(mean, None)

@@ -12,6 +12,7 @@ from evomerge.evaluation.scripts import is_unspaced, without_idle_spaces
 from evomerge.speech.utterance import Utterance
 
 Metric = Literal["wer", "cer"]
+Measure = Metric | Literal["terms"]
 MetricName = Annotated[Metric, ANY_CASE]
 
 _PARTS = 10_000
@@ -32,7 +33,7 @@ class Edits:
 
     @property
     def rate(self) -> float:
-        return self.errors / self.length
+        return self.errors / max(self.length, 1)  # A sample may have none of a list's terms.
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,11 @@ class Scored:
     characters: Edits
     """Code points, spaces included, except beside writing that has none between its words."""
 
-    def edits(self, metric: Metric) -> Edits:
-        return self.words if metric == "wer" else self.characters
+    terms: Edits = Edits()
+    """Of a term list: those that are missed, and those that are heard but not said."""
+
+    def edits(self, measure: Measure) -> Edits:
+        return {"wer": self.words, "cer": self.characters, "terms": self.terms}[measure]
 
     def expecting(self, errors: float) -> "Scored":
         """With expected errors in place of its own. They and the lengths are counted in parts, which keeps the rate."""
@@ -81,6 +85,6 @@ def score(
     return Scored(hypothesis, tokens, words, characters)
 
 
-def pool(results: Iterable[Scored], metric: Metric) -> Edits:
-    rows = (astuple(result.edits(metric)) for result in results)
+def pool(results: Iterable[Scored], measure: Measure) -> Edits:
+    rows = (astuple(result.edits(measure)) for result in results)
     return Edits(*map(sum, zip(*rows, strict=True)))

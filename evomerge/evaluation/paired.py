@@ -26,7 +26,7 @@ class Difference:
 def difference(first: Sequence[Edits], second: Sequence[Edits], chance: float = math.inf) -> Difference:
     """Of an utterance's difference in errors, at most `chance` counts towards the standard error."""
     gaps = [a.errors - b.errors for a, b in zip(first, second, strict=True)]
-    length = sum(edits.length for edits in first)
+    length = max(1, sum(edits.length for edits in first))
     return Difference(sum(gaps) / length, math.hypot(*(min(abs(gap), chance) for gap in gaps)) / length)
 
 

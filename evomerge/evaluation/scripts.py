@@ -10,6 +10,7 @@ from evomerge.speech.utterance import Utterance
 _SIGN = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Myanmar}\p{Khmer}\p{Tibetan}]"
 _LETTER = regex.compile(rf"(?=\p{{L}}){_SIGN}")
 _SPACE = regex.compile(rf"(?<={_SIGN}) | (?={_SIGN})")
+_UNIT = regex.compile(rf"{_SIGN}|(?:(?!{_SIGN})\S)+")
 _UNSPACED = ("Hani", "Hans", "Hant", "Jpan", "Hira", "Kana", "Thai", "Laoo", "Mymr", "Khmr", "Tibt")
 _TURKIC_I = regex.compile("[\u0130\u0131]")
 _EXAMINED = 1000
@@ -18,6 +19,11 @@ _EXAMINED = 1000
 def without_idle_spaces(text: str) -> str:
     """Beside such writing a space is a corpus's segmentation, or was punctuation. It is nothing to get right."""
     return _SPACE.sub("", text)
+
+
+def units_of(text: str) -> tuple[str, ...]:
+    """Its words, and in such writing its signs."""
+    return tuple(_UNIT.findall(text))
 
 
 def is_unspaced(utterances: Sequence[Utterance]) -> bool:

@@ -1,7 +1,7 @@
 """Scoring one model, in this process."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +11,7 @@ from evomerge.evaluation.counts import Edits, Metric, Scored, pool, usual_metric
 from evomerge.evaluation.evaluator import Evaluator, in_batches
 from evomerge.evaluation.pieces import transcribe_within_memory
 from evomerge.evaluation.speech_set import SpeechSet
+from evomerge.evaluation.terms import TermCounts, total
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class UtteranceErrors:
 
 
 @dataclass(frozen=True)
+class TermScore:
+    """A model's results on a term list in one set. `by_term` has those that were said or heard."""
+
+    said: int
+    heard: int
+    recall: float | None
+    precision: float | None
+    by_term: dict[str, TermCounts]
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """A model's scores on some sets, and the utterances with the most errors."""
 
@@ -52,6 +64,8 @@ class Evaluation:
 
     domains: dict[str, SetScore]
     worst: list[UtteranceErrors]
+    terms: dict[str, TermScore] = field(default_factory=dict)
+    """By set, if a term list was given."""
 
 
 class Transcribed:
@@ -79,7 +93,8 @@ class Transcribed:
         domains = {name: self._score(name, metric or usual_metric(s.utterances)) for name, s in self._sets.items()}
         counted = [score for score in domains.values() if score.words] or domains.values()
         most_errors = [one for name, score in domains.items() for one in self._worst(name, score.metric, worst)]
-        return Evaluation(fmean(score.rate for score in counted), domains, most_errors)
+        terms = {name: self._term_score(name) for name, data in self._sets.items() if data.terms}
+        return Evaluation(fmean(score.rate for score in counted), domains, most_errors, terms)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for name, data in self._sets.items():
@@ -104,6 +119,11 @@ class Transcribed:
             characters=_unpadded(characters, data),
             metric=metric,
         )
+
+    def _term_score(self, name: str) -> TermScore:
+        by_term = self._sets[name].count_terms(dict(enumerate(one.hypothesis for one in self._results[name])))
+        whole = total(by_term.values())
+        return TermScore(whole.said, whole.heard, whole.recall, whole.precision, by_term)
 
     def _worst(self, name: str, metric: Metric, count: int) -> Iterator[UtteranceErrors]:
         """By the number of errors, which is what an utterance adds to the corpus rate."""

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ from evomerge.evaluation.counts import Scored, score
 from evomerge.evaluation.evaluator import Evaluator, Transcript
 from evomerge.evaluation.normalizers import Normalizer, normalize_pair, normalize_reference
 from evomerge.evaluation.scripts import likely_language
+from evomerge.evaluation.terms import TermCounts, TermList, total
 from evomerge.files import hash_values
 from evomerge.speech.clips import Clips
 from evomerge.speech.formats import read_data
@@ -36,6 +37,7 @@ class SpeechSet:
         normalize: Normalizer,
         thorough: bool = False,
         may_be_unlabelled: bool = False,
+        terms: Sequence[str] = (),
     ) -> None:
         """Refuses missing files, and bad clips among the first.
 
@@ -59,6 +61,7 @@ class SpeechSet:
         check_languages(self.utterances, evaluator)
         self._evaluator = evaluator
         self.normalize = normalize
+        self.terms = TermList(terms, normalize) if terms else None
         self._measure_references()
         self.clips = Clips(self.utterances)
         marks = iter(self.clips.skim())
@@ -126,7 +129,14 @@ class SpeechSet:
     def score(self, index: int, transcript: Transcript) -> Scored:
         reference = self.utterances[index].text
         scored = score(reference, transcript.text, transcript.tokens, self.normalize, self._language(index))
+        if self.terms:
+            scored = replace(scored, terms=total(self.count_terms({index: transcript.text}).values()).edits)
         return scored.per_clip() if self.wordless else scored
+
+    def count_terms(self, hypotheses: Mapping[int, str]) -> dict[str, TermCounts]:
+        """By term, over these clips."""
+        pairs = ((*self.compared(index, text), self._language(index)) for index, text in hypotheses.items())
+        return self.terms.count(pairs) if self.terms else {}
 
     def _measure_references(self) -> None:
         self._likely_language = likely_language(self.utterances)

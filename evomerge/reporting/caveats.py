@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from evomerge.reporting.tables import bounds, points
 from evomerge.store.summary import SPLITS, Contrast, Summary
 
-_FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters")}
+_FEWEST = {"wer": (1000, "words"), "cer": (3000, "characters"), "terms": (1000, "terms")}
 """On so many, two like models' rates of 20% still differ by chance with a standard error of about one point."""
 
 

@@ -1,7 +1,7 @@
 """What a search's results open with: the decision, what the winner is, and the figures that decide."""
 
 from evomerge.printing import printable
-from evomerge.reporting.tables import TextTable, bounds, percent
+from evomerge.reporting.tables import TextTable, bounds, measure_names, percent
 from evomerge.store.summary import Check, Split, Summary
 
 _ANSWERS = {"ship": "Ship", "do not ship": "Do not ship", "too little data": "Too little data to tell"}
@@ -39,7 +39,7 @@ def decision_table(summary: Summary) -> TextTable | None:
         name = f"{'mean' if part is None else part}{''.join(f' ({remark})' for remark in remarks)}"
         difference = bounds(check.change if check and check.change else change)
         rows.append([name, *map(percent, rates), difference, _verdict(check)])
-    measures = " and ".join(sorted({metric.upper() for metric in summary.metrics.values()}, reverse=True))
+    measures = measure_names(summary.metrics.values(), with_disagreement=False)
     header = ["", summary.against, "winner", "difference [95%]", "verdict"]
     return TextTable(f"{shown.capitalize()} {measures}, %", header, rows) if rows else None
 

@@ -17,6 +17,7 @@ from evomerge.reporting.decision import decision_table, opening
 from evomerge.reporting.formats import write_tables
 from evomerge.reporting.importance import importances
 from evomerge.reporting.tables import Figure, TextTable, percent, result_tables
+from evomerge.reporting.terms import search_terms
 from evomerge.reporting.verdict import verdict
 from evomerge.searching.samplers.labels import BY_SAMPLERS
 from evomerge.searching.trials import Trial, TrialLog, with_corrections_in
@@ -37,6 +38,8 @@ def write_report(folder: RunFolder) -> Path:
         summary = summary.model_copy(update={"trials": sum(bool(trial.outcome) for trial in trials)})
     recipe = None if summary.best.trial is None else trials[summary.best.trial].candidate.recipe
     tables = result_tables(summary)
+    if terms := search_terms(summary):
+        tables["terms"] = terms
     template = _environment().get_template("report.html")
     page = template.render(
         name=Path(record.study or folder.path.resolve().name).name,

@@ -1,13 +1,14 @@
 """A search's results as tables of text."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from evomerge.store.summary import SPLITS, Change, ModelResult, SetSize, Split, SplitRates, SplitResult, Summary
 
 _MOST_COLUMNS = 10
+_MEASURES = {"wer": "WER", "cer": "CER", "terms": "term errors"}
 
 
 class Figure(str):
@@ -76,8 +77,8 @@ def bounds(change: Change | None) -> Figure:
     return Figure(f"{points(change.mean)} [{', '.join(ends.values()) or 'unknown'}]", {"": points(change.mean), **ends})
 
 
-def measure_names(metrics: Iterable[str], with_disagreement: bool) -> str:
-    names = sorted({metric.upper() for metric in metrics}, reverse=True)
+def measure_names(metrics: Collection[str], with_disagreement: bool) -> str:
+    names = [name for metric, name in _MEASURES.items() if metric in metrics]
     return " and ".join(names + ["disagreement with model labels"] * with_disagreement)
 
 
@@ -144,6 +145,8 @@ def _front(summary: Summary) -> TextTable | None:
 def _heading(summary: Summary, part: str, split: Split, with_metric: bool = False) -> str:
     if part in summary.groups:
         remarks = ["group"]
+    elif summary.metrics[part] == "terms":
+        remarks = []
     else:
         remarks = [summary.metrics[part].upper()] * with_metric + ["out of domain"] * (part in summary.out_of_domain)
     remarks += ["model-labelled"] * summary.is_model_labelled(part, split)
@@ -172,10 +175,10 @@ def _rates(summary: Summary, split: Split) -> TextTable | None:
         notes.append(f"For want of a test set, the mean and the groups leave out {', '.join(untested)}.")
     transcribed = [domain for domain in winner.domains if not summary.is_model_labelled(domain, split)]
     has_labels = len(transcribed) < len(winner.domains)
-    measures = measure_names((summary.metrics[domain] for domain in transcribed), has_labels)
+    measures = measure_names([summary.metrics[domain] for domain in transcribed], has_labels)
     if has_labels:
         notes.append(disagreement_note(summary.model_labelled))
-    headings = [_heading(summary, part, split, with_metric=len(metrics) > 1) for part in winner.parts]
+    headings = [_heading(summary, part, split, with_metric=metrics >= {"wer", "cer"}) for part in winner.parts]
     return TextTable(
         title=f"{split.capitalize()} {measures}, %",
         header=["model", *headings, "mean", "sub", "del", "ins"],

@@ -26,9 +26,9 @@ class Intervals:
         self._proxy = proxy
 
     def sizes(self, scored: Candidate, subset: Subset) -> dict[str, SetSize]:
-        sizes = {}
+        sizes, parts = {}, self._results.parts(subset)
         for name, edits in self._results.edits(scored, subset, self._proxy).items():
-            unit, unit_of = self._units(subset.split, name)
+            unit, unit_of = self._units(subset.split, parts[name][0])
             length = sum(one.length for one in edits)
             sizes[name] = SetSize(utterances=len(edits), length=length, resampled=unit, units=int(unit_of.max()) + 1)
         return sizes
@@ -38,7 +38,10 @@ class Intervals:
         ours = self._results.edits(first, subset, self._proxy)
         flawless = {name: [Edits()] * len(edits) for name, edits in ours.items()}
         theirs = self._results.edits(second, subset, self._proxy) if second else flawless
-        return {name: resample(ours[name], theirs[name], self._units(subset.split, name)[1], name) for name in ours}
+        return {  # A domain and its terms get the same draws.
+            name: resample(ours[name], theirs[name], self._units(subset.split, domain)[1], domain)
+            for name, (domain, _) in self._results.parts(subset).items()
+        }
 
     def _units(self, split: Split, domain: str) -> tuple[Unit, NDArray[np.intp]]:
         return units([utterance.speaker for utterance in self._study.data[split][domain].utterances])

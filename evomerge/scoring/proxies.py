@@ -69,9 +69,11 @@ class ProxySelector:
 
     @cached_property
     def _can_expect(self) -> bool:
-        """Not for a clip in several pieces, since nothing tells which words belong to which."""
+        """Not for a clip in several pieces, since nothing tells which words belong to which. They know no terms."""
         study, pool = self._workspace.study, self._workspace.samples.pool
         if study.options.screening == "exact" or not isinstance(study.evaluator, SupportsExpectedErrors):
+            return False
+        if study.objective.steered_by_terms:
             return False
         return all(len(pieces_of(self._workspace.scorer.prepared(pool.split, *key))) == 1 for key in pool.keys)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from evomerge.config.plugins import code_version
 from evomerge.errors import InputError
-from evomerge.evaluation.counts import Edits, Scored, pool
+from evomerge.evaluation.counts import Edits, Measure, Scored, pool
 from evomerge.evaluation.evaluator import EXPECTED, Proxy, RunsProgram, Transcript
 from evomerge.evaluation.paired import Difference, difference
 from evomerge.evaluation.speech_set import SpeechSet
@@ -19,6 +19,7 @@ from evomerge.scoring.subsets import Subset
 from evomerge.store.cache import Cache, Label
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Split
+from evomerge.study.domains import terms_part
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.objective import GuardVerdict, Rates
 from evomerge.study.space import BASE
@@ -67,18 +68,27 @@ class Results:
         results = self.of(candidate, subset.split, proxy)
         return [key for key in subset.keys if key not in results]
 
+    def parts(self, subset: Subset) -> dict[str, tuple[str, Measure]]:
+        """What is counted on it, by name: each domain's errors, and those in its terms. With the domain."""
+        parts: dict[str, tuple[str, Measure]] = {}
+        for domain in subset.indices:
+            parts[domain] = domain, self._study.metrics[domain]
+            if self._study.settings.domains[domain].terms:
+                parts[terms_part(domain)] = domain, "terms"
+        return parts
+
     def rates(self, candidate: Candidate, subset: Subset, proxy: Proxy | None = None) -> Rates:
-        results, metrics = self.of(candidate, subset.split, proxy), self._study.metrics
+        results = self.of(candidate, subset.split, proxy)
         return {
-            name: pool((results[name, index] for index in indices), metrics[name]).rate
-            for name, indices in subset.indices.items()
+            name: pool((results[domain, index] for index in subset.indices[domain]), measure).rate
+            for name, (domain, measure) in self.parts(subset).items()
         }
 
     def edits(self, candidate: Candidate, subset: Subset, proxy: Proxy | None) -> dict[str, list[Edits]]:
-        results, metrics = self.of(candidate, subset.split, proxy), self._study.metrics
+        results = self.of(candidate, subset.split, proxy)
         return {
-            name: [results[name, index].edits(metrics[name]) for index in indices]
-            for name, indices in subset.indices.items()
+            name: [results[domain, index].edits(measure) for index in subset.indices[domain]]
+            for name, (domain, measure) in self.parts(subset).items()
         }
 
     def differences(
@@ -147,7 +157,8 @@ class Results:
             data = self._study.data[split][domain]
             utterance = data.utterances[index]
             about = {} if proxy else {"id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
-            yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **asdict(scored)}
+            counts = {key: value for key, value in asdict(scored).items() if data.terms or key != "terms"}
+            yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **counts}
 
     def _read(self, fingerprint: str, part: str) -> dict[Key, Scored]:
         """The errors are counted anew, so that no count outlives the normaliser that made it."""

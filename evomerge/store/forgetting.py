@@ -37,14 +37,15 @@ def forget(folder: RunFolder, is_forgotten: IsForgotten) -> int:
     if removed and (decoder := folder.path / "decoder.json").is_file():  # It does not say whose clips they are.
         write_json(decoder, read_json(decoder) | {"transcripts": {}})
 
-    def without_examples(summary: Summary) -> object:
-        kept = [one for one in summary.examples if not is_forgotten(one.split, one.domain)]
-        return summary.model_copy(update={"examples": kept}).model_dump()
+    def without_words(summary: Summary) -> object:
+        examples = [one for one in summary.examples if not is_forgotten(one.split, one.domain)]
+        terms = [one for one in summary.terms if not is_forgotten(one.split, one.domain)]
+        return summary.model_copy(update={"examples": examples, "terms": terms}).model_dump()
 
     if folder.interim.exists() and (summary := folder.read_summary(interim=True)):
-        write_json(folder.interim, without_examples(summary))
+        write_json(folder.interim, without_words(summary))
     if summary := folder.read_summary():
-        folder.ledger.write_json(folder.summary, without_examples(summary))
+        folder.ledger.write_json(folder.summary, without_words(summary))
     return removed
 
 

@@ -127,6 +127,19 @@ class Example(Frozen):
     """The winner's errors less the base's."""
 
 
+class TermResult(Frozen):
+    """How often a term was `said`, `heard` and rightly heard (`found`): by the winner, and by its rival."""
+
+    split: Split
+    domain: str
+    term: str
+    said: int
+    heard: int
+    found: int
+    rival_heard: int
+    rival_found: int
+
+
 class Check(Frozen):
     """One condition for shipping: a gain in the mean, or the guard of a domain or group."""
 
@@ -210,6 +223,9 @@ class Summary(Frozen):
 
     examples: list[Example] = []
     """The utterances that are most improved, and the most harmed."""
+
+    terms: list[TermResult] = []
+    """Those of the domains' lists that occur, on test where a domain has one."""
 
     notes: list[str] = []
 

@@ -1,7 +1,8 @@
 """A study's domains, and their data opened and checked."""
 
+import builtins
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from evomerge.evaluation.counts import Metric
 from evomerge.evaluation.evaluator import Evaluator
 from evomerge.evaluation.normalizers import Normalizer, NormalizerName, open_normalizer
 from evomerge.evaluation.speech_set import SpeechSet, check_stated_language
+from evomerge.evaluation.term_files import read_terms
+from evomerge.files import find_path
 from evomerge.limits import DOMAIN_WEIGHT
 from evomerge.speech.overlap import shared
 from evomerge.speech.source import Share, SourceEntry
@@ -42,6 +45,33 @@ Names = Annotated[
     BeforeValidator(split_names, json_schema_input_type=str | list[str]),
     AfterValidator(lambda names: list(dict.fromkeys(names))),
 ]
+
+
+class Terms(Section):
+    """A domain's term list, and how its rate of missed and falsely heard terms counts."""
+
+    never_blank: ClassVar[tuple[str, ...]] = ("max_regression",)
+
+    list: str | Annotated[builtins.list[str], Field(min_length=1)]
+    """A file, or the terms themselves."""
+
+    weight: Annotated[float, Field(ge=0, le=DOMAIN_WEIGHT)] = 0.0
+    """Its share in the mean, beside the domains' own."""
+
+    max_regression: _Regression | None = None
+    """A guard on that rate."""
+
+
+def terms_part(domain: str) -> str:
+    """What the results and `search.objectives` call the rate of a domain's terms."""
+    return f"{domain} terms"
+
+
+def _with_list(written: object) -> object:
+    return written if isinstance(written, dict) else {"list": written}
+
+
+_Terms = Annotated[Terms, BeforeValidator(_with_list, json_schema_input_type=str | list[str] | Terms)]
 
 
 class Domain(Section):
@@ -77,7 +107,10 @@ class Domain(Section):
     """In place of the evaluator's."""
 
     max_regression: _Regression | None = None
-    """A guard: on dev the winner may be at most this much worse than the base. 0.01 is one point."""
+    """A guard: on dev the winner may be at most this much worse than the base, or `against`. 0.01 is one point."""
+
+    terms: _Terms | None = Field(None, exclude=True)
+    """Words that matter most, such as drug names. They get recall and precision, and may be an objective or a guard."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -89,6 +122,8 @@ class Domain(Section):
             raise FieldError("it splits a domain's only set. Name that as `data`, or remove this key.", "test_share")
         if self.max_regression is not None and not (self.dev or self.data):
             raise FieldError("a guard is held on the dev set. Add one.", "max_regression")
+        if self.terms and (self.terms.weight or self.terms.max_regression is not None) and not (self.dev or self.data):
+            raise FieldError("terms steer a search on the dev set. Add one, or give only their list.", "terms")
         if not self.data:
             return self
         share = {"test_share": self.test_share or _TEST_SHARE}
@@ -177,6 +212,8 @@ def open_data(
         if domain.train:
             with blame(file, "domains", name, "train"):
                 domain.train.located([file.parent])
+        with blame(file, "domains", name, "terms"):
+            terms = _terms_of(domain, file)
         for split in SPLITS:
             if source := getattr(domain, split):
                 with blame(file, "domains", name, domain.key_of(split)):
@@ -188,6 +225,7 @@ def open_data(
                         normalizers[name],
                         thorough,
                         may_be_unlabelled=split == "dev",
+                        terms=terms,
                     )
     with with_survey(data, thorough):
         _check_data(domains, file, data)
@@ -198,6 +236,23 @@ def open_data(
             f"Only the first clips of {', '.join(large)} have been decoded. `evomerge check` finds bad ones among all."
         )
     return data
+
+
+def _terms_of(domain: Domain, file: Path) -> list[str]:
+    written = domain.terms.list if domain.terms else []
+    if isinstance(written, str):
+        return read_terms(find_path(written, [file.parent]) or file.parent / written)
+    return written
+
+
+def check_terms(dev: Mapping[str, SpeechSet], steering: Collection[str], file: Path) -> None:
+    """`steering` are the domains whose terms have a say in the search."""
+    for name, data in dev.items():
+        with blame(file, "domains", name, "terms"):
+            if data.terms and data.unlabelled:
+                raise InputError("terms are counted in transcripts, and this dev set has none. Remove them.")
+            if name in steering and not data.count_terms(dict.fromkeys(range(len(data)), "")):
+                raise InputError("none of them is said in the dev clips that are scored. Add clips that have them.")
 
 
 def survey(data: Data) -> list[SetReport]:

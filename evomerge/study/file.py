@@ -14,7 +14,7 @@ from evomerge.errors import suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path
 from evomerge.recipes.entries import DtypeName
-from evomerge.study.domains import Domain, Group, Names, split_names
+from evomerge.study.domains import Domain, Group, Names, split_names, terms_part
 from evomerge.study.objective import Objective
 from evomerge.study.space import BASE, REFERENCE, SpaceOptions
 from evomerge.tensors.device import DeviceName
@@ -229,11 +229,16 @@ class Study(Section):
             raise FieldError(
                 "there is nothing to optimise. Give one domain a `dev` set and a weight above 0.", "domains"
             )
+        terms = [terms_part(name) for name, domain in self.domains.items() if domain.terms and domain.dev]
+        for name in map(terms_part, (name for name, domain in self.domains.items() if domain.terms)):
+            if name in self.domains or name in self.groups:
+                raise FieldError(f"the results call a domain's terms '{name}'. Rename the other.", "domains")
         for name, group in self.groups.items():
             if name in self.domains:
                 raise FieldError("a domain has this name. Choose another.", "groups", name)
             self._check_steering(group.domains, list(self.domains), "groups", name)
-        self._check_steering(self.search.objectives or [], [*self.domains, *self.groups], "search", "objectives")
+        parts = [*self.domains, *terms, *self.groups]
+        self._check_steering(self.search.objectives or [], parts, "search", "objectives")
         return self
 
     def _check_steering(self, names: list[str], known: list[str], *keys: str) -> None:

@@ -63,3 +63,13 @@ def of_domains(study: Study, data: Data, normalizers: Mapping[str, Normalizer]) 
         if isinstance(normalize, OwnNormalizer):
             inputs[f"the code of {normalize.name}"] = normalize.version
     return inputs
+
+
+def of_terms(study: Study, data: Data, steering: Collection[str]) -> dict[str, Any]:
+    """A list that is only reported may be changed after a search."""
+    inputs = {}
+    for name in steering:
+        settings, terms = study.domains[name].terms, data["dev"][name].terms
+        assert settings and terms
+        inputs[f"domains.{name}.terms"] = hash_values(settings.weight, settings.max_regression, sorted(terms.terms))
+    return inputs

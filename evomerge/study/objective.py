@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from evomerge.evaluation import bootstrap
 from evomerge.evaluation.paired import Difference, weighted
-from evomerge.study.domains import Domain, Group
+from evomerge.study.domains import Domain, Group, Terms, terms_part
 
 Rates = Mapping[str, float]
 """Corpus error rates, by domain."""
@@ -35,7 +35,7 @@ class GuardVerdict(NamedTuple):
 class Objective:
     """The weighted mean that a search minimises, and its guards.
 
-    A part is a domain or a group, by its name. None stands for all the domains that steer the search.
+    A part is a domain, its terms or a group, by its name. None stands for all the domains that steer the search.
     """
 
     def __init__(
@@ -44,22 +44,30 @@ class Objective:
         """If it is `strict`, no guard is ever in doubt."""
         self._is_strict = strict
         self.groups = {name: group.domains for name, group in groups.items()}
+        terms = {terms_part(name): domain.terms for name, domain in domains.items() if domain.terms}
+        self._domain_of = {name: name for name in domains} | {terms_part(d): d for d in domains if domains[d].terms}
+        weighed: dict[str, Domain | Terms] = {**{name: one for name, one in domains.items() if one.dev}, **terms}
         self._weights: dict[str | None, Mapping[str, float]] = {
-            None: {name: domain.weight for name, domain in domains.items() if domain.dev and domain.weight},
-            **{name: {name: 1.0} for name in domains},
+            None: {name: part.weight for name, part in weighed.items() if part.weight},
+            **{name: {name: 1.0} for name in self._domain_of},
             **{name: {d: domains[d].weight or 1.0 for d in members} for name, members in self.groups.items()},
         }
-        parts: dict[str, Domain | Group] = {**domains, **groups}
+        parts: dict[str, Domain | Group | Terms] = {**domains, **terms, **groups}
         self.guards = {name: part.max_regression for name, part in parts.items() if part.max_regression is not None}
-        self.guarded = [name for name in domains if any(name in self._weights[guard] for guard in self.guards)]
+        self.guarded = [name for name in domains if any(name in self.members(guard) for guard in self.guards)]
         """The domains that a guard covers."""
 
         self.is_multiple = bool(aims)
         self.aims = list(aims or (name for name, domain in domains.items() if domain.dev))
         """The parts over which one model dominates another."""
 
+        steering = {*self._weights[None], *self.guards, *self.aims}
+        self.steered_by_terms = [self._domain_of[name] for name in terms if name in steering]
+        """The domains whose terms have a say."""
+
     def members(self, part: str | None) -> list[str]:
-        return list(self._weights[part])
+        """Its domains."""
+        return list(dict.fromkeys(self._domain_of[name] for name in self._weights[part]))
 
     def mean(self, rates: Rates, part: str | None = None) -> float | None:
         """None if none of the rates has any weight, which only test sets can bring about."""

@@ -10,6 +10,7 @@ from evomerge.checkpoints.private import is_known_hub_id, last_name, without_use
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Decision, Split, SplitResult, Summary
 
+_MEASURES = {"wer": "WER", "cer": "CER", "terms": "missed or false"}
 _CONDITIONS = ("language", "weight", "normalizer", "max_new_tokens", "beam_size", "decoding")
 """The keys of a study that a reader needs in order to get the same figures."""
 
@@ -64,6 +65,7 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
     on_test = [
         EvalResult(TASK, domain, domain, summary.metrics[domain], round(100 * rate, 2), dataset_split="test")
         for domain, rate in (own.test.domains if own.test else {}).items()
+        if summary.metrics[domain] != "terms"
     ]
     return Scores(paragraphs, on_test, list(dict.fromkeys(codes)))
 
@@ -107,7 +109,7 @@ def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
         if result := getattr(baseline, split):
             results.append((literal(_baseline_name(name)), result))
     measures = {
-        domain: "disagreement (model-labelled)" if summary.is_model_labelled(domain, split) else metric.upper()
+        domain: "disagreement (model-labelled)" if summary.is_model_labelled(domain, split) else _MEASURES[metric]
         for domain, metric in summary.metrics.items()
     }
     yield table(

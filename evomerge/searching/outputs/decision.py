@@ -38,9 +38,14 @@ def _gain(summary: Summary) -> Check:
     test = _rival(summary, "test")
     if not (test and test.mean is not None and test.contrast and test.contrast.mean):
         return Check(part=None, split=None, change=None, verdict="unknown")
-    steering = [name for name in summary.sizes["test"] if name not in summary.out_of_domain]
-    change = _widened(test.contrast.mean, sum(summary.sizes["test"][name].length for name in steering))
+    change = _widened(test.contrast.mean, sum(summary.sizes["test"][name].length for name in _steering(summary)))
     return _judged(None, "test", change, None, passes_below=0.0, fails_above=-_WORTHWHILE * test.mean)
+
+
+def _steering(summary: Summary) -> list[str]:
+    """The domains that have both a dev set and a test set."""
+    domains = (name for name in summary.sizes["test"] if summary.metrics[name] != "terms")
+    return [name for name in domains if name not in summary.out_of_domain]
 
 
 def _guard(summary: Summary, part: str, limit: float) -> Check:
@@ -58,7 +63,7 @@ def _widened(change: Change, length: int) -> Change:
     if not change.interval:
         return change
     low, high = change.interval
-    least = _UNSEEN_ERRORS / length
+    least = _UNSEEN_ERRORS / max(length, 1)
     return Change(mean=change.mean, interval=[min(low, change.mean - least), max(high, change.mean + least)])
 
 
@@ -106,10 +111,7 @@ def _remedy(summary: Summary, checks: Sequence[Check]) -> str:
     for check in checks:
         assert check.split
         sizes = summary.sizes[check.split]
-        if check.part is None:
-            names = [name for name in sizes if name not in summary.out_of_domain]
-        else:
-            names = summary.groups.get(check.part, [check.part])
+        names = _steering(summary) if check.part is None else summary.groups.get(check.part, [check.part])
         count = sum(sizes[name].utterances for name in names)
         where = f"{check.split} utterances {'in all' if check.part is None else f'in {check.part}'}"
         if check.times:

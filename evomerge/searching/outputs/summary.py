@@ -1,11 +1,12 @@
 """A run's results become its summary."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from evomerge.evaluation.counts import Edits
+from evomerge.evaluation.terms import TermCounts
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.intervals import Intervals, as_change
 from evomerge.scoring.subsets import Subset
@@ -25,7 +26,9 @@ from evomerge.store.summary import (
     SplitRates,
     SplitResult,
     Summary,
+    TermResult,
 )
+from evomerge.study.domains import terms_part
 from evomerge.study.objective import Rates
 from evomerge.study.space import BASE
 
@@ -33,7 +36,7 @@ _EXAMPLES = 5
 
 
 def _kinds(edits: Sequence[Edits]) -> Kinds:
-    length = sum(one.length for one in edits)
+    length = max(1, sum(one.length for one in edits))
     return Kinds(**{kind: sum(getattr(one, kind) for one in edits) / length for kind in Kinds.model_fields})
 
 
@@ -69,7 +72,8 @@ class Summariser:
             description=describe(self._winner, list(settings.models)),
             trials=sum(trial.outcome is not None for trial in trials),
             seconds=round(record.seconds, 1),
-            metrics=dict(self._study.metrics),
+            metrics=dict(self._study.metrics)
+            | {terms_part(n): "terms" for n, d in settings.domains.items() if d.terms},
             parents=list(settings.models),
             best=of_finalist(self._winner, True),
             baselines=baselines,
@@ -87,6 +91,7 @@ class Summariser:
             objectives=self._study.objective.aims,
             pareto=[finalists.index(finalist) for finalist in pareto_front(self._ranking)],
             examples=self._examples(),
+            terms=list(self._terms()),
             notes=self._study.notes + notes,
         )
         decision = decide(summary, self._study.objective.guards) if complete else None
@@ -125,6 +130,21 @@ class Summariser:
             )
         return examples
 
+    def _terms(self) -> Iterator[TermResult]:
+        study, results, absent = self._study, self._results, TermCounts(0, 0, 0)
+        pair = self._winner.candidate, results.rival
+        for domain in (name for name, own in study.settings.domains.items() if own.terms):
+            subset = (results.test if domain in results.test.indices else results.dev).only([domain])
+            if any(results.missing(model, subset) for model in pair):
+                continue
+            heard = (results.of(model, subset.split) for model in pair)
+            texts = ({index: own[domain, index].hypothesis for index in subset.indices[domain]} for own in heard)
+            ours, theirs = map(study.data[subset.split][domain].count_terms, texts)
+            for term in ours | theirs:
+                own, rival = ours.get(term, absent), theirs.get(term, absent)
+                counts = asdict(own) | {"rival_heard": rival.heard, "rival_found": rival.found}
+                yield TermResult(split=subset.split, domain=domain, term=term, **counts)
+
     def _rates(self, rates: Rates) -> SplitRates:
         objective = self._study.objective
         groups = {name: mean for name in objective.groups if (mean := objective.mean(rates, name)) is not None}
@@ -156,7 +176,7 @@ class Summariser:
         result, results = self._result(candidate, True, self._study.own_domains.get(name, ())), self._results
         for subset in (results.test, results.dev) if name in (BASE, self._study.against) else (results.test,):
             if scored := getattr(result, subset.split):
-                contrast = self._contrast(candidate, subset.only(list(scored.domains)))
+                contrast = self._contrast(candidate, subset.only([d for d in subset.indices if d in scored.domains]))
                 contrast = contrast.model_copy(update=self._covered(contrast, subset))
                 result = result.model_copy(update={subset.split: scored.model_copy(update={"contrast": contrast})})
         return result
