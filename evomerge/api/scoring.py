@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from evomerge.api.given import as_paths, as_reference
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
@@ -37,8 +38,8 @@ class _Asked(Section):
 
 
 def evaluate(
-    model: str | Path,
-    data: str | Path | Sequence[str | Path],
+    model: Any,
+    data: Any,
     *,
     data_options: Mapping[str, Any] | None = None,
     language: str | None = None,
@@ -57,6 +58,9 @@ def evaluate(
 ) -> Evaluation:
     """Score a model or adapter on one or more data sets.
 
+    The model may be a loaded one of Transformers or PEFT. A set may be a `datasets.Dataset`, a DataFrame or a list of
+    rows, and several may come as a list or by name.
+
     `data_options` are keys of a data set, such as `format` or `limit`, and apply to each.
     `evaluator` is that section of a study, or a file that has it; the other arguments override it. `reference`
     supplies the configuration and tokenizer that a bare file or a trainer's checkpoint lacks, and is an adapter's base.
@@ -68,26 +72,26 @@ def evaluate(
     listed = read_terms(Path(terms)) if isinstance(terms, str | Path) else terms
     chosen = _Asked.parse({"metric": metric}).metric
     normalize = open_normalizer(options.normalizer, Path.cwd() if normalizer else options.folder)
-    paths = [data] if isinstance(data, str | Path) else data
-    if not paths:
-        raise InputError("there is nothing to score. Name at least one data set.")
-    sources = {str(path): _source(path, data_options or {}) for path in paths}
-    checkpoint, supplier, decoder = _opened(model, reference or usual_reference(), options, device)
-    check_stated_language(language, decoder)
-    sets = {name: SpeechSet(source, language, decoder, normalize, terms=listed) for name, source in sources.items()}
-    ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
-    if hypotheses:
-        lists = [Path(source.path) for source in sources.values()]
-        _check_output(Path(hypotheses), [*lists, *checkpoint.files, *supplier.files], overwrite)
-    decoded = Transcribed(checkpoint, decoder, sets, on_progress)
+    with as_paths(data) as paths, as_reference(model, reference) as model:
+        if not paths:
+            raise InputError("there is nothing to score. Name at least one data set.")
+        sources = {name: _source(path, data_options or {}) for name, path in paths.items()}
+        checkpoint, supplier, decoder = _opened(model, reference or usual_reference(), options, device)
+        check_stated_language(language, decoder)
+        sets = {name: SpeechSet(source, language, decoder, normalize, terms=listed) for name, source in sources.items()}
+        ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
+        if hypotheses:
+            lists = [Path(source.path) for source in sources.values()]
+            _check_output(Path(hypotheses), [*lists, *checkpoint.files, *supplier.files], overwrite)
+        decoded = Transcribed(checkpoint, decoder, sets, on_progress)
     if hypotheses:
         write_output(Path(hypotheses), _json_lines(decoded.rows()))
     return decoded.evaluation(chosen, max(worst, 0))
 
 
 def transcribe(
-    model: str | Path,
-    audio: str | Path | Sequence[str | Path],
+    model: Any,
+    audio: Any,
     out: str | Path | None = None,
     *,
     language: str | None = None,
@@ -104,15 +108,16 @@ def transcribe(
     The other arguments are those of `evaluate`.
     """
     options, usual_reference = _decoding(evaluator, {"max_new_tokens": max_new_tokens, "beam_size": beam_size})
-    sources = list(map(DataSource.of, [audio] if isinstance(audio, str | Path) else audio))
-    if not sources:
-        raise InputError("there is nothing to transcribe. Name audio files, a folder or a data set.")
-    if out:
-        _check_manifest(Path(out), [Path(source.path) for source in sources], overwrite)
-    utterances = [one for source in sources for one in read_data(source, language, labelled=False)]
-    checkpoint, supplier, decoder = _opened(model, reference or usual_reference(), options, device)
-    ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
-    rows = list(manifest_rows(checkpoint, decoder, utterances, on_progress))
+    with as_paths(audio) as paths, as_reference(model, reference) as model:
+        sources = list(map(DataSource.of, paths.values()))
+        if not sources:
+            raise InputError("there is nothing to transcribe. Name audio files, a folder or a data set.")
+        if out:
+            _check_manifest(Path(out), [Path(source.path) for source in sources], overwrite)
+        utterances = [one for source in sources for one in read_data(source, language, labelled=False)]
+        checkpoint, supplier, decoder = _opened(model, reference or usual_reference(), options, device)
+        ModelCompatibilityAnalyzer().check(supplier, [checkpoint])
+        rows = list(manifest_rows(checkpoint, decoder, utterances, on_progress))
     if out:
         write_output(Path(out), _json_lines(rows))
     return rows

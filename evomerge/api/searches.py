@@ -1,14 +1,19 @@
 """Running a search, reporting on it, and exporting its trials."""
 
+import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from evomerge.api.given import study_content, wrong_type
+from evomerge.config.documents import NO_FILE
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError
 from evomerge.files import read_text, staged, write_text
 from evomerge.reporting.page import write_report
+from evomerge.reporting.progress import notebook_progress
 from evomerge.scoring.monitor import SearchInterrupted
 from evomerge.scoring.workspace import full_disk_explained
 from evomerge.searching.outputs.export import export_trials
@@ -23,7 +28,7 @@ _DEMO_DATA = Path(__file__).parents[1] / "demo_data"
 
 
 def search(
-    study: str | Path,
+    study: str | Path | Mapping[str, Any],
     out: str | Path | None = None,
     *,
     trials: int | None = None,
@@ -37,23 +42,32 @@ def search(
 ) -> Summary:
     """Find the best merge for a study file, and write it to the run folder `out` (by default `runs/STUDY_NAME`).
 
+    The study may also be a mapping shaped like the file, whose paths start from the working directory. Its data may
+    be a `datasets.Dataset`, a DataFrame or a list of rows, which is then saved in the run folder.
+
     The limits override the study's, and are totals: calling again resumes or extends the run. Ctrl-C or SIGTERM exports
     the best so far, then raises SearchInterrupted. `ray_address`, or else RAY_ADDRESS, names a cluster to run on.
     With `pool="local"` the work is done in this process, without Ray.
     """
     started = time.monotonic()
     choice = PoolChoice.of(pool, ray_address)
-    folder = Path(out or default_run_folder(study))
+    if not isinstance(study, str | os.PathLike | Mapping):
+        raise wrong_type("the study", study, "the path of a study file, or a mapping shaped like one")
+    file = Path.cwd() / NO_FILE if isinstance(study, Mapping) else Path(study)
+    folder = Path(out or default_run_folder("study" if isinstance(study, Mapping) else file))
+    on_progress = on_progress or notebook_progress()
+    content = study_content(study, RunFolder(folder).given_data) if isinstance(study, Mapping) else None
     limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
-    loaded = LoadedStudy(Path(study), limits, device, out=folder)
+    loaded = LoadedStudy(file, limits, device, out=folder, content=content)
     try:
         summary = run_search(loaded, folder, choice, started, on_progress)
     except SearchInterrupted as interruption:
         if interruption.summary:
             report(folder)
+            interruption.summary = interruption.summary.of_run(folder)
         raise
     report(folder)
-    return summary
+    return summary.of_run(folder)
 
 
 def report(run: str | Path) -> Path:

@@ -13,11 +13,12 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli import caches, checks, comparing, espnet, merges, models, scoring, starting
-from evomerge.cli.display import describe, print_table, status_line
+from evomerge.cli.display import print_table, status_line
 from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import MEMORY_REMEDY, InputError, RunError, is_out_of_memory, suggest
 from evomerge.reporting.decision import decision_table, opening
+from evomerge.reporting.progress import describe
 from evomerge.reporting.tables import TextTable, result_tables
 from evomerge.reporting.verdict import brief_verdict
 from evomerge.scoring.monitor import SearchInterrupted

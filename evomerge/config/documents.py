@@ -52,6 +52,10 @@ _REMEDIES = {
 _ESCAPED = re.compile("[\x00-\x1f\x85\xa0\u2028\u2029]")
 
 
+NO_FILE = "<mapping>"
+"""The name that stands for the file of a document which a program has given. Its folder is where paths start."""
+
+
 class FieldError(ValueError):
     """What a validator found wrong, and under which keys of its section."""
 
@@ -182,7 +186,7 @@ def format_yaml(content: object) -> str:
 
 def describe_place(file: Path | None, keys: Sequence[str | int]) -> str:
     """Such as `study.yaml, line 7, domains.fr.dev`."""
-    where = [str(file), f"line {_find(file, keys)[0] + 1}"] if file else []
+    where = [str(file), f"line {_find(file, keys)[0] + 1}"] if file and file.name != NO_FILE else []
     return printable(", ".join(filter(None, [*where, ".".join(map(str, keys))])))
 
 
@@ -215,7 +219,7 @@ def _find(file: Path, keys: Sequence[str | int]) -> tuple[int, Node | None]:
 
 def _hidden_cause(file: Path | None, keys: Sequence[str | int]) -> str:
     """A sentence on what the eye would miss at a place that is refused, or nothing."""
-    if not file:
+    if not file or file.name == NO_FILE:
         return ""
     line, node = _find(file, keys)
     values = [value for _, value in node.value] if isinstance(node, MappingNode) else [node]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from evomerge.config.documents import NO_FILE
 from evomerge.errors import InputError
 from evomerge.files import find_path, write_json
 from evomerge.recipes.candidate import Candidate
@@ -62,7 +63,7 @@ class _Search:
         if any(number >= len(self._log.trials) for number in workspace.writer.record.finalists):
             raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
         workspace.writer.count_earlier_trials(len(self._log.trials))
-        workspace.writer.describe(study.file, module_depths(study.reference))
+        workspace.writer.describe(None if study.file.name == NO_FILE else study.file, module_depths(study.reference))
         self._budget = Budget(workspace, started)
         self._finalists = FinalistSelector(workspace, self._log, self._budget)
         self._leaderboard = self._finalists.leaderboard

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
@@ -17,6 +18,7 @@ from evomerge.errors import InputError, RunError
 from evomerge.files import staged
 from evomerge.recipes.candidate import Candidate
 from evomerge.recipes.recipe import Recipe
+from evomerge.recipes.rules import general
 from evomerge.searching.race import Outcome
 from evomerge.study.space import Categorical, Dimension, Point
 
@@ -86,20 +88,40 @@ class TrialLog:
         recipe = with_corrections_in(candidate.recipe, Path())
         notes: dict[str, object] = {"label": candidate.label, "recipe": recipe.content()}
         notes["fingerprint"] = candidate.fingerprint
-        notes |= {"round": trial.round, "seconds": trial.seconds and round(trial.seconds, 1)}
+        values = self._values(trial)
+        notes |= {
+            "point": dict(trial.point),
+            "round": trial.round,
+            "seconds": trial.seconds and round(trial.seconds, 1),
+        }
         stored = optuna.create_trial(
             state=TrialState.FAIL if trial.value is None else TrialState.COMPLETE,
             value=trial.value,
-            params=dict(trial.point),
-            distributions={name: self._distribution(name) for name in trial.point},
+            params=values,
+            distributions={name: self._distribution(name, value) for name, value in values.items()},
             user_attrs={**notes, "race": trial.outcome and asdict(trial.outcome), "failure": trial.failure},
         )
         with _explained(self._database):
             self._study.add_trial(stored)
         self.trials.append(trial)
 
-    def _distribution(self, name: str) -> BaseDistribution:
-        return CategoricalDistribution(self._choices[name]) if name in self._choices else FloatDistribution(0, 1)
+    def _distribution(self, name: str, value: float | str) -> BaseDistribution:
+        """Only Optuna's own tools read it."""
+        if isinstance(value, str):
+            return CategoricalDistribution(self._choices[name])
+        return FloatDistribution(min(0, math.floor(value)), max(1, math.ceil(value)))
+
+    def _values(self, trial: Trial) -> dict[str, float | str]:
+        """For Optuna's dashboard: the choices, and each number of the recipe as its mean over the layers."""
+        values: dict[str, float | str] = {name: trial.point[name] for name in self._choices}
+        for block in trial.candidate.recipe.blocks().values():
+            owners = {"": block.shared_rules} | dict(zip(block.models, block.model_rules, strict=True))
+            for parameter in (one for one in block.strategy.parameters if one.search):
+                for model, rules in owners.items():
+                    if rules.get(parameter.name) and bool(model) == parameter.per_model:
+                        name = f"{block.module or 'model'}: {parameter.name}{f' of {model}' * bool(model)}"
+                        values[name] = fmean(map(float, general(rules[parameter.name]).knots))
+        return values
 
 
 def _url(database: Path) -> str:
@@ -140,4 +162,5 @@ def _from_optuna(trial: FrozenTrial, run: Path) -> Trial:
     notes = trial.user_attrs
     candidate = Candidate(notes["label"], with_corrections_in(Recipe.parse(notes["recipe"]), run), notes["fingerprint"])
     outcome = Outcome(**notes["race"]) if notes["race"] else None
-    return Trial(trial.number, trial.params, candidate, outcome, *map(notes.get, ("failure", "round", "seconds")))
+    point = notes.get("point", trial.params)  # Release 0.1.0 kept it as the parameters.
+    return Trial(trial.number, point, candidate, outcome, *map(notes.get, ("failure", "round", "seconds")))

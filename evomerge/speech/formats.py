@@ -20,6 +20,7 @@ from evomerge.speech.readers.manifest_text import PAST_THE_LIMIT, read_manifest_
 from evomerge.speech.readers.missing_values import NoTranscripts, transcribed
 from evomerge.speech.readers.nemo import read_nemo
 from evomerge.speech.readers.parquet import find_shards, read_parquet
+from evomerge.speech.readers.saved_dataset import is_saved_dataset, read_saved_dataset
 from evomerge.speech.readers.tables import first_rows, read_csv
 from evomerge.speech.recordings import AUDIO_SUFFIXES, AudioFile
 from evomerge.speech.sampling import split, subsample
@@ -35,6 +36,7 @@ _READERS: dict[Format, Callable[[Path, DataSource, bool], Iterable[Utterance]]] 
     "librispeech": read_librispeech,
     "audiofolder": read_audiofolder,
     "parquet": read_parquet,
+    "arrow": read_saved_dataset,
     "csv": read_csv,
     "audio": read_bare_audio,
 }
@@ -80,6 +82,8 @@ def recognise(path: Path) -> Format:
     if path.is_dir():
         if (path / "wav.scp").exists():
             return "kaldi"
+        if is_saved_dataset(path):
+            return "arrow"
         if find_metadata(path):
             return "audiofolder"
         if any(find_transcripts(path)):

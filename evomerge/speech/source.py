@@ -14,7 +14,17 @@ from evomerge.errors import InputError
 from evomerge.files import find_path
 
 Format = Literal[
-    "kaldi", "nemo", "lhotse", "common_voice", "fleurs", "librispeech", "audiofolder", "parquet", "csv", "audio"
+    "kaldi",
+    "nemo",
+    "lhotse",
+    "common_voice",
+    "fleurs",
+    "librispeech",
+    "audiofolder",
+    "parquet",
+    "arrow",
+    "csv",
+    "audio",
 ]
 FORMATS: tuple[str, ...] = get_args(Format)
 _OTHER_NAMES = {"espnet": "kaldi", "tsv": "csv", "json": "nemo", "jsonl": "nemo", "commonvoice": "common_voice"}

@@ -42,6 +42,7 @@ class RunFolder:
         self.report, self.tables, self.comparison = path / "report.html", path / "tables", path / "comparison.json"
         self.recipes = path / "recipes"
         self.labels = path / "labels.json"
+        self.given_data = path / "given-data"
         self._ledger_file = path / ".written.json"
         self.ledger = Ledger(path, self._ledger_file)
         """Of the results that users read and may edit. `best/` has its own."""
@@ -102,9 +103,7 @@ class RunFolder:
     def read_summary(self, interim: bool = False) -> Summary | None:
         for path in (self.interim, self.summary) if interim else (self.summary,):
             try:
-                return Summary.model_validate(read_json(path))
-            except ValidationError:
-                raise InputError(f"{path} is damaged. Run the search command again to rewrite it.") from None
+                return Summary.load(path)
             except InputError:
                 if path.exists():  # A running search may have taken it away just now.
                     raise

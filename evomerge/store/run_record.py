@@ -82,8 +82,8 @@ class RunWriter:
     def locate_sets(self, sets: Mapping[str, dict[str, str]]) -> None:
         self._save(sets=dict(sets))
 
-    def describe(self, study: Path, depths: Mapping[str, int]) -> None:
-        self._save(study=str(study), depths=dict(depths))
+    def describe(self, study: Path | None, depths: Mapping[str, int]) -> None:
+        self._save(study=study and str(study), depths=dict(depths))
 
     def book_time(self, seconds: float, seconds_per_utterance: float | None, lanes: int) -> None:
         self._save(seconds=seconds, seconds_per_utterance=seconds_per_utterance, lanes=lanes)

@@ -1,8 +1,13 @@
 """`summary.json`. Rates are fractions."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
+
+from evomerge.errors import InputError
+from evomerge.files import read_json
+from evomerge.store import overview
 
 Split = Literal["dev", "test"]
 SPLITS: tuple[Split, ...] = ("dev", "test")
@@ -228,6 +233,48 @@ class Summary(Frozen):
     """Those of the domains' lists that occur, on test where a domain has one."""
 
     notes: list[str] = []
+    _run: Path | None = PrivateAttr(None)
+
+    @classmethod
+    def load(cls, run: str | Path) -> Self:
+        """From a run folder, or from its `summary.json`."""
+        file = Path(run) / "summary.json" if Path(run).is_dir() else Path(run)
+        if file.parent == Path(run) and not file.exists():
+            raise InputError(f"{run} has no summary.json. Name the folder of a search that has results.")
+        try:
+            return cls.model_validate(read_json(file)).of_run(file.parent)
+        except ValidationError:
+            raise InputError(f"{file} is damaged. Run the search command again to rewrite it.") from None
+
+    def of_run(self, folder: Path) -> Self:
+        """A copy that knows where its files are."""
+        located = self.model_copy()
+        located._run = folder.absolute()
+        return located
+
+    @property
+    def model_path(self) -> Path | None:
+        return self._run and self._run / "best"
+
+    @property
+    def recipe_path(self) -> Path | None:
+        return self._run and self._run / "best.yaml"
+
+    def to_pandas(self) -> Any:
+        """Error rates as fractions, with a row for each split and model, and a column for each domain and the mean."""
+        return overview.data_frame(self)
+
+    def __eq__(self, other: object) -> bool:
+        """Wherever their folders lie."""
+        return isinstance(other, Summary) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return overview.one_line(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return overview.html(self)
 
     @property
     def contrasts(self) -> dict[str, Contrast]:

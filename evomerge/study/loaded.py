@@ -72,17 +72,19 @@ class LoadedStudy:
         revise: Callable[[Study], Study] = lambda study: study,
         out: Path | None = None,
         compares: bool = False,
+        content: Mapping[str, Any] | None = None,
     ) -> None:
         """`overrides` replace entries of the study's `search` section. The cheapest checks come first.
 
         `out` is the folder of the run. If it `compares`, the same clips are scored whichever methods are chosen.
+        `content` stands in for that of the file.
         """
         self.file = file
         self._holds_out = not (out and RunFolder(out).was_scored_without(_LEFT_OUT))
         self.format = 2 if self._holds_out else 1
         """1 for a run that release 0.1.0 began. It keeps that release's rules, and so its winner."""
 
-        self._read_settings(revise, overrides, device)
+        self._read_settings(read_yaml(file) if content is None else content, revise, overrides, device)
         self._open_models()
         self._pair_parents_with_domains()
         self._open_data(thorough)
@@ -167,9 +169,9 @@ class LoadedStudy:
         return self.checkpoints[self.against].fingerprint if self.against in self.checkpoints else self.against
 
     def _read_settings(
-        self, revise: Callable[[Study], Study], overrides: Mapping[str, object], device: str | None
+        self, content: object, revise: Callable[[Study], Study], overrides: Mapping[str, object], device: str | None
     ) -> None:
-        content = lower_keys(read_yaml(self.file))
+        content = lower_keys(content)
         load_plugins(content, self.file)
         self.settings = study = revise(Study.parse(content, self.file))
         given = {key: value for key, value in overrides.items() if value is not None}

@@ -5,9 +5,10 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +41,27 @@ def read_parquet(path: Path, source: DataSource, labelled: bool, cut: bool = Fal
         with _opened(file, InputError) as table:
             if table.metadata.num_rows > MANIFEST_LINES:
                 raise InputError(f"{file}: it has more than {MANIFEST_LINES:,} rows, {PAST_THE_LIMIT}")
-            yield from _read_file(file, table, source, labelled, cut)
+            leaves = {column.path for column in table.schema}
+            yield from read_columns(
+                file, table.schema_arrow, leaves, partial(_rows, file, table), source, labelled, cut
+            )
 
 
-def _read_file(path: Path, table: Any, source: DataSource, labelled: bool, cut: bool) -> Iterator[Utterance]:
-    names = table.schema_arrow.names
+def read_columns(
+    path: Path,
+    schema: Any,
+    leaves: Collection[str],
+    read_rows: Callable[[dict[str, str], str | None], Iterator[tuple[str, Row]]],
+    source: DataSource,
+    labelled: bool,
+    cut: bool = False,
+) -> Iterator[Utterance]:
+    """Of a file with this Arrow schema. `read_rows` takes the column of each role, and that of any embedded audio."""
+    names = schema.names
     columns = source.columns
     folders = source.audio_folders(path.parent)
-    leaves = {column.path for column in table.schema}
     # By the column that holds audio, the part of it that has the encoded file.
-    embedded = {field.name: field.name for field in table.schema_arrow if "binary" in str(field.type).partition("<")[0]}
+    embedded = {field.name: field.name for field in schema if "binary" in str(field.type).partition("<")[0]}
     embedded |= {name: f"{name}.bytes" for name in names if f"{name}.bytes" in leaves}
     if len(embedded) == 1 and not columns.audio:
         columns = columns.model_copy(update={"audio": next(iter(embedded))})
@@ -64,7 +76,7 @@ def _read_file(path: Path, table: Any, source: DataSource, labelled: bool, cut: 
     elif audio not in leaves:
         raise InputError(f"{path}: `{audio}` holds neither audio files nor their paths. Cast it to datasets.Audio.")
 
-    rows = _rows(path, table, chosen, embedded[audio] if inside else None)
+    rows = read_rows(chosen, embedded[audio] if inside else None)
     for number, (place, row) in enumerate(rows if inside else with_offsets(rows), 1):
         written = str(row.get("audio") or "") if inside else text_of(row, "audio", place)
         file = AudioFile(written, folders)
@@ -78,7 +90,7 @@ def _rows(path: Path, table: Any, chosen: dict[str, str], embedded: str | None) 
     for index in range(table.num_row_groups):
         cells = table.read_row_group(index, columns=list(dict.fromkeys(chosen.values()))).flatten().to_pydict()
         about = table.metadata.row_group(index)
-        group = (_LargeGroup if about.total_byte_size > _LARGE_GROUP_BYTES else _Group)(path, index, embedded or "")
+        group = (_LargeGroup if about.total_byte_size > _LARGE_GROUP_BYTES else Group)(path, index, embedded or "")
         for at in range(about.num_rows):
             number += 1
             row = {role: cells[name][at] if name in cells else None for role, name in chosen.items()}
@@ -96,7 +108,7 @@ def _opened(path: Path, failure: type[Exception]) -> Iterator[Any]:
         raise failure(f"{path} is not a readable Parquet file ({error}). Download or write it again.") from None
 
 
-class _Group:
+class Group:
     """A row group, which is Parquet's unit of reading: the audio of some hundred rows."""
 
     def __init__(self, path: Path, index: int, column: str) -> None:
@@ -112,7 +124,7 @@ class _Group:
             return table.read_row_group(self._index, columns=[self._column]).flatten().column(0)
 
 
-class _LargeGroup(_Group):
+class _LargeGroup(Group):
     """A row group too large for memory, as pandas writes. It can be read only in order, so it is copied to a file."""
 
     def __init__(self, path: Path, index: int, column: str) -> None:
@@ -144,7 +156,7 @@ class _LargeGroup(_Group):
 class _Cell(Recording):
     """The audio in the row `number` of a table, which is `at` in its group. `file` is read if it has no bytes."""
 
-    group: _Group
+    group: Group
     at: int
     number: int
     file: AudioFile | None
