@@ -48,7 +48,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("evomerge needs Python 3.11 or newer. Try: make PYTHON=python3.12 $(MAKECMDGOALS)")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,granite]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,granite]'
 	@# PyPI's torchaudio needs a CUDA build of torch, but only for compiled parts that Granite's features do not use.
 	$(BIN)/python -c 'import torchaudio' 2>/dev/null || rm .venv/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@

@@ -23,6 +23,16 @@ def home(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def plots(request):
+    """Drawing takes a third of a small search, so only the tests of reports, stored work and the docs do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("reporting", "store", "docs", "gpu"):  # The last may lack Optuna.
+            for name in ("progress", "changes", "trade_off"):
+                patch.setattr(f"evomerge.reporting.plots.{name}", lambda *_: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """A folder with a small Whisper, `base`, and its fine-tunes `a`, `b` and `c`. Tests must not change it."""

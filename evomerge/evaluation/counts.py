@@ -1,7 +1,7 @@
 """Error counts. They are kept for each utterance, so that any subset can be pooled into a corpus rate."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import jiwer
@@ -86,5 +86,5 @@ def score(
 
 
 def pool(results: Iterable[Scored], measure: Measure) -> Edits:
-    rows = (astuple(result.edits(measure)) for result in results)
+    rows = (vars(result.edits(measure)).values() for result in results)
     return Edits(*map(sum, zip(*rows, strict=True)))

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -157,7 +156,9 @@ class Results:
             data = self._study.data[split][domain]
             utterance = data.utterances[index]
             about = {} if proxy else {"id": utterance.id, "speaker": utterance.speaker, "reference": utterance.text}
-            counts = {key: value for key, value in asdict(scored).items() if data.terms or key != "terms"}
+            counts = {**vars(scored), "words": vars(scored.words), "characters": vars(scored.characters)}
+            terms = counts.pop("terms")
+            counts |= {"terms": vars(terms)} if data.terms else {}
             yield {"domain": domain, "index": index, **about, "audio": data.clips.digest(index), **counts}
 
     def _read(self, fingerprint: str, part: str) -> dict[Key, Scored]:

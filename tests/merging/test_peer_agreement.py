@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tiny import ROOT
 
 
+@pytest.mark.slow
 def test_random_recipes_give_what_mergekit_yaml_gives():
     """With filters, gradients, slices and every level of parameters, on a tiny float32 Llama."""
     command = [sys.executable, ROOT / "experiments" / "peer_agreement.py", "--recipes", "2"]

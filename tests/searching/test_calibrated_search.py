@@ -129,6 +129,7 @@ def test_a_refit_that_there_is_no_time_for_is_offered(finished, tmp_path):
     assert any(finalist.refitted for finalist in evomerge.search(study, run, trials=TRIALS, minutes=minutes).finalists)
 
 
+@pytest.mark.slow
 def test_a_refit_whose_guard_is_in_doubt_is_scored_before_a_retreat_can_replace_it(finished, tmp_path, monkeypatch):
     def guards(self, candidate, *_):
         exceeded = [] if candidate == self.base else list(self.objective.guards)

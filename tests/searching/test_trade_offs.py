@@ -63,6 +63,7 @@ def test_the_front_is_exported(traded, tmp_path, cli):
     assert cli("export", run, tmp_path / "both", "--pareto", "--top", 2)[0] == 2
 
 
+@pytest.mark.slow
 def test_an_extended_search_has_the_trials_of_an_unbroken_one_whatever_its_test_sets(traded, study, tmp_path):
     domains = {name: {**domain, "test": "test-0.jsonl"} for name, domain in study.domains.items()}
     domains["unseen"] = {"test": "test-1.jsonl", "language": "1"}
@@ -98,6 +99,7 @@ def test_a_recipe_to_start_from_may_name_only_the_models_of_the_study(study):
         LoadedStudy(file, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free", ["decoder/lambda: [0.7, 0.9]", "decoder/method: [linear, task_arithmetic]"])
 def test_a_space_with_one_free_dimension_is_searched(free, study, tmp_path):
     fix = {"method": "task_arithmetic", "weight": 0.25, "lambda": 1}

@@ -123,6 +123,7 @@ def test_a_resume_would_notice_an_edit_to_a_method_that_only_a_starting_recipe_h
     assert [key for key in after if after[key] != before[key]] == ["the code of the method median"]
 
 
+@pytest.mark.slow
 def test_a_studys_plugin_reaches_the_actors_beside_our_unusual_methods(file, tmp_path, cli):
     with sleepy(tmp_path) as save:
         space = {"methods": ["median", "boosted_tsv_m", "pcb", "karcher"]}

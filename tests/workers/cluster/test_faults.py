@@ -59,6 +59,7 @@ def test_a_worker_that_dies_hangs_or_lacks_memory_is_replaced_and_no_trial_fails
     assert max(sizes) > 1 == max(sizes[-20:])
 
 
+@pytest.mark.slow
 def test_a_stuck_candidate_holds_up_neither_the_other_worker_nor_the_deadline(faulty_study, tmp_path, monkeypatch):
     skipped = 0
     monkeypatch.setattr("evomerge.searching.budget.time", SimpleNamespace(monotonic=lambda: time.monotonic() + skipped))

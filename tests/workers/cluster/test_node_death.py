@@ -6,7 +6,9 @@ from evomerge.searching.trials import TrialLog
 from experiments.faults.kills import Search, survivors
 from tones import save_tones
 
-VICTIMS = ["gcs_server", *(pytest.param(name, marks=pytest.mark.slow) for name in ("raylet", "ray::DashboardAgent"))]
+pytestmark = pytest.mark.slow
+
+VICTIMS = ["gcs_server", "raylet", "ray::DashboardAgent"]
 
 
 @pytest.fixture

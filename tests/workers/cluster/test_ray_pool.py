@@ -51,6 +51,7 @@ def test_by_default_actors_decode_and_though_they_work_ahead_the_search_is_the_s
     assert Outcome.of(tmp_path) == Outcome.of(study.parent / "local")
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_an_extension_end_like_an_unbroken_run(study, tmp_path):
     run = tmp_path / "run"
     command = [sys.executable, "-m", "evomerge", "search", study, "--out", run, "--trials", "900", "--workers", "1"]

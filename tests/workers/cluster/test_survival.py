@@ -24,6 +24,8 @@ from tiny import ROOT
 
 needs_mounts = pytest.mark.skipif(not can_mount(), reason="it cannot mount file systems in a namespace of its own")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
@@ -36,7 +38,6 @@ def unbroken(tmp_path_factory):
     return study, folder / "run", states
 
 
-@pytest.mark.slow
 def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_path):
     study, run, states = unbroken
     search, random = Search(study, tmp_path), Random(0)
@@ -61,7 +62,6 @@ def test_sigterm_and_random_kills_lose_nothing_and_leave_nothing(unbroken, tmp_p
 
 
 @needs_mounts
-@pytest.mark.slow
 def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_path):
     study, run, _ = unbroken
     with Cluster(hidden=[study.parent, tmp_path]) as cluster:
@@ -108,7 +108,6 @@ def test_a_full_disk_spares_the_best_model_and_the_run(tmp_path, monkeypatch):
 
 
 @needs_mounts
-@pytest.mark.slow
 def test_a_full_disk_spares_the_refit_and_an_earlier_winner(unbroken, tmp_path):
     study, run, _ = unbroken
     assert_a_full_disk_does_no_harm(study, tmp_path / "out.json", ["a worker's Correct", "run/best"], "--unbroken", run)
