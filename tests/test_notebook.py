@@ -66,6 +66,8 @@ def test_a_loaded_model_is_scored_as_it_is_now(family, tmp_path):
     adapted = peft.get_peft_model(other, peft.LoraConfig(r=8, target_modules=["fc1"], init_lora_weights=False))
     scores = [evomerge.evaluate(one, rows, language="fr", max_new_tokens=3) for one in (model, adapted)]
     assert scores[0].domains["data"].wer == 0 < scores[1].mean
+    [row] = evomerge.transcribe(model, {"path": rows, "limit": 1}, language="fr", max_new_tokens=3)
+    assert row["text"] in [one["text"].strip() for one in rows]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,9 @@ def test_a_loaded_model_is_scored_as_it_is_now(family, tmp_path):
         (lambda: evomerge.search(["study.yaml"]), "the path of a study file, or a mapping.*not list"),
         (lambda: evomerge.search({"domains": {"a": {"dev": datasets.DatasetDict()}}}), "domains.a.dev must be.*splits"),
         (lambda: evomerge.search({"base_model": "x", "modles": {}}), "^modles: unknown key. Did you mean 'models'"),
+        (lambda: evomerge.check({"base_model": "x"}), "must be a study or recipe file, or models, not dict"),
+        (lambda: evomerge.compare({"base_model": "x"}), "must be the path of a study file, not dict"),
+        (lambda: evomerge.evaluate("m", "set.jsonl", terms=["one", 911]), "the term 911 must be text"),
         (lambda: evomerge.evaluate(3, "set.jsonl"), "a path, a hub id, or a model.*not int"),
         (lambda: evomerge.evaluate("m", np.zeros(3)), "a datasets.Dataset, a pandas.DataFrame or a list of rows"),
         (lambda: evomerge.evaluate("m", [{"audio": np.zeros(3), "text": "a"}]), "row 1: .* no `sampling_rate`"),

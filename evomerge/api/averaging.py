@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from evomerge.api.given import as_paths
 from evomerge.api.merges import merge
 from evomerge.building import averaging
 from evomerge.building.averaging import AverageReport, Rate, Selection
@@ -24,8 +25,6 @@ from evomerge.recipes.recipe import Recipe
 from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
 
-_Data = str | Path | Mapping[str, Any]
-
 
 def average(
     run: str | Path | Sequence[str | Path],
@@ -33,7 +32,7 @@ def average(
     *,
     last: int | None = None,
     best: int | None = None,
-    data: _Data | None = None,
+    data: Any = None,
     metric: str | None = None,
     language: str | None = None,
     reference: str | Path | None = None,
@@ -68,9 +67,10 @@ def average(
             "its tokenizer and feature extractor into the run's folder."
         )
     tried = []
-    if data:
-        rate = _rate_on(data, language, recipe_of, load, everything[-1], device, on_progress)
-        tried = averaging.tried_on_dev(training, metric, rate)
+    if data is not None:
+        with as_paths(data) as sets:
+            rate = _rate_on(sets, language, recipe_of, load, everything[-1], device, on_progress)
+            tried = averaging.tried_on_dev(training, metric, rate)
         chosen = tried[0]
     elif best:
         chosen = averaging.best(training, best, metric)
@@ -86,7 +86,7 @@ def _applied(checkpoint: Path, reference: str | Path | None) -> str:
 
 
 def _check_rule(
-    named: int, last: int | None, best: int | None, data: _Data | None, metric: str | None, language: str | None
+    named: int, last: int | None, best: int | None, data: object, metric: str | None, language: str | None
 ) -> None:
     rules = sum(one is not None for one in (last, best, data))
     if not named:
@@ -95,9 +95,9 @@ def _check_rule(
         raise InputError("say which checkpoints to average, with one of --last K, --best K and --data DEV.")
     if any(count is not None and count < 1 for count in (last, best)):
         raise InputError("--last and --best take a count of 1 or more.")
-    if metric and not (best or data):
+    if metric and not best and data is None:
         raise InputError("--metric ranks the checkpoints for --best or --data. Give one of those, or leave it out.")
-    if language and not data:
+    if language and data is None:
         raise InputError("--language is that of the clips in --data. Name a data set too, or leave it out.")
 
 
@@ -108,7 +108,7 @@ def _check_spares_run(out: Path, checkpoints: Sequence[Path]) -> None:
 
 
 def _rate_on(
-    data: _Data,
+    sets: Mapping[str, Any],
     language: str | None,
     recipe_of: Callable[[Sequence[Path]], Recipe],
     load: ModelLoader,
@@ -119,7 +119,10 @@ def _rate_on(
     options = EvaluatorOptions()
     evaluator = open_evaluator(load(recipe_of([latest]).reference_model()), options, device)
     check_stated_language(language, evaluator)
-    dev = SpeechSet(DataSource.of(data), language, evaluator, open_normalizer(options.normalizer, Path.cwd()))
+    normalize = open_normalizer(options.normalizer, Path.cwd())
+    dev = {name: SpeechSet(DataSource.of(source), language, evaluator, normalize) for name, source in sets.items()}
+    if not dev:
+        raise InputError("there is nothing to choose on. Name a data set.")
     engine = MergeEngine(load, device=device)
 
     @cache
@@ -127,6 +130,6 @@ def _rate_on(
         if listener:
             listener(f"scoring {', '.join(path.name for path in checkpoints)}")
         merged = engine.build(recipe_of(checkpoints))
-        return Transcribed(merged, evaluator, {"dev": dev}, None).evaluation(None, 0).mean
+        return Transcribed(merged, evaluator, dev, None).evaluation(None, 0).mean
 
     return lambda checkpoints: rate(tuple(checkpoints))

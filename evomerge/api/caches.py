@@ -15,7 +15,7 @@ from evomerge.store.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Cleared:
-    """What `clear_cache` has removed, and the copies of a run's results that it has left for the user to judge."""
+    """What `clear_cache` has removed, and the copies of results or data that it has left for the user to judge."""
 
     entries: list[CacheEntry]
     transcripts: dict[Path, int]

@@ -1,11 +1,12 @@
 """Checking a study, a recipe or some models, without building anything."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from evomerge.api.given import wrong_type
 from evomerge.building.costs import Estimate, merge_costs
 from evomerge.building.diagnostics import Diagnostics, diagnose
 from evomerge.building.faults import faults
@@ -63,6 +64,8 @@ def check(
     compared, and their total. Every clip of a study is decoded; if some are unreadable, or a test set is mostly in dev,
     the error has the report on the data as `sets`.
     """
+    if not isinstance(target, Iterable | Path) or isinstance(target, Mapping):
+        raise wrong_type("what is checked", target, "a study or recipe file, or models")
     targets = [str(one) for one in ([target] if isinstance(target, str | Path) else target)]
     files = [Path(one) for one in targets if Path(one).suffix.lower() in (".yaml", ".yml", ".json")]
     if not targets or (files and len(targets) > 1):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from evomerge.api.given import wrong_type
 from evomerge.comparing.comparison import run_comparison
 from evomerge.comparing.methods import for_comparison
 from evomerge.config.places import default_comparison_folder
@@ -37,6 +38,8 @@ def compare(
     The tables and recipes go to `out` (by default `runs/STUDY_NAME-compare`). Calling again resumes, also with more
     trials or other methods. Ctrl-C or SIGTERM raises SearchInterrupted.
     """
+    if not isinstance(study, str | Path):
+        raise wrong_type("the study", study, "the path of a study file")
     if not 0 <= trials <= _MOST_TRIALS:
         raise InputError(f"--trials must lie between 0 and {_MOST_TRIALS}, not {trials}.")
     choice = PoolChoice.of(pool, ray_address)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.side_files import VOCABULARY_FILES
 from evomerge.checkpoints.sources import open_source
 from evomerge.errors import InputError
+from evomerge.evaluation.term_files import read_terms
 from evomerge.speech.in_memory import KINDS, is_a, is_in_memory, save_rows
 
 _SETS = ("dev", "test", "train", "data", "calibration", "audio", "path")
@@ -49,8 +50,15 @@ def _lists_sources(given: object, key: str) -> bool:
 
 
 @contextmanager
-def as_paths(data: Any) -> Iterator[dict[str, str | Path]]:
-    """One data set, a list of them or a mapping of them, by the names that results give them."""
+def as_paths(data: Any) -> Iterator[dict[str, Any]]:
+    """One data set, a list of them or a mapping of them, by the names that results give them.
+
+    One that is a mapping with `path` and other keys stays a mapping.
+    """
+    if isinstance(data, Mapping) and "path" in data:
+        with as_paths(data["path"]) as inner:
+            yield {name: {**data, "path": path} for name, path in inner.items()}
+        return
     if isinstance(data, str | os.PathLike) or is_in_memory(data):
         data = [data]
     if not isinstance(data, list | tuple | Mapping):
@@ -66,6 +74,18 @@ def as_paths(data: Any) -> Iterator[dict[str, str | Path]]:
             else:
                 raise wrong_type("a data set", one, KINDS)
         yield paths
+
+
+def as_terms(terms: Any) -> list[str]:
+    if isinstance(terms, str | os.PathLike):
+        return read_terms(Path(terms))
+    if not isinstance(terms, Iterable) or is_a(terms, "pandas", "DataFrame"):
+        raise wrong_type("`terms`", terms, "a file, a list of texts or one column")
+    listed = list(terms)
+    for term in listed:
+        if not isinstance(term, str):
+            raise wrong_type(f"the term {term!r:.40}", term, "text")
+    return listed
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from evomerge.api.given import as_paths, as_reference
+from evomerge.api.given import as_paths, as_reference, as_terms
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
@@ -17,7 +17,6 @@ from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_eval
 from evomerge.evaluation.normalizers import open_normalizer
 from evomerge.evaluation.single_model import Evaluation, Transcribed
 from evomerge.evaluation.speech_set import SpeechSet, check_stated_language
-from evomerge.evaluation.term_files import read_terms
 from evomerge.evaluation.transcription import manifest_rows
 from evomerge.files import make_folder
 from evomerge.ledger import write_output
@@ -49,7 +48,7 @@ def evaluate(
     beam_size: int | None = None,
     evaluator: str | Path | Mapping[str, Any] | None = None,
     reference: str | Path | None = None,
-    terms: str | Path | Sequence[str] = (),
+    terms: str | Path | Iterable[str] = (),
     hypotheses: str | Path | None = None,
     overwrite: bool = False,
     worst: int = 0,
@@ -69,7 +68,7 @@ def evaluate(
     """
     given = {"normalizer": normalizer, "max_new_tokens": max_new_tokens, "beam_size": beam_size}
     options, usual_reference = _decoding(evaluator, given)
-    listed = read_terms(Path(terms)) if isinstance(terms, str | Path) else terms
+    listed = as_terms(terms)
     chosen = _Asked.parse({"metric": metric}).metric
     normalize = open_normalizer(options.normalizer, Path.cwd() if normalizer else options.folder)
     with as_paths(data) as paths, as_reference(model, reference) as model:

@@ -51,6 +51,8 @@ def clear(
     size = decimal(sum(entry.size for entry in cleared.entries))
     lines = [f"Entries removed from the cache: {len(cleared.entries):,} ({size})."]
     lines += [f"Transcripts removed from {run}: {count:,}." for run, count in cleared.transcripts.items()]
-    lines += [f"{copy} is a copy that you may have edited, and may quote transcripts." for copy in cleared.copies]
+    lines += [
+        f"{copy} may hold transcripts. It may be your only copy, so delete it yourself." for copy in cleared.copies
+    ]
     lines += [] if runs else ["Run folders hold transcripts too. Name each with --run."]
     typer.echo("\n".join(map(printable, lines)))

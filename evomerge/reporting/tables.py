@@ -171,7 +171,8 @@ def _rates(summary: Summary, split: Split) -> TextTable | None:
         rows.append(["best parent per domain", *_row(kept, winner.parts)])
     metrics = {summary.metrics[domain] for domain in winner.domains}
     notes = ["* exceeds the guard"] * any(result.broken_guards for result in results.values())
-    if untested := [domain for domain in summary.sizes.get("dev", ()) if domain not in winner.domains]:
+    steering = [domain for domain in summary.sizes.get("dev", ()) if summary.metrics[domain] != "terms"]
+    if untested := [domain for domain in steering if domain not in winner.domains]:
         notes.append(f"For want of a test set, the mean and the groups leave out {', '.join(untested)}.")
     transcribed = [domain for domain in winner.domains if not summary.is_model_labelled(domain, split)]
     has_labels = len(transcribed) < len(winner.domains)

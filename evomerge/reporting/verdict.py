@@ -87,18 +87,19 @@ def _added(summary: Summary) -> Iterator[str]:
 
 def _forgone(summary: Summary) -> Iterator[str]:
     """If the base has won, the better merge that comes nearest to holding the guards."""
-    base = summary.best.dev
-    if summary.best.trial is not None or not base:
+    rival = summary.baselines[summary.against].dev if summary.against in summary.baselines else None
+    if summary.best.trial is not None or not rival:
         return
     better = [(f, f.dev) for f in summary.finalists if f.dev and f.dev.broken_guards and not f.refitted]
     better = [(finalist, dev) for finalist, dev in better if dev.winner_gap and dev.winner_gap.mean > 0]
     if better:
         finalist, dev = min(
-            better, key=lambda pair: sum(pair[1].parts[g] - base.parts[g] for g in pair[1].broken_guards)
+            better, key=lambda pair: sum(pair[1].parts[g] - rival.parts[g] for g in pair[1].broken_guards)
         )
-        losses = ", ".join(f"{points(dev.parts[guard] - base.parts[guard])} in {guard}" for guard in dev.broken_guards)
+        losses = ", ".join(f"{points(dev.parts[guard] - rival.parts[guard])} in {guard}" for guard in dev.broken_guards)
+        name = "the base" if summary.against == "base" else summary.against
         yield (
-            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from the base by {losses}. "
+            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from {name} by {losses}. "
             f"To have it anyway, use `evomerge export --trial {finalist.trial}`."
         )
 

@@ -72,7 +72,7 @@ class Results:
         parts: dict[str, tuple[str, Measure]] = {}
         for domain in subset.indices:
             parts[domain] = domain, self._study.metrics[domain]
-            if self._study.settings.domains[domain].terms:
+            if (subset.split, domain) in self._study.with_terms:
                 parts[terms_part(domain)] = domain, "terms"
         return parts
 

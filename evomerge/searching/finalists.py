@@ -146,17 +146,21 @@ class FinalistSelector:
     def _admit_earlier(self) -> None:
         """Earlier finalists count from the outset, in case this command stops before the schedule reaches them.
 
-        All are read before any is admitted, since whoever leads when a command stops is exported.
+        All are read before any is admitted, since whoever leads when a command stops is exported. Transcripts that
+        the user has removed are decoded again, whatever the time limit, or a lesser model would replace the winner.
         """
         results, record, trials = self._results, self._writer.record, self._log.trials
-        if results.missing(results.rival, results.guarded):
-            return
-        earlier: list[tuple[int | None, Candidate, bool]] = [(None, results.base, False)]
-        earlier += [(number, trials[number].candidate, False) for number in record.finalists]
+        earlier: list[tuple[int | None, Candidate, bool]]
+        earlier = [(number, trials[number].candidate, False) for number in record.finalists]
         for number in record.refitted_finalists:
             earlier.append((number, self._workspace.fitter.refit(number, trials[number].candidate), True))
-        scored = [entry for entry in earlier if not results.missing(entry[1], results.dev)]
-        for entry in scored:
+        if not earlier:
+            return
+        self._scorer.complete([candidate for _, candidate, _ in earlier], Whole(results, results.dev))
+        self._scorer.complete([results.rival], Whole(results, results.guarded))
+        if not results.missing(results.base, results.dev):
+            earlier.insert(0, (None, results.base, False))
+        for entry in earlier:
             self.leaderboard.admit(*entry)
 
     def _announce(self, activity: str) -> None:

@@ -50,8 +50,10 @@ def forget(folder: RunFolder, is_forgotten: IsForgotten) -> int:
 
 
 def kept_copies(folder: RunFolder) -> list[Path]:
-    """Of results that the user may have edited. They are never deleted, and may quote transcripts."""
-    return sorted(path for name in ("results", "summary", "report") for path in folder.path.glob(f"{name}.earlier-*"))
+    """Of results that the user may have edited, and of data that was given in memory. They are the user's own."""
+    names = ("results", "summary", "report", "tables/terms")
+    earlier = [path for name in names for path in folder.path.glob(f"{name}.earlier-*")]
+    return sorted([*earlier, *folder.given_data.glob("*.parquet")])
 
 
 def _results(folder: RunFolder) -> list[Path]:

@@ -245,14 +245,19 @@ def _terms_of(domain: Domain, file: Path) -> list[str]:
     return written
 
 
-def check_terms(dev: Mapping[str, SpeechSet], steering: Collection[str], file: Path) -> None:
-    """`steering` are the domains whose terms have a say in the search."""
-    for name, data in dev.items():
-        with blame(file, "domains", name, "terms"):
-            if data.terms and data.unlabelled:
-                raise InputError("terms are counted in transcripts, and this dev set has none. Remove them.")
-            if name in steering and not data.count_terms(dict.fromkeys(range(len(data)), "")):
-                raise InputError("none of them is said in the dev clips that are scored. Add clips that have them.")
+def sets_with_terms(data: Data, steering: Collection[str], file: Path) -> set[tuple[Split, str]]:
+    """Those in which a term is said. `steering` are the domains whose terms have a say in the search."""
+    found = set()
+    for split, sets in data.items():
+        for name, one in sets.items():
+            with blame(file, "domains", name, "terms"):
+                if one.terms and one.unlabelled:
+                    raise InputError("terms are counted in transcripts, and this dev set has none. Remove them.")
+                if one.count_terms(dict.fromkeys(range(len(one)), "")):
+                    found.add((split, name))
+                elif name in steering:
+                    raise InputError(f"none of them is said in the {split} clips that are scored. Add some such clips.")
+    return found
 
 
 def survey(data: Data) -> list[SetReport]:

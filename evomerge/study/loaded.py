@@ -26,7 +26,7 @@ from evomerge.study.baselines import built_in_baselines, outside_baseline
 from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration, sparing_dev
 from evomerge.study.candidates import CandidateFactory
 from evomerge.study.correcting import corrected_like
-from evomerge.study.domains import all_sets, check_terms, open_data, open_normalizers, with_survey
+from evomerge.study.domains import all_sets, open_data, open_normalizers, sets_with_terms, with_survey
 from evomerge.study.file import SearchOptions, Study, load_plugins
 from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import hold_out, score_on_all
@@ -349,6 +349,6 @@ class LoadedStudy:
             else:
                 held = score_on_all(self.listed, fitted)
         self.data = held.data
-        check_terms(self.data["dev"], self.objective.steered_by_terms, self.file)
+        self.with_terms = sets_with_terms(self.data, self.objective.steered_by_terms, self.file)
         self._left_out = held.left_out
         self.notes += held.notes

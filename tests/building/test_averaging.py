@@ -61,6 +61,8 @@ def test_a_run_stands_for_its_final_weights_else_its_best_else_its_last(run, cap
     state = run / "checkpoint-4" / "trainer_state.json"
     assert json.loads(state.read_text())["best_model_checkpoint"].endswith("checkpoint-1")
     assert taken(run) == "/checkpoint-2"
+    edit_json(state, best_model_checkpoint=str(run / "checkpoint-3"))  # As when the best step was not saved.
+    assert taken(run) == "/checkpoint-2"
     edit_json(state, best_model_checkpoint="D:\\elsewhere\\checkpoint-9\\checkpoint-3", log_history=[])
     assert taken(run) == "/checkpoint-3"
     shutil.rmtree(run / "checkpoint-3")

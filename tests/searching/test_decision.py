@@ -35,7 +35,7 @@ def decided(mean, guard=None, limit=0.01, words=10_000, guard_on="test"):
         failures=[],
         sizes={split: dict.fromkeys(model("")[split]["domains"], size) for split in ("dev", "test")},
     )
-    return summary.model_copy(update={"decision": decide(summary, {"en": limit} if guard else {})})
+    return summary.model_copy(update={"decision": decide(summary, ["calls"], {"en": limit} if guard else {})})
 
 
 @pytest.mark.parametrize(
@@ -98,10 +98,10 @@ def test_the_decision_opens_the_results_is_stored_and_is_the_exit_status(study, 
     assert cli("report", tmp_path)[0] == 0
 
 
-def test_without_a_test_set_there_is_too_little_data(study, tmp_path, cli):
-    domains = {name: {key: own[key] for key in own if key != "test"} for name, own in study.domains.items()}
+def test_a_domain_without_a_test_set_leaves_too_little_data(study, tmp_path, cli):
+    domains = study.domains | {"d0": {key: value for key, value in study.domains["d0"].items() if key != "test"}}
     status, out, _ = cli("search", study("untested", domains=domains), "--out", tmp_path, "--trials", 1, "--gate")
-    assert status == 4 and "Add a test set" in out.splitlines()[0]
+    assert status == 4 and out.splitlines()[0].endswith("Add a test set for d0.")
 
 
 def test_a_guard_compares_with_the_model_in_production_during_the_search_too(study, tmp_path):

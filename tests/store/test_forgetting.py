@@ -8,6 +8,7 @@ import pytest
 import evomerge
 from evomerge import InputError
 from evomerge.files import cache_folder
+from sleepy import PLAIN, sleepy
 from tiny import edit_json, save_clips
 
 SECRETS = {"calls": "quetiapine", "radio": "wilco"}
@@ -65,3 +66,13 @@ def test_one_set_is_forgotten_the_search_resumes_and_then_all_is_forgotten(searc
     assert evomerge.search(folder / "study.yaml", run).best.test == summary.best.test
     evomerge.clear_cache(runs=run)
     assert evomerge.list_cache() == [] and not any(quoting(run, word) for word in SECRETS.values())
+
+
+def test_a_run_whose_time_is_spent_keeps_its_winner_after_forgetting(tmp_path):
+    with sleepy(tmp_path) as study:
+        domains = study.domains | {"d0": study.domains["d0"] | {"weight": 100}}
+        file = study("study", domains=domains, space=PLAIN, search={"sample": 4})
+        winner = evomerge.search(file, tmp_path / "run", trials=6).best
+        evomerge.clear_cache(runs=tmp_path / "run")
+        assert evomerge.search(file, tmp_path / "run", trials=6, minutes=1e-4).best == winner
+    assert winner.trial > 0

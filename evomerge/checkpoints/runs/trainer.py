@@ -79,8 +79,8 @@ def _run(folder: Path, steps: Mapping[int, Path], state: Mapping[str, Any]) -> T
     checkpoints = [Saved(path, logged.get(step, {})) for step, path in steps.items()]
     # The state has the best value, but not the metric's name or direction.
     best, step = _number(state.get("best_metric")), _best_step(state)
-    at_best = logged.get(-1 if step is None else step, {})
-    monitored = next((name for name, value in at_best.items() if value == best), None)
+    likeliest_first = [logged.get(-1 if step is None else step, {}), *logged.values()]  # That step may be unsaved.
+    monitored = next((name for metrics in likeliest_first for name, value in metrics.items() if value == best), None)
     if monitored is None or best is None:
         return TrainingRun(str(folder), checkpoints)
     values = [metrics[monitored] for metrics in logged.values() if monitored in metrics]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from evomerge.store.summary import Change, Check, Decision, Split, SplitResult, Summary
 
 _WORTHWHILE = 0.02
-"""As a share of the other model's errors. A winner that is shown to gain less is not worth shipping."""
+"""As a share of the other model's errors. A gain that is in doubt, and surely less, is not worth more data."""
 
 _UNSEEN_ERRORS = 3
 """By the rule of three, a set that shows no difference at all may still hide one of so many errors."""
@@ -14,16 +14,17 @@ _UNSEEN_ERRORS = 3
 _MOST_TIMES = 100
 
 
-def decide(summary: Summary, guards: Mapping[str, float]) -> Decision:
-    """`guards` are the limits, by domain or group. The winner and its rival must have been scored."""
+def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]) -> Decision:
+    """`counted` are the domains in the mean, and `guards` the limits. The winner and its rival have been scored."""
     rival = "the base" if summary.against == "base" else summary.against
     if summary.best.dev and summary.best.dev.utterances == getattr(_rival(summary, "dev"), "utterances", None):
         return Decision(answer="do not ship", reason=f"the winner is the same model as {rival}.", checks=[])
-    checks = [_gain(summary), *(_guard(summary, part, limit) for part, limit in guards.items())]
+    untested = [name for name in counted if name not in summary.sizes["test"]]
+    checks = [_gain(summary, untested), *(_guard(summary, part, limit) for part, limit in guards.items())]
     if failed := [check for check in checks if check.verdict == "fails"]:
         return Decision(answer="do not ship", reason=_joined(_failures(failed, rival)), checks=checks)
     if unknown := [check for check in checks if check.verdict == "unknown"]:
-        reason = f"{_joined(_doubts(unknown, rival))} {_remedy(summary, unknown)}"
+        reason = f"{_joined(_doubts(unknown, rival))} {_remedy(summary, unknown, untested)}"
         return Decision(answer="too little data", reason=reason, checks=checks)
     held = ", and holds every guard" * bool(guards)
     return Decision(answer="ship", reason=f"the winner is better than {rival} on test{held}.", checks=checks)
@@ -33,10 +34,10 @@ def _rival(summary: Summary, split: Split) -> SplitResult | None:
     return getattr(summary.baselines[summary.against], split)
 
 
-def _gain(summary: Summary) -> Check:
+def _gain(summary: Summary, untested: Sequence[str]) -> Check:
     """Only test can show it, since dev has chosen the winner."""
     test = _rival(summary, "test")
-    if not (test and test.mean is not None and test.contrast and test.contrast.mean):
+    if untested or not (test and test.mean is not None and test.contrast and test.contrast.mean):
         return Check(part=None, split=None, change=None, verdict="unknown")
     change = _widened(test.contrast.mean, sum(summary.sizes["test"][name].length for name in _steering(summary)))
     return _judged(None, "test", change, None, passes_below=0.0, fails_above=-_WORTHWHILE * test.mean)
@@ -104,9 +105,10 @@ def _doubts(checks: Sequence[Check], rival: str) -> Iterator[str]:
         yield f"the guard of {', '.join(guards)} may or may not hold"
 
 
-def _remedy(summary: Summary, checks: Sequence[Check]) -> str:
-    if untested := [check.part or "the domains that count in the mean" for check in checks if not check.split]:
-        return f"Add a test set for {', and for '.join(untested)}."
+def _remedy(summary: Summary, checks: Sequence[Check], untested: Sequence[str]) -> str:
+    lacking = [*untested, *(check.part for check in checks if check.part and not check.split)]
+    if lacking:
+        return f"Add a test set for {', '.join(dict.fromkeys(lacking))}."
     needs = []
     for check in checks:
         assert check.split

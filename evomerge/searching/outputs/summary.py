@@ -94,7 +94,8 @@ class Summariser:
             terms=list(self._terms()),
             notes=self._study.notes + notes,
         )
-        decision = decide(summary, self._study.objective.guards) if complete else None
+        objective = self._study.objective
+        decision = decide(summary, objective.members(None), objective.guards) if complete else None
         return summary.model_copy(update={"decision": decision})
 
     def _contrast(self, other: Candidate, subset: Subset) -> Contrast:
