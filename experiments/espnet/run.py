@@ -49,6 +49,7 @@ def search(recipe: Path, task: str) -> Path:
         "models": {name: f"exp/{task}_{name}" for name in DOMAINS},
         "domains": {name: {split: f"data/{name}_{split}" for split in ("dev", "test")} for name in DOMAINS},
         "evaluator": {"decoding": DECODING[task]},
+        "baselines": [*DOMAINS, "soup", "regmean"],
         "search": {"trials": 30, "workers": 1},
     }
     study.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
