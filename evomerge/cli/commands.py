@@ -147,7 +147,7 @@ def _exit_with(summary: Summary) -> None:
 def _print_results(summary: Summary, folder: Path) -> None:
     typer.echo("\n".join([*opening(summary), ""]))
     front = result_tables(summary).get("pareto")
-    for table in filter(None, [decision_table(summary), front if front and len(front.rows) > 1 else None]):
+    for table in filter(None, [decision_table(summary), front if summary.trades_off else None]):
         for piece in table.pieces:
             print_table(piece)
     files = {"Model": "best", "Recipe": "best.yaml", "Report": "report.html"}

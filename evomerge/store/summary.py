@@ -223,6 +223,9 @@ class Summary(Frozen):
     objectives: list[str] = []
     """The study's, or else the domains that have a dev set."""
 
+    trades_off: bool = False
+    """Whether the study names its objectives."""
+
     pareto: list[int] = []
     """The places in `finalists` of those that hold the guards, and that no other dominates over the objectives."""
 

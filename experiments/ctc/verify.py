@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
     summary = json.loads((args.run / "summary.json").read_text())
+    del summary["examples"]  # They quote transcripts, and name files.
     reported = summary["best"]["test"]["domains"]
     stock = {domain: stock_wer(args.run / "best", args.study / domain / "test.jsonl") for domain in reported}
     args.out.write_text(json.dumps({"stock_transformers_test": stock, "summary": summary}) + "\n")

@@ -89,6 +89,7 @@ class Summariser:
             model_labelled=self._study.labellers,
             groups=self._study.objective.groups,
             objectives=self._study.objective.aims,
+            trades_off=self._study.objective.is_multiple,
             pareto=[finalists.index(finalist) for finalist in pareto_front(self._ranking)],
             examples=self._examples(),
             terms=list(self._terms()),
