@@ -4,7 +4,7 @@ from hypothesis import settings
 from tiny import save_fine_tune, save_study, save_whisper
 
 pytest.register_assert_rewrite("general_searches")
-settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
 
 

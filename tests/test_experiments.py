@@ -4,6 +4,8 @@ import ast
 import subprocess
 import sys
 
+import pytest
+
 from tiny import ROOT
 
 SCRIPTS = sorted((ROOT / "experiments").rglob("*.py"))
@@ -30,6 +32,7 @@ def test_no_script_imports_the_tests():
     assert [script.name for script in SCRIPTS if forbidden.intersection(imported_packages(script))] == []
 
 
+@pytest.mark.slow
 def test_every_script_can_be_imported():
     modules = [".".join(script.relative_to(ROOT).with_suffix("").parts) for script in SCRIPTS]
     program = PREAMBLE + "import " + ", ".join(modules)

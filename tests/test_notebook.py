@@ -11,6 +11,7 @@ import pandas
 import peft
 import pytest
 import soundfile
+import torch
 from jupyter_client import KernelManager
 from transformers import WhisperForConditionalGeneration
 
@@ -63,7 +64,9 @@ def test_a_loaded_model_is_scored_as_it_is_now(family, tmp_path):
     rows = rows_of(save_clips(manifest, stock_transcripts(family / "a", manifest, "fr", 3)))
     model, other = (WhisperForConditionalGeneration.from_pretrained(family / name) for name in "ba")
     model.load_state_dict(other.state_dict())
-    adapted = peft.get_peft_model(other, peft.LoraConfig(r=8, target_modules=["fc1"], init_lora_weights=False))
+    torch.manual_seed(0)
+    options = peft.LoraConfig(r=8, lora_alpha=800, target_modules=["fc1"], init_lora_weights=False)
+    adapted = peft.get_peft_model(other, options)
     scores = [evomerge.evaluate(one, rows, language="fr", max_new_tokens=3) for one in (model, adapted)]
     assert scores[0].domains["data"].wer == 0 < scores[1].mean
     [row] = evomerge.transcribe(model, {"path": rows, "limit": 1}, language="fr", max_new_tokens=3)

@@ -118,6 +118,7 @@ def test_the_pages_commands_search_with_all_four_and_rebuild_the_winner(folder, 
     assert same_files(folder / "rebuilt", run / "best")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -308,7 +308,12 @@ class LoadedStudy:
                 for name, written in named.items():
                     if name not in self.baseline_recipes:
                         self.baseline_recipes[name] = built_in.get(name) or outside_baseline(
-                            name, written, self.file.parent, self._models, self._factory, {*built_in, *chosen}
+                            name,
+                            written,
+                            self.file.parent,
+                            self._models,
+                            self._factory,
+                            {*built_in, *self.baseline_recipes},
                         )
                     self._factory.check(self.baseline_recipes[name])
 

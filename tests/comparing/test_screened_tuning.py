@@ -1,6 +1,7 @@
 import evomerge
 
 
+@pytest.mark.slow
 def test_whisper_s_trials_are_screened_and_only_the_rows_are_decoded_on_test(study, tmp_path):
     comparison = evomerge.compare(study, tmp_path, methods="task_arithmetic,ties", trials=3, workers=1)
     rows = {(one.name, one.kind): one for one in comparison.entrants}

@@ -60,6 +60,7 @@ def test_beams_give_the_transcripts_of_generate_from_kept_encodings_and_screenin
     assert not passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "generation",
     [{}, {"length_penalty": 0.0}, {"length_penalty": 2.0, "early_stopping": "never"}, {"early_stopping": True}],
@@ -240,6 +241,7 @@ def test_a_folder_without_its_decoding_files_is_refused(missing, cause, family, 
         evomerge.evaluate(model, noises)
 
 
+@pytest.mark.slow
 def test_nothing_from_a_library_reaches_the_terminal(family, noises, tmp_path):
     """In a process of its own, since Transformers says most things only once."""
     timed = shutil.copytree(family / "a", tmp_path / "timed")

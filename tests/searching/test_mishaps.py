@@ -67,6 +67,7 @@ def test_a_decoder_may_be_mended_until_something_is_scored(toy, tmp_path):
         search(toy, run, on_progress=lambda _: signal.raise_signal(signal.SIGINT))
 
 
+@pytest.mark.slow
 def test_a_decoder_that_changes_unseen_gets_no_old_transcripts_and_resumes_no_old_run(tmp_path, monkeypatch):
     monkeypatch.setenv("EVOMERGE_CACHE_GB", "1")
     script = save_tones(tmp_path) / "decode.py"

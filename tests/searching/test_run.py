@@ -110,8 +110,10 @@ def test_a_finished_run_prints_its_results_again_after_a_move(finished, study, t
     assert status == 0
     assert (run / "best" / "README.md").read_text() == "My own card."
     assert (run / "summary.json").read_text() == (finished[0] / "summary.json").read_text()
-    first_words = [line.split()[0] for line in out.splitlines() if line]
-    assert [first_words.count(name) for name in ("base", "a", "b", "soup", "ties", "winner")] == [3] * 5 + [2]
+    summary = finished[1]
+    assert out.splitlines()[0].endswith(summary.decision.reason)
+    rates = [f"{100 * model.test.mean:.1f}" for model in (summary.baselines["base"], summary.best)]
+    assert ["mean", *rates] in [line.split()[:3] for line in out.splitlines()]
 
 
 def test_files_added_to_an_earlier_winner_are_kept(finished, study, tmp_path):

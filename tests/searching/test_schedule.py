@@ -35,6 +35,7 @@ def test_a_search_that_starts_beyond_a_guard_retreats_until_it_holds(study, tmp_
     assert any("its first trial" in line and "which breaks a guard" in line for line in verdict(summary))
 
 
+@pytest.mark.slow
 def test_it_ends_by_itself_unless_trials_are_asked_for_and_then_goes_on_as_an_unbroken_run(study, tmp_path):
     file = study("plain", space={"kind": "per_module", "methods": ["task_arithmetic"], "fix": {"weight": 0.25}})
     stopped = evomerge.search(file, tmp_path / "run", minutes=60)

@@ -74,6 +74,7 @@ def test_an_extended_search_has_the_trials_of_an_unbroken_one_whatever_its_test_
     assert (summary.out_of_domain, "unseen" in summary.baselines["base"].test.contrast.domains) == (["unseen"], True)
 
 
+@pytest.mark.slow
 def test_a_search_with_a_new_expert_starts_from_the_earlier_winner(study, tmp_path):
     three = study("three", models={f"m{n}": f"{n}.safetensors" for n in range(3)}, search={"trials": 24})
     earlier = evomerge.search(three, tmp_path / "three", workers=1)

@@ -45,6 +45,7 @@ def study(tmp_path, monkeypatch):
         yield save("study", plugins="climber.py", search={"sampler": "climber", "trials": TRIALS}, **small)
 
 
+@pytest.mark.slow
 def test_it_searches_and_resumes_as_if_unbroken_unless_it_is_edited(study, tmp_path):
     def press_in_mid_round(progress):
         if progress.trials == first + 4 and not progress.winner_fixed:

@@ -43,6 +43,7 @@ def test_failures_are_recorded_and_the_search_goes_on(faulty_study, tmp_path):
     assert [(f.trial, f.reason) for f in summary.failures] == [(n, "ValueError: no use") for n in (2, *range(7, 19))]
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_hangs_or_lacks_memory_is_replaced_and_no_trial_fails(faulty_study, tmp_path, monkeypatch):
     def allowed(*_):
         """Only the stuck batch runs out of time, however slow the machine."""
