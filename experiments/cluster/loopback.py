@@ -65,7 +65,7 @@ class Cluster:
             self.kill(home)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def add(self, cores: int = 1, gigabytes: int = 8) -> Path:
+    def add(self, cores: int = 1, gigabytes: float = 8) -> Path:
         program = str(Path(__file__).with_name("node.py"))
         return self._start([program, self.address, str(cores), str(gigabytes)], self._hidden)
 

@@ -68,7 +68,7 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
         search, first, caches = Search(study, tmp_path / "run", cluster), None, []
         for trials, activity in search.states():
             if not first and "waiting for workers" in search.lines[-1]:
-                cluster.add(gigabytes=1)
+                cluster.add(gigabytes=0.3)
                 first = cluster.add()
             if trials >= 1 and activity == "racing" and first in cluster.nodes:
                 [tree] = first.glob("cache/searches/tree-*")
@@ -83,7 +83,7 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
                 workers = [process for process in cluster.processes() if "RayWorker" in process.name()]
         assert search.process.wait() == 0, search.lines[-5:]
         assert "".join(search.lines).count("has joined.") == 2
-        assert "".join(search.lines).count("A node gets no worker: one needs about") == 1
+        assert "".join(search.lines).count("A node gets no worker: on ") == 1
         assert (len(caches), len(workers)) == (1, 1)  # The study asks for one worker in all.
         assert not list(second.glob("cache/searches/tree-*"))
     assert Outcome.of(tmp_path / "run") == Outcome.of(run)
