@@ -8,11 +8,11 @@ import math
 import unicodedata
 from collections.abc import Callable, Sequence
 
-import jiwer
 import torch
 from torch import Tensor
 from torch.nn.functional import ctc_loss, pad
 
+from evomerge.evaluation.counts import align
 from evomerge.evaluation.normalizers import plain
 
 _CONTENDERS = 16
@@ -111,8 +111,7 @@ class ErrorCounter:
 
 def decoded_errors(reference: str, hypothesis: str) -> float:
     """In words, for a model that cannot be taken along a reference."""
-    said, heard = (" ".join(plain(text).split()) for text in (reference, hypothesis))
-    edits = jiwer.process_words(said, heard)
+    edits = align(plain(reference), plain(hypothesis), "wer")
     return edits.substitutions + edits.deletions + edits.insertions
 
 

@@ -175,9 +175,7 @@ def _check_output(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
         raise InputError(f"{path} is a folder or an input. Name a new file for the hypotheses.")
     if path.exists() and not _begins_as_hypotheses(path):
         raise InputError(f"{path} exists, and is not a file of hypotheses. Name a new file.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Name a new file, or replace it with --overwrite.")
-    _check_writable(path)
+    _check_writable(path, overwrite)
 
 
 def _check_manifest(path: Path, inputs: Sequence[Path], overwrite: bool) -> None:
@@ -185,12 +183,12 @@ def _check_manifest(path: Path, inputs: Sequence[Path], overwrite: bool) -> None
         raise InputError(f"--out {path}: a manifest is a file of JSON Lines. End its name in .jsonl.")
     if path.resolve() in [file.resolve() for file in inputs]:
         raise InputError(f"{path} is an input. Name a new file.")
+    _check_writable(path, overwrite)
+
+
+def _check_writable(path: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Name a new file, or replace it with --overwrite.")
-    _check_writable(path)
-
-
-def _check_writable(path: Path) -> None:
     make_folder(path.parent)
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent}: cannot write here. Choose another place.")
