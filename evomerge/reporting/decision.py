@@ -23,7 +23,7 @@ def opening(summary: Summary) -> list[str]:
 def decision_table(summary: Summary) -> TextTable | None:
     """On test, or else on dev. A guard that was judged on dev has that row."""
     rival = summary.baselines.get(summary.against)
-    shown: Split = "test" if summary.best.test and summary.best.test.mean is not None else "dev"
+    shown = summary.shown_split
     checks = {check.part: check for check in summary.decision.checks} if summary.decision else {}
     parts = getattr(getattr(summary.best, shown), "domains", ())
     rows = []

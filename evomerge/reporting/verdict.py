@@ -97,10 +97,9 @@ def _forgone(summary: Summary) -> Iterator[str]:
             better, key=lambda pair: sum(pair[1].parts[g] - rival.parts[g] for g in pair[1].broken_guards)
         )
         losses = ", ".join(f"{points(dev.parts[guard] - rival.parts[guard])} in {guard}" for guard in dev.broken_guards)
-        name = "the base" if summary.against == "base" else summary.against
         yield (
-            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from {name} by {losses}. "
-            f"To have it anyway, use `evomerge export --trial {finalist.trial}`."
+            f"Trial {finalist.trial} has {percent(dev.mean)}% on dev, but differs from {summary.against_name} "
+            f"by {losses}. To have it anyway, use `evomerge export --trial {finalist.trial}`."
         )
 
 

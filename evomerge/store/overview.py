@@ -23,7 +23,7 @@ def data_frame(summary: "Summary") -> Any:
 
 
 def one_line(summary: "Summary") -> str:
-    split = _split(summary)
+    split = summary.shown_split
     means = {name: row["mean"] for name, row in rates(summary, split).items()}
     answer = summary.decision.answer if summary.decision else "no decision"
     figures = ", ".join(f"{name} {_percent(means.get(name))}" for name in ("winner", summary.against))
@@ -31,10 +31,10 @@ def one_line(summary: "Summary") -> str:
 
 
 def html(summary: "Summary") -> str:
-    rows = rates(summary, _split(summary))
+    rows = rates(summary, summary.shown_split)
     parts = list(rows.get("winner", ()))
     cells = [[name, *(_percent(row.get(part)) for part in parts)] for name, row in rows.items()]
-    table = Markup("").join([_row("th", [_split(summary), *parts]), *(_row("td", row) for row in cells)])
+    table = Markup("").join([_row("th", [summary.shown_split, *parts]), *(_row("td", row) for row in cells)])
     decision = summary.decision
     answer = f"{decision.answer.capitalize()}: {decision.reason}" if decision else "There is no decision yet."
     return str(Markup("<p><b>{}</b></p><p>{}</p><table>{}</table>").format(answer, summary.description or "", table))
@@ -42,10 +42,6 @@ def html(summary: "Summary") -> str:
 
 def _row(tag: str, cells: list[str]) -> Markup:
     return Markup("<tr>{}</tr>").format(Markup("").join(Markup("<{0}>{1}</{0}>").format(tag, cell) for cell in cells))
-
-
-def _split(summary: "Summary") -> "Split":
-    return "test" if summary.best.test and summary.best.test.mean is not None else "dev"
 
 
 def _percent(rate: float | None) -> str:

@@ -280,6 +280,16 @@ class Summary(Frozen):
         return overview.html(self)
 
     @property
+    def shown_split(self) -> Split:
+        """Test, if the winner has a mean there."""
+        return "test" if self.best.test and self.best.test.mean is not None else "dev"
+
+    @property
+    def against_name(self) -> str:
+        """What a sentence calls the model that the winner would replace."""
+        return "the base" if self.against == "base" else self.against
+
+    @property
     def contrasts(self) -> dict[str, Contrast]:
         """By baseline."""
         return {name: one.test.contrast for name, one in self.baselines.items() if one.test and one.test.contrast}

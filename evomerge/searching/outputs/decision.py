@@ -16,7 +16,7 @@ _MOST_TIMES = 100
 
 def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]) -> Decision:
     """`counted` are the domains in the mean, and `guards` the limits. The winner and its rival have been scored."""
-    rival = "the base" if summary.against == "base" else summary.against
+    rival = summary.against_name
     if summary.best.dev and summary.best.dev.utterances == getattr(_rival(summary, "dev"), "utterances", None):
         return Decision(answer="do not ship", reason=f"the winner is the same model as {rival}.", checks=[])
     untested = [name for name in counted if name not in summary.sizes["test"]]
