@@ -25,7 +25,7 @@ from ..pytorch.padding import thin_padding
 from ..pytorch.resident import Resident
 from .aligners import Ctc
 from .architecture import Written
-from .loading import Blueprint, native_class, own_class
+from .loading import Blueprint, checkpoint_names, native_class, own_class
 from .options import checked_decoding
 from .processing import Inputs
 from .recogniser import Clip, Recogniser
@@ -61,6 +61,14 @@ class TransformersEvaluator(TracedEvaluator):
     @staticmethod
     def accepts(reference: Checkpoint) -> bool:
         return bool(native_class(reference) or own_class(reference))
+
+    @staticmethod
+    def skeleton(model: Checkpoint) -> Any:
+        if not native_class(model):
+            return None
+        empty = Blueprint(model, trusts_code=False).empty_model
+        vars(empty)["checkpoint_names"] = checkpoint_names(empty, model.names)
+        return empty
 
     def __init__(self, reference: Checkpoint, options: EvaluatorOptions, device: str) -> None:
         if is_whisper(reference):

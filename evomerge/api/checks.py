@@ -96,7 +96,7 @@ def _check_recipe(
 ) -> CheckReport:
     load = ModelLoader(recipe.base_model, recipe.format)
     merge = FileMerge(recipe, load, device)
-    merged = merge.unrefitted(recipe.uncalibrated())
+    merged = merge.unfitted
     names = named_models(recipe)
     base = recipe.base_model or next((block.base for block in recipe.blocks().values() if block.base), names[0])
     parents = {labels.get(name) or _short(name): load(name) for name in names if name != base}

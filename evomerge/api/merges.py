@@ -7,22 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.building import blending
+from evomerge.building.adapter import AdapterReport, as_adapter, format_with
 from evomerge.building.blending import BlendReport, category_of, chosen, only_in
 from evomerge.building.faults import faults
 from evomerge.building.from_files import FileMerge
 from evomerge.building.provenance import named_models, with_pins
 from evomerge.building.publishing import publish, refuse
 from evomerge.building.smoke_test import SmokeTest
-from evomerge.checkpoints.destination import Destination
+from evomerge.checkpoints.checkpoint import Checkpoint
+from evomerge.checkpoints.destination import LORA, Destination
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.private import public_name
 from evomerge.checkpoints.sources import locate
 from evomerge.checkpoints.writer import check_destination
 from evomerge.errors import InputError
+from evomerge.merging.adapted import AdaptedMerge
 from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.recipe import Recipe
 from evomerge.speech.source import DataSource
 from evomerge.tensors.device import choose_device
+
+_log = logging.getLogger("evomerge")
 
 
 def merge(
@@ -30,6 +35,7 @@ def merge(
     out: str | Path,
     *,
     format: str | None = None,
+    rank: int | None = None,
     max_shard_gib: float = 5.0,
     data: str | Path | Mapping[str, Any] | None = None,
     language: str | None = None,
@@ -41,6 +47,8 @@ def merge(
 
     With `data` (a path, or a data source as a study has it), the merge must also transcribe a few clips. A broken merge
     raises InputError, and `out` stays as it is. With `strict=False` it is written, and a warning is logged.
+
+    With `format="lora"` it is one PEFT adapter of at most `rank`. If that truncates it, it is scored on all of `data`.
     """
     if language and not data:
         raise InputError("--language is that of the clips in --data. Name a manifest too, or leave it out.")
@@ -48,14 +56,15 @@ def merge(
         recipe = Recipe.load(recipe)
     else:
         recipe = (recipe if isinstance(recipe, Recipe) else Recipe.parse(recipe)).located([Path.cwd()])
-    destination = Destination(Path(out), format, max_shard_gib)
+    destination = Destination(Path(out), format_with(rank, format), max_shard_gib)
+    recipe = as_adapter(recipe, rank) if destination.format == LORA else recipe
     device = _device_for(recipe, device)
     if recipe.pins and recipe.pins.device:
         recipe = recipe.model_copy(update={"pins": recipe.pins.model_copy(update={"device": device})})
     load = ModelLoader(recipe.base_model, recipe.format)
     planned = FileMerge(recipe, load, device)
     check_destination(destination, planned.inputs, overwrite)
-    model = planned.unrefitted(recipe.uncalibrated())
+    model = planned.unfitted
     forced = refuse(faults(recipe, model, load), strict)
     smoke_test = SmokeTest(model, DataSource.of(data), language, device) if data else None
     with planned.built() as (merged, pinned):
@@ -64,7 +73,22 @@ def merge(
         is_scored = not smoke_test and recipe.pins and recipe.pins.scored == merged.fingerprint
         strict = strict and not is_scored
         publish(merged, recipe, parents, destination, smoke_test=smoke_test, strict=strict, forced=forced)
+        if isinstance(merged, AdaptedMerge):
+            _log.warning(AdapterReport.of(merged))
+            if not (merged.is_exact or is_scored):
+                _report_loss(merged, planned.rebuilt(pinned.with_adapter(None)), smoke_test)
     return Path(out)
+
+
+def _report_loss(adapter: Checkpoint, whole: Checkpoint, smoke_test: SmokeTest | None) -> None:
+    if not smoke_test:
+        _log.warning("To learn what that costs in errors, add --data, or use `evomerge evaluate`.")
+        return
+    ours, theirs = map(smoke_test.score_all, (adapter, whole))
+    _log.warning(
+        f"On the {ours.utterances:,} clips of --data, the adapter's {ours.metric.upper()} is {100 * ours.rate:.1f}%. "
+        f"Before truncation it is {100 * theirs.rate:.1f}%."
+    )
 
 
 def _device_for(recipe: Recipe, asked: str) -> str:
@@ -72,7 +96,7 @@ def _device_for(recipe: Recipe, asked: str) -> str:
     pinned = recipe.pins.device if recipe.pins else None
     device = choose_device("cpu" if (asked.lower(), pinned) == ("auto", "cpu") else asked)
     if pinned not in (None, device):
-        logging.getLogger("evomerge").warning(
+        _log.warning(
             f"The recipe's model was built on {pinned}, and this one is built on {device}. Their weights may differ in "
             "the last bits."
         )

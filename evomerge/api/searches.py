@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.api.given import study_content, wrong_type
+from evomerge.building.adapter import format_with
 from evomerge.config.documents import NO_FILE
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import InputError
@@ -16,7 +17,7 @@ from evomerge.reporting.page import write_report
 from evomerge.reporting.progress import notebook_progress
 from evomerge.scoring.monitor import SearchInterrupted
 from evomerge.scoring.workspace import full_disk_explained
-from evomerge.searching.outputs.export import export_trials
+from evomerge.searching.outputs.export import ExportOptions, export_trials
 from evomerge.searching.progress import Progress
 from evomerge.searching.run import run_search
 from evomerge.store.run_folder import RunFolder
@@ -96,6 +97,8 @@ def export(
     trial: int | None = None,
     top: int | None = None,
     pareto: bool = False,
+    format: str | None = None,
+    rank: int | None = None,
     overwrite: bool = False,
     statistics: bool = False,
     device: str = "auto",
@@ -104,9 +107,12 @@ def export(
 
     By default it is the winner. Returns the model folders, best first: fewer than `top` if fewer finalists hold the
     guards. With `statistics`, those of calibration are copied too, so the recipes need neither the run nor its audio.
+
+    With `format="lora"` each is one PEFT adapter of at most `rank`. One that is truncated is scored on the run's data.
     """
     if (trial is not None) + (top is not None) + pareto > 1:
         raise InputError("give only one of --trial, --top and --pareto.")
     if top is not None and top < 1:
         raise InputError(f"--top must be 1 or more, not {top}.")
-    return export_trials(RunFolder(Path(run)), Path(out), trial, top, pareto, overwrite, statistics, device)
+    options = ExportOptions(format_with(rank, format), rank, overwrite, statistics, device)
+    return export_trials(RunFolder(Path(run)), Path(out), trial, top, pareto, options)

@@ -48,6 +48,8 @@ def _check_models(recipe: Recipe, load: ModelLoader) -> None:
 
 def _placed_blocks(recipe: Recipe) -> Iterator[tuple[Keys, Block]]:
     yield from ((block.keys, block) for block in recipe.blocks().values())
+    if weighting := recipe.weighting():
+        yield weighting.keys, weighting
     if recipe.refitted_at:
         yield from ((("refitted_at", *keys), block) for keys, block in _placed_blocks(recipe.refitted_at))
 
@@ -68,8 +70,10 @@ class FileMerge:
         self._engine = MergeEngine(load, lambda path: Statistics(Path(path)), device)
         _check_models(recipe, load)
         unfitted = recipe.with_refit(recipe.refit and recipe.refit.model_copy(update={"corrections": None}))
-        planned = self._engine.build(unfitted.uncalibrated())
-        self.inputs = planned.files
+        self.unfitted = self._engine.build(unfitted.uncalibrated())
+        """The merge without its statistics and corrections."""
+
+        self.inputs = self.unfitted.files
         self.lint = lint(recipe, load)
         self._sets: dict[str, CalibrationSet] = {}
         recipe.recalibrated(self._open_audio)
@@ -103,9 +107,9 @@ class FileMerge:
             recipe = recipe.with_refit(recipe.refit and self._corrected(recipe, recipe.refit, Path(scratch)))
             yield self._engine.build(recipe), recipe
 
-    def unrefitted(self, pinned: Recipe) -> MergedCheckpoint:
-        """For the recipe that `built` gives."""
-        return self._engine.build(pinned.with_refit(None))
+    def rebuilt(self, variant: Recipe) -> MergedCheckpoint:
+        """Of a recipe that needs no other files than the one that `built` gives."""
+        return self._engine.build(variant)
 
     @cached_property
     def _evaluator(self) -> Evaluator:

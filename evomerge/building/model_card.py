@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from evomerge.building.adapter import AdapterReport
 from evomerge.building.provenance import public_names, public_recipe
 from evomerge.checkpoints.sources import split_adapter
 from evomerge.config.documents import format_yaml
+from evomerge.merging.adapted import AdaptedMerge
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.printing import printable
 from evomerge.recipes.recipe import Recipe
@@ -26,23 +28,27 @@ class Scores:
     languages: Sequence[str] = ()
 
 
-def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = None) -> str:
+def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = None, as_adapter: bool = False) -> str:
     """The recipe's paths are absolute, so what else names a model is a hub id."""
-    models = list(public_names(recipe).values())
-    parts = [part for model in models for part in split_adapter(model) or [model]]
+    names = public_names(recipe)
+    models = list(names.values())
+    origins = [names[str(recipe.base_model)]] if as_adapter else models
+    parts = [part for model in origins for part in split_adapter(model) or [model]]
     # The Hub refuses a card that names anything but its own repositories.
     repositories = list(dict.fromkeys(match[1] for part in parts if (match := _REPOSITORY.fullmatch(part))))
     architectures = str(merge.config.get("architectures", ""))
     recognises_speech = (
         scores or merge.espnet or merge.family.transcribes or re.search("For(CTC|RNNT|TDT)", architectures)
     )
+    library = "espnet" if merge.espnet else "transformers" if architectures else None
+    relation = "adapter" if as_adapter else "merge"
     front_matter = ModelCardData(
-        library_name="espnet" if merge.espnet else "transformers" if architectures else None,
+        library_name="peft" if as_adapter else library,
         pipeline_tag=TASK if recognises_speech else None,
         language=list(scores.languages) or None if scores else None,
         tags=["merge", "evomerge"],
         base_model=repositories or None,
-        base_model_relation="merge" if repositories else None,
+        base_model_relation=relation if repositories else None,
         model_name="Merged model" if scores and scores.on_test else None,
         eval_results=list(scores.on_test) or None if scores else None,
     )
@@ -51,6 +57,7 @@ def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = 
         "# Merged model",
         "Made with evomerge from the weights of these models, whose licences apply:",
         "\n".join(f"- {literal(model)}" for model in models),
+        *(_about_adapter(merge, origins[0]) if as_adapter and isinstance(merge, AdaptedMerge) else []),
         *(["## Scores", *scores.paragraphs] if scores else []),
         "## Recipe",
         f"It was built on the device {literal(merge.device)}.",
@@ -59,6 +66,15 @@ def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = 
         yaml_block(public_recipe(recipe).content()),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _about_adapter(merge: AdaptedMerge, base: str) -> list[str]:
+    return [
+        "## Adapter",
+        f"This is a LoRA adapter of {literal(base)}. {AdapterReport.of(merge)}",
+        "Load it with `peft.PeftModel.from_pretrained(base, FOLDER)`. PEFT reads only the weights, so take the "
+        "processor and any generation config from this folder too.",
+    ]
 
 
 def literal(text: str) -> str:

@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from evomerge.building.adapter import AdapterReport, PeftAdapter
 from evomerge.building.model_card import Scores, model_card
 from evomerge.building.provenance import provenance
 from evomerge.building.smoke_test import SmokeTest
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.destination import Destination
+from evomerge.checkpoints.destination import LORA, Destination
 from evomerge.checkpoints.views import View
 from evomerge.checkpoints.writer import write_checkpoint
 from evomerge.errors import InputError
+from evomerge.merging.adapted import AdaptedMerge
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.merging.validation import Inspected
 from evomerge.recipes.recipe import Recipe
@@ -63,11 +66,20 @@ def publish(
 
     Only a model that has been scored, or that the user insists on, may go without `strict`. `forced` says that it has
     faults that were not refused. `shown` is where a folder will lie, if it is moved afterwards.
+    A merge that is an adapter is written as one, unless `out` is a file or has another format.
     """
     out = out if isinstance(out, Destination) else Destination(out)
     inspected = Inspected(merged)
     model = _ReadTwice(inspected) if smoke_test else inspected
     failures = [_FORCED] if forced else []
+    written: Checkpoint = model
+    notes: dict[str, Any] = {"metadata": dict(metadata)} if metadata else {}
+    if isinstance(merged, AdaptedMerge) and out.format in (None, LORA) and not out.is_file:
+        for name in merged.tensors:
+            model.read(name)  # So that it is validated.
+        out = replace(out, format=LORA)
+        written = PeftAdapter(merged, str(recipe.base_model))
+        notes["adapter"] = vars(AdapterReport.of(merged))
 
     def note(failure: str | None) -> None:
         if failure and strict:
@@ -83,10 +95,10 @@ def publish(
             if smoke_test:
                 tiers["transcription"], failure = smoke_test.run(model, list(parents.values()))
                 note(failure)
-            notes = {"metadata": dict(metadata)} if metadata else {}
             return {**origin(), **notes, "validation": {"passed": not failures, "failures": failures, **tiers}}
 
-        write_checkpoint(model, out, record, metadata or {}, model_card(recipe, merged, scores))
+        card = model_card(recipe, merged, scores, as_adapter=out.format == LORA)
+        write_checkpoint(written, out, record, metadata or {}, card)
     out = Destination(shown) if shown else out
     for failure in failures:
         logging.getLogger("evomerge").warning(

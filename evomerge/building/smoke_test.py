@@ -17,7 +17,8 @@ from evomerge.evaluation.counts import score
 from evomerge.evaluation.evaluator import Evaluator, EvaluatorOptions, open_evaluator
 from evomerge.evaluation.normalizers import plain
 from evomerge.evaluation.pieces import prepare, transcribe_within_memory
-from evomerge.evaluation.speech_set import check_languages, check_stated_language
+from evomerge.evaluation.single_model import SetScore, Transcribed
+from evomerge.evaluation.speech_set import SpeechSet, check_languages, check_stated_language
 from evomerge.files import write_json
 from evomerge.speech.audio import read_audio
 from evomerge.speech.formats import read_data
@@ -50,6 +51,8 @@ class SmokeTest:
     def __init__(self, model: Checkpoint, source: DataSource, language: str | None, device: str) -> None:
         """Reads the clips, so that bad data is found before the merge. `model` has the merge's config and tokenizer."""
         self._device = device
+        self._source = source
+        self._language = language
         spoken = [one for one in read_data(source, language) if plain(one.text, one.language)]
         if not spoken:
             raise InputError(f"{source.path}: every transcript is empty, so it has no error rate. Fill in `text`.")
@@ -69,6 +72,11 @@ class SmokeTest:
         report = {"passed": not failure, "clips": len(self._utterances), "merge": vars(ours)}
         report["parents"] = [vars(one) for one in theirs]
         return report, failure and f"{failure} Check the recipe, and that --language is that of the clips."
+
+    def score_all(self, model: Checkpoint) -> SetScore:
+        """On every clip of the set. The model has the merge's shape and tokens."""
+        data = SpeechSet(self._source, self._language, self._evaluator, plain)
+        return Transcribed(model, self._evaluator, {"data": data}, None).evaluation(None, worst=0).domains["data"]
 
     def _evaluator_for(self, parent: Checkpoint, merge: Checkpoint) -> Evaluator:
         """The merge's own, unless it has other layers, widths or tokens than this parent."""

@@ -5,15 +5,18 @@ describes, joined by `+`, since the query, key and value projections of a layer 
 
 A file of format 2 serves all the models of one merge, and has their directions in place of Gram matrices. The n-th
 model's is `WEIGHT/n`, or for an adapter `WEIGHT/n/up` and `WEIGHT/n/down`. A model that has none adds nothing.
+It also keeps the n-th model's Gram matrices, condensed, as `inputs/n/WEIGHTS`. Format 3 is format 1, condensed.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from evomerge.calibration.audio import CalibrationSet, PreparedAudio
+from evomerge.calibration.condensed import Condensed, Gram, whole
 from evomerge.calibration.fitted import FittedFile, Origin, stream_fitted, write_fitted
 from evomerge.calibration.protocols import Grams, SupportsStatistics
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -24,8 +27,10 @@ from evomerge.files import hash_values
 from evomerge.tensors.low_rank import Change, Factors
 from evomerge.tensors.threads import fixed_order
 
-_GRAMS, _DIRECTIONS = 1, 2
+_GRAMS, _DIRECTIONS, _CONDENSED = 1, 2, 3
 """The formats."""
+
+_INPUTS = "inputs/"
 
 _MOST_GRAM_BYTES = 2 * 10**8
 """For one model. Beyond that, solving for each candidate takes longer than scoring it. whisper-tiny has half."""
@@ -41,21 +46,41 @@ class Statistics(FittedFile):
         return weight in self._keys
 
     def read(self, weight: str) -> torch.Tensor:
-        return self._file.tensors[self._keys[weight]]
+        with fixed_order():
+            return whole(self.gram(weight))
+
+    def gram(self, weight: str, model: int = 0) -> Gram:
+        """Among directions, that of the model at this place in their merge."""
+        stored = self._file.tensors[self._gram_keys[weight][model]]
+        return stored if self._format == _GRAMS else Condensed.from_stored(stored)
+
+    def measured(self, weight: str) -> list[int]:
+        """The places of the models that have a Gram matrix for it."""
+        return list(self._gram_keys.get(weight, ()))
+
+    @property
+    def groups(self) -> list[tuple[str, ...]]:
+        """The weights that share each Gram matrix."""
+        keys = (key.rpartition("/")[2] for own in self._gram_keys.values() for key in own.values())
+        return [tuple(key.split("+")) for key in dict.fromkeys(keys)]
 
     @property
     def weights(self) -> list[str]:
         return list(self._keys)
 
-    @cached_property
+    @property
     def holds_directions(self) -> bool:
+        return self._format == _DIRECTIONS
+
+    @cached_property
+    def _format(self) -> int:
         tensors = self._file.tensors if self.path.suffix.lower() == ".safetensors" else {}
-        if "format" not in tensors or tensors["format"].tolist() not in (_GRAMS, _DIRECTIONS):
+        if "format" not in tensors or tensors["format"].tolist() not in (_GRAMS, _DIRECTIONS, _CONDENSED):
             raise InputError(
                 f"{self.path}: not calibration statistics, or from a newer evomerge. "
                 "Name a file from a run's statistics folder, or a manifest as `audio`."
             )
-        return tensors["format"].tolist() == _DIRECTIONS
+        return int(tensors["format"])
 
     def direction(self, weight: str, model: int) -> Change:
         tensors, key = self._file.tensors, f"{weight}/{model}"
@@ -63,8 +88,9 @@ class Statistics(FittedFile):
 
     def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Directions record their models, so they need no such check."""
-        for weight in () if self.holds_directions else self._keys:
-            if self.read(weight).shape != shapes.get(weight, ())[1:2] * 2:
+        for weight, key in () if self.holds_directions else self._keys.items():
+            stored, inputs = self._file.info(key).shape, shapes.get(weight, ())[1:2]
+            if not inputs or stored[1:] != inputs or (self._format == _GRAMS and stored[:1] != inputs):
                 raise InputError(f"{self.path}: these statistics are of another model, as {weight} shows. Name audio.")
 
     def check(self, name: str, model: Checkpoint, sha256: str | None, audio: CalibrationSet | None) -> None:
@@ -98,10 +124,37 @@ class Statistics(FittedFile):
     @cached_property
     def _keys(self) -> dict[str, str]:
         is_solved = self.holds_directions
-        keys = [key for key in self._file.tensors if key != "format"]
+        keys = [key for key in self._file.tensors if key != "format" and not key.startswith(_INPUTS)]
         if is_solved:
             return {key.partition("/")[0]: key for key in keys}
         return {weight: key for key in keys for weight in key.split("+")}
+
+    @cached_property
+    def _gram_keys(self) -> dict[str, dict[int, str]]:
+        """By weight, and then by the model's place."""
+        if not self.holds_directions:
+            return {weight: {0: key} for weight, key in self._keys.items()}
+        found: dict[str, dict[int, str]] = {}
+        for key in sorted(key for key in self._file.tensors if key.startswith(_INPUTS)):
+            _, model, weights = key.split("/", 2)
+            for weight in weights.split("+"):
+                found.setdefault(weight, {})[int(model)] = key
+        return found
+
+
+class Directions(NamedTuple):
+    """Those of one weight, by the places of the models."""
+
+    weight: str
+    changes: Sequence[Change]
+
+
+class Measured(NamedTuple):
+    """What the layers that share an input receive in the model at one place."""
+
+    weights: Sequence[str]
+    model: int
+    gram: Condensed
 
 
 def statistics_key(model: Checkpoint, audio: CalibrationSet, device: str, format: int) -> str:
@@ -140,20 +193,23 @@ def write_statistics(grams: Grams, path: Path, origin: Origin | None = None) -> 
     write_fitted({**tensors, "format": torch.tensor(_GRAMS)}, origin, path)
 
 
-def write_directions(layers: Iterable[tuple[str, Sequence[Change]]], most: int, path: Path, origin: Origin) -> None:
-    """`layers` gives each weight's name and the models' directions, which are at `most` so many in all."""
+def write_directions(parts: Iterable[Directions | Measured], most: int, path: Path, origin: Origin) -> None:
+    """`most` is the number of matrices in all the models together."""
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         yield "format", torch.tensor(_DIRECTIONS)
-        for weight, directions in layers:
-            for model, direction in enumerate(directions):
+        for part in parts:
+            if isinstance(part, Measured):
+                yield f"{_INPUTS}{part.model}/{'+'.join(part.weights)}", part.gram.stored
+                continue
+            for model, direction in enumerate(part.changes):
                 if isinstance(direction, Factors):
-                    yield f"{weight}/{model}/up", direction.up.bfloat16()
-                    yield f"{weight}/{model}/down", direction.down.bfloat16()
+                    yield f"{part.weight}/{model}/up", direction.up.bfloat16()
+                    yield f"{part.weight}/{model}/down", direction.down.bfloat16()
                 elif direction is not None:
-                    yield f"{weight}/{model}", direction.bfloat16()
+                    yield f"{part.weight}/{model}", direction.bfloat16()
 
-    stream_fitted(tensors(), 2 * most + 1, origin, path)
+    stream_fitted(tensors(), 3 * most + 1, origin, path)
 
 
 def is_pointwise(shape: Sequence[int]) -> bool:

@@ -18,6 +18,7 @@ _log = logging.getLogger("evomerge")
 
 RECORD_NAME = "evomerge.json"
 CARD_NAME = "README.md"
+LORA = "lora"
 _NAME_IN_FOLDER = {
     "safetensors": "model.safetensors",
     "pytorch": "pytorch_model.bin",
@@ -25,6 +26,7 @@ _NAME_IN_FOLDER = {
     "gguf": "model.gguf",
     "espnet": "model.pth",
     "nemo": "model.nemo",
+    LORA: "adapter_model.safetensors",
 }
 _SUFFIX_FORMATS = {
     ".safetensors": ("safetensors",),
@@ -41,15 +43,15 @@ class Destination:
 
     path: Path
     format: str | None = None
-    """safetensors, pytorch, openai, gguf, espnet or nemo. None goes by the path and by how the reference is stored."""
+    """safetensors, pytorch, openai, gguf, espnet, nemo or lora. None goes by the path and by how the reference lies."""
 
     max_shard_gib: float = 5.0
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in _NAME_IN_FOLDER:
             raise InputError(f"there is no format '{self.format}'. {suggest(self.format, _NAME_IN_FOLDER)}")
-        if self.format == "espnet" and self.is_file:
-            raise InputError(f"{self.path}: the format espnet is a folder. Name one, or leave out --format.")
+        if self.format in ("espnet", LORA) and self.is_file:
+            raise InputError(f"{self.path}: the format {self.format} is a folder. Name one, or leave out --format.")
         if self.format and self.format not in self._formats:
             suffix = next(suffix for suffix, formats in _SUFFIX_FORMATS.items() if self.format in formats)
             raise InputError(f"{self.path} is no name for the format {self.format}. End it in {suffix}.")
@@ -132,7 +134,7 @@ def write_weights(
         # A folder leaves out its tied head, which `load_state_dict` would miss.
         heads = {name: name for name in checkpoint.ties if name not in names} if checkpoint.folder else {}
         write_pytorch(checkpoint, names | heads, path)
-    elif out.is_file:
+    elif out.is_file or format == LORA:
         write_safetensors(checkpoint, names, path, metadata)
     else:
         write_shards(checkpoint, names, path.parent, metadata, out.max_shard_gib * 2**30)

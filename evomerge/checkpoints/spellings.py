@@ -34,5 +34,11 @@ def standard(names: Collection[str]) -> dict[str, str]:
     return _unless_ambiguous(new)
 
 
+def as_parametrized(name: str) -> str:
+    """The factor of a weight norm, as a model of today's PyTorch has it."""
+    stem, _, last = name.rpartition(".")
+    return next((f"{stem}.{own}" for own, usual in _PAIRS[0].items() if usual == last), name)
+
+
 def _unless_ambiguous(new: dict[str, str]) -> dict[str, str]:
     return new if len(set(new.values())) == len(new) else {name: name for name in new}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evomerge.checkpoints.checkpoint import Checkpoint
-from evomerge.checkpoints.destination import CARD_NAME, RECORD_NAME, Destination, write_companions, write_weights
+from evomerge.checkpoints.destination import CARD_NAME, LORA, RECORD_NAME, Destination, write_companions, write_weights
 from evomerge.checkpoints.earlier_records import predates_ledgers, unchanged_files
 from evomerge.checkpoints.private import blank_gguf_paths, remove_private
 from evomerge.errors import InputError, RunError
@@ -98,7 +98,7 @@ def write_scratch(checkpoint: Checkpoint, out: Destination, metadata: Mapping[st
 def _write_files(checkpoint: Checkpoint, out: Destination, format: str, new: Path, metadata: Mapping[str, str]) -> None:
     if not out.is_file:
         new.mkdir()
-        if format in ("safetensors", "pytorch", "espnet"):
+        if format in ("safetensors", "pytorch", "espnet", LORA):
             write_companions(checkpoint, new)
     write_weights(checkpoint, out, format, new, metadata)
 

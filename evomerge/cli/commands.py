@@ -14,7 +14,7 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli import caches, checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, RayAddress, StudyDevice, Workers, given
+from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, Rank, RayAddress, StudyDevice, Workers, given
 from evomerge.config.places import DEMO_FOLDER, default_run_folder
 from evomerge.errors import MEMORY_REMEDY, InputError, RunError, is_out_of_memory, suggest
 from evomerge.reporting.decision import decision_table, opening
@@ -86,6 +86,10 @@ def export(
     trial: Annotated[int | None, Option(help="Any one trial.")] = None,
     top: Annotated[int | None, Option(help="The best fully scored trials that hold the guards. [default: 1]")] = None,
     pareto: Annotated[bool, Option("--pareto", help="Every trial of the Pareto front.")] = False,
+    format: Annotated[
+        str | None, Option(help="lora for one PEFT adapter, or as for merge. [default: as best/]")
+    ] = None,
+    rank: Rank = None,
     overwrite: Overwrite = False,
     statistics: Annotated[bool, Option("--statistics", help="Copy the calibration statistics too.")] = False,
     device: Device = "auto",

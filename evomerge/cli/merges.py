@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Device, Overwrite, Plugins, Strict, given
+from evomerge.cli.options import Device, Overwrite, Plugins, Rank, Strict, given
 from evomerge.printing import printable
 from evomerge.reporting.tables import Figure, TextTable, percent
 
@@ -24,8 +24,10 @@ def merge(
     recipe: Annotated[Path, Argument(help="The recipe file.")],
     out: _Out,
     format: Annotated[
-        str | None, Option(help="safetensors, pytorch, openai, gguf or nemo. [default: by OUT and the reference model]")
+        str | None,
+        Option(help="safetensors, pytorch, openai, gguf, nemo or lora. [default: by OUT and the reference model]"),
     ] = None,
+    rank: Rank = None,
     max_shard_gib: _ShardSize = 5.0,
     data: Annotated[
         str | None, Option(help="A data set, of which the merge must transcribe a few clips: PATH, or '{path: ...}'.")

@@ -24,6 +24,9 @@ Strict = Annotated[bool, Option("--strict/--force", help="Refuse a merge that is
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a model that is already there. Your own files are never lost.")
 ]
+Rank = Annotated[
+    int | None, Option(help="The most that an adapter may have. [default: the sum of the parents', and at least 32]")
+]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 StudyDevice = Annotated[str | None, Option(help="auto, cpu or cuda. [default: the study's]")]
 Workers = Annotated[int | None, Option(min=1, help="Ray actors. [default: to fit the machine]")]

@@ -32,7 +32,7 @@ def for_comparison(study: Study, methods: str | Sequence[str] | None) -> Study:
         {"kind": "per_module", "modules": study.space.modules, "methods": methods or ALL_METHODS}
     )
     search = study.search.model_copy(update={"refit": False, "start_from": []})
-    return study.model_copy(update={"space": space, "search": search, "keep": study.keep or []})
+    return study.model_copy(update={"space": space, "search": search, "keep": study.keep or [], "adapter": None})
 
 
 def methods_of(study: LoadedStudy, trials: int) -> list[Method]:

@@ -133,6 +133,11 @@ class Evaluator(Plugin):
         """Whether to use it for this model where no `kind` is named."""
         return False
 
+    @staticmethod
+    def skeleton(model: Checkpoint, /) -> Any:
+        """A PyTorch model without values, if the tensors' names and shapes do not show what PEFT would find in it."""
+        return None
+
     def check_language(self, language: str | None) -> None:
         """Raise InputError if the model cannot be asked for it."""
 
@@ -217,10 +222,20 @@ def open_evaluator(reference: Checkpoint, options: EvaluatorOptions, device: str
     return evaluator
 
 
+def skeleton_of(model: Checkpoint) -> Any:
+    """By the evaluator that suits it, if any does."""
+    kind = _accepting(model)
+    return load_plugin(EVALUATORS, kind).skeleton(model) if kind else None
+
+
+def _accepting(reference: Checkpoint) -> str | None:
+    kinds = sorted(plugin_names(EVALUATORS), key=_GENERAL.__eq__)
+    return next((kind for kind in kinds if load_plugin(EVALUATORS, kind).accepts(reference)), None)
+
+
 def _kind_of(reference: Checkpoint) -> str:
-    for kind in sorted(plugin_names(EVALUATORS), key=_GENERAL.__eq__):
-        if load_plugin(EVALUATORS, kind).accepts(reference):
-            return kind
+    if kind := _accepting(reference):
+        return kind
     if not reference.config:
         raise InputError(
             f"{reference.label} has no config.json or tokenizer to decode with. "

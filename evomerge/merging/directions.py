@@ -2,6 +2,7 @@
 
 A merge then costs what task arithmetic does, and needs no Gram matrix. An adapter's τ is BA, so its direction is
 B(AHS⁻¹), of its own rank. The models go through their layers side by side, so only one layer's matrices exist.
+Those are kept condensed, for an adapter's truncation and for a later search.
 """
 
 import shutil
@@ -17,9 +18,10 @@ import torch
 from torch import Tensor
 
 from evomerge.calibration.audio import CalibrationSet, PreparedAudio
+from evomerge.calibration.condensed import Condensed
 from evomerge.calibration.fitted import Origin
 from evomerge.calibration.protocols import LayerInputs, SupportsStreaming
-from evomerge.calibration.statistics import Statistics, calibrate, trace_scale, write_directions
+from evomerge.calibration.statistics import Directions, Measured, Statistics, calibrate, trace_scale, write_directions
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.frozen import is_frozen
 from evomerge.errors import InputError
@@ -69,7 +71,7 @@ class Regression:
 
     def file_key(self, resolve: Resolver, audio: Mapping[str, CalibrationSet], device: str) -> str:
         digests = [audio[name].digest for name in self.models if name in audio]
-        return hash_values("directions", self.key(resolve), digests, device)
+        return hash_values("directions and inputs", self.key(resolve), digests, device)
 
 
 def check_directions(block: Block, files: Sequence[Statistics], resolve: Resolver) -> None:
@@ -141,6 +143,13 @@ class _Term(NamedTuple):
     response: Change
 
 
+class _Part(NamedTuple):
+    """What one model brings to a stop."""
+
+    terms: Mapping[str, _Term]
+    measured: Sequence[Measured]
+
+
 class _Solver:
     """Takes the models through their layers, and solves each linear one."""
 
@@ -154,27 +163,36 @@ class _Solver:
         self._pool = pool
         self._is_merged = cache(self._is_changed)
 
-    def directions(self, streams: Mapping[str, _Stream]) -> Iterator[tuple[str, Sequence[Change]]]:
+    def directions(self, streams: Mapping[str, _Stream]) -> Iterator[Directions | Measured]:
         silent = [name for name in self._models if name not in streams]
         while True:
             systems: dict[str, Tensor] = {}
             responses: dict[str, dict[str, Change]] = {}
-            for name, terms in zip(streams, self._pool.map(self._advance, streams, streams.values()), strict=True):
-                if terms is None:
+            for name, part in zip(streams, self._pool.map(self._advance, streams, streams.values()), strict=True):
+                if part is None:
                     return
-                _add(name, terms, systems, responses)
+                _add(name, part.terms, systems, responses)
+                yield from part.measured
             for name, terms in zip(silent, self._pool.map(partial(self._terms, list(systems)), silent), strict=True):
                 _add(name, terms, systems, responses)
             for weight, system in systems.items():
                 if any(one is not None for one in responses[weight].values()):
-                    yield weight, self._solved(weight, system, [responses[weight][name] for name in self._models])
+                    own = [responses[weight][name] for name in self._models]
+                    yield Directions(weight, self._solved(weight, system, own))
 
     @torch.inference_mode()
-    def _advance(self, name: str, stream: _Stream) -> dict[str, _Term] | None:
+    def _advance(self, name: str, stream: _Stream) -> _Part | None:
         if (stop := next(stream, None)) is None:
             return None
         weights = [weight for weight in stop[0] if self._is_merged(weight)]
-        return self._terms(weights, name, self._engine.widen(stop[1]())) if weights else {}
+        return self._part(weights, name, stop[1]()) if weights else _Part({}, [])
+
+    def _part(self, weights: Sequence[str], name: str, gram: Tensor) -> _Part:
+        gram = self._engine.widen(gram)
+        if not self._engine.is_finite(gram):
+            raise _broken(weights[0])
+        measured = Measured(weights, self._regression.models.index(name), Condensed.of(gram))
+        return _Part(self._terms(weights, name, gram), [measured])
 
     def _is_changed(self, weight: str) -> bool:
         """Whether all the models have it in one shape, and some have changed it."""

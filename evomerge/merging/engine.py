@@ -17,6 +17,7 @@ from evomerge.checkpoints.prompts import agreed_prompt
 from evomerge.checkpoints.vocabulary import has_tokenizer
 from evomerge.checkpoints.weight_norms import Multiplied, factor_pairs
 from evomerge.errors import InputError
+from evomerge.merging.adapted import AdaptedMerge, Weighting
 from evomerge.merging.alignment.conforming import conformed, free_keys
 from evomerge.merging.alignment.heads import HeadFitter
 from evomerge.merging.alignment.layer_matching import LayerMatcher
@@ -68,6 +69,18 @@ class MergeEngine:
 
         A refit is checked, but has an effect only once it names its `corrections`.
         """
+        if not recipe.adapter:
+            return self._planned(recipe, MergedCheckpoint)
+        # An adapter holds the change as it is. Rounding the weights would add noise of full rank to it.
+        fitted = (recipe.refitted_at or recipe.plain()) if recipe.refit else None
+        exact = {"dtype": None, "out_dtype": "float32", "refitted_at": fitted, "adapter": None}
+        listed = recipe.weighting()
+        own = [block for merge in (recipe, recipe.refitted_at) if merge for block in merge.blocks().values()]
+        weighting = Weighting([listed] if listed else own, self.statistics)
+        adapted = partial(AdaptedMerge, self._resolve(str(recipe.base_model)), recipe.adapter.rank, weighting)
+        return self._planned(recipe.model_copy(update=exact), adapted)
+
+    def _planned(self, recipe: Recipe, kind: Callable[..., MergedCheckpoint]) -> MergedCheckpoint:
         recipe = with_base_listed(recipe, self._resolve)
         blocks = recipe.blocks()
         named = [name for block in blocks.values() for name in block.sources]
@@ -112,7 +125,7 @@ class MergeEngine:
                 plans[v], plans[g] = (replace(plans[name], factors=(v, g)) for name in (v, g))
         described = self._prompted(reference, recipe, blocks.values())
         tensors = TensorEngine(self._device, format=recipe.format)
-        planned = partial(MergedCheckpoint, described, used, plans, ties, tensors, self._memo, teachers)
+        planned = partial(kind, described, used, plans, ties, tensors, self._memo, teachers)
         if not recipe.refit:
             return planned()
         key = recipe.refit.key((fitted or planned()).fingerprint, fingerprints)

@@ -27,7 +27,7 @@ from evomerge.tensors.engine import TensorEngine
 from evomerge.tensors.low_rank import Change, Factors
 from evomerge.tensors.memo import Memo
 
-_Samples = Callable[[], Sequence[torch.Tensor]]
+Samples = Callable[[], Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class MergedCheckpoint(View, Correctable):
     def read(self, name: str) -> torch.Tensor:
         return self.read_with_inputs(name)[0]
 
-    def read_with_inputs(self, name: str) -> tuple[torch.Tensor, _Samples]:
+    def read_with_inputs(self, name: str) -> tuple[torch.Tensor, Samples]:
         """The tensor, and samples of what it was made from: the base (if any) and each model. A copy has none."""
         plan = self._plan(name)
         if plan.factors:
@@ -207,7 +207,7 @@ class MergedCheckpoint(View, Correctable):
     def _plan(self, name: str) -> TensorPlan:
         return self._plans[self._ties.get(name, name)]
 
-    def _compute(self, plan: TensorPlan, operands: Sequence[Operand]) -> tuple[torch.Tensor, _Samples]:
+    def _compute(self, plan: TensorPlan, operands: Sequence[Operand]) -> tuple[torch.Tensor, Samples]:
         if plan.step and math.prod(plan.info.shape) and not (plan.is_copy or self._are_equal(operands)):
             return self._merge(plan, plan.step, operands), lambda: [one.sample() for one in operands]
         return operands[0].stored, tuple
@@ -223,7 +223,7 @@ class MergedCheckpoint(View, Correctable):
 
         return len(operands) > 1 and self._memo.get(("equal", *(one.identity for one in operands)), compare)
 
-    def _factor(self, plan: TensorPlan, direction: str, length: str) -> tuple[torch.Tensor, _Samples]:
+    def _factor(self, plan: TensorPlan, direction: str, length: str) -> tuple[torch.Tensor, Samples]:
         """The merged weight is its own direction. One that is some model's keeps that model's factors."""
         whole, shape = self._plans[direction], self._plans[length].info.shape
         operands = self._operands(whole)

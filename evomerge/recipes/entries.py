@@ -10,7 +10,7 @@ from evomerge.checkpoints.layout import WHOLE_MODEL, module_names
 from evomerge.checkpoints.references import Lora, Reference, as_entry
 from evomerge.config.documents import FieldError, Section, lower_keys
 from evomerge.config.schemas import Described, choice
-from evomerge.limits import LAYERS
+from evomerge.limits import ADAPTER_RANK, LAYERS
 from evomerge.recipes.schema import method_meanings, parameters_schema
 from evomerge.strategies.registry import all_strategies
 
@@ -53,6 +53,24 @@ class _WrittenModel(ModelEntry, Lora):
 
 _Model = Annotated[ModelEntry, BeforeValidator(as_entry, json_schema_input_type=str | _WrittenModel)]
 Models = Annotated[list[_Model], Field(min_length=1)]
+
+
+class Adapter(Section):
+    """That a merge is the base with one LoRA adapter."""
+
+    rank: Annotated[int, Field(ge=1, le=ADAPTER_RANK)] | None = None
+    """At most. By default the sum of the merged adapters' ranks, and at least 32."""
+
+
+class WeightedAdapter(Adapter):
+    """That a merge is the base with one LoRA adapter, and how its change is truncated to that."""
+
+    models: Models | None = None
+    """Listed as for regmean. Their `calibration` says which inputs count. By default the merge's own."""
+
+
+def with_rank(written: object) -> object:
+    return {"rank": written} if isinstance(written, int | str) and not isinstance(written, bool) else written
 
 
 class SourceEntry(Section):

@@ -22,6 +22,8 @@ from evomerge.recipes.entries import (
     Parameters,
     SliceEntry,
     Slices,
+    WeightedAdapter,
+    with_rank,
 )
 from evomerge.recipes.references import calibrated_entries, rename_models
 from evomerge.recipes.tokenizer import Tokenizer
@@ -102,6 +104,11 @@ class Recipe(Section):
     refitted_at: "Recipe | None" = None
     """Another merge of the same models, for which the corrections are computed. They are then added to this one."""
 
+    adapter: Annotated[
+        WeightedAdapter | None, BeforeValidator(with_rank, json_schema_input_type=int | WeightedAdapter | None)
+    ] = None
+    """Makes it the base with one LoRA adapter, and writes that adapter."""
+
     pins: Pins | None = None
     """Written with an export, so that the recipe gives that model or none."""
 
@@ -124,8 +131,14 @@ class Recipe(Section):
             find_strategy(self.merge_method, ("merge_method",))
         if self.refitted_at and not self.refit:
             raise FieldError("there is no `refit` to compute there. Add one, or remove this.", "refitted_at")
-        if self.refitted_at and (self.refitted_at.refit or self.refitted_at.pins or self.refitted_at.reshaping):
-            raise FieldError("it must be a plain merge. Keep `refit` and `pins` at the top level.", "refitted_at")
+        inner = self.refitted_at
+        if inner and (inner.refit or inner.adapter or inner.pins or inner.reshaping):
+            raise FieldError(
+                "it must be a plain merge. Keep `refit`, `adapter` and `pins` at the top level.", "refitted_at"
+            )
+        if self.adapter and not self.base_model:
+            raise FieldError("an adapter applies to a base. Name that as `base_model`.", "adapter")
+        self.weighting()
         if self.is_fitted:
             # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.
             keys = [key for key in self.reshaping if self.refit or key != "tokenizer_source"]
@@ -184,6 +197,17 @@ class Recipe(Section):
                 )
         return blocks
 
+    def weighting(self) -> Block | None:
+        """The regmean whose statistics weight its adapter, if that lists models."""
+        if not (self.adapter and self.adapter.models):
+            return None
+        entries = [
+            (entry.model, Level(("adapter", "models", index), entry.parameters, entry.calibration))
+            for index, entry in enumerate(self.adapter.models)
+        ]
+        levels = [Level(("adapter",), {})], Level((), {})
+        return make_block(find_strategy("regmean"), None, self.base_model, entries, *levels, self.format)
+
     def _parts(self) -> dict[str | None, tuple[Keys, ModuleEntry]]:
         """The keys and the entry of each module."""
         if not self.modules:
@@ -214,7 +238,14 @@ class Recipe(Section):
     def to_correct(self) -> "Recipe":
         """The merge for which its refit computes corrections."""
         assert self.refit
-        return (self.refitted_at or self).with_refit(self.refit.model_copy(update={"corrections": None}))
+        return (self.refitted_at or self.plain()).with_refit(self.refit.model_copy(update={"corrections": None}))
+
+    def plain(self) -> Self:
+        """The merge as its methods give it."""
+        return self.model_copy(update={"refit": None, "refitted_at": None, "adapter": None, "pins": None})
+
+    def with_adapter(self, adapter: WeightedAdapter | None) -> Self:
+        return self.parse({**self.content(), "adapter": adapter})
 
     def uncalibrated(self) -> Self:
         return self.recalibrated(lambda *_: None)

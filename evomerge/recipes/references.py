@@ -46,9 +46,10 @@ def _model_references(content: Content) -> Iterator[tuple[Content, str, Keys]]:
 
 
 def _sections(content: Content) -> list[tuple[Keys, Content]]:
-    """The slices, the modules, the recipe itself, and then the same of the merge at which it is refitted."""
+    """The slices, the modules, the recipe itself, the same of the merge at which it is refitted, and its adapter."""
     parts: list[tuple[Keys, Content]] = [(("modules", name), one) for name, one in content.get("modules", {}).items()]
     parts.append(((), content))
     slices = [((*keys, "slices", n), one) for keys, part in parts for n, one in enumerate(part.get("slices", ()))]
     inner = _sections(content["refitted_at"]) if "refitted_at" in content else []
-    return [*slices, *parts, *((("refitted_at", *keys), section) for keys, section in inner)]
+    adapter: list[tuple[Keys, Content]] = [(("adapter",), content["adapter"])] if "adapter" in content else []
+    return [*slices, *parts, *((("refitted_at", *keys), section) for keys, section in inner), *adapter]

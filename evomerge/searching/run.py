@@ -21,6 +21,7 @@ from evomerge.searching.progress import Progress
 from evomerge.searching.schedule import Schedule
 from evomerge.searching.trials import TrialLog
 from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import StudySettings
 from evomerge.store.summary import Summary
 from evomerge.study.loaded import LoadedStudy
 from evomerge.study.modules import module_depths
@@ -63,7 +64,9 @@ class _Search:
         if any(number >= len(self._log.trials) for number in workspace.writer.record.finalists):
             raise InputError(f"{folder.database} lacks trials that this run has had. Restore it, or use another --out.")
         workspace.writer.count_earlier_trials(len(self._log.trials))
-        workspace.writer.describe(None if study.file.name == NO_FILE else study.file, module_depths(study.reference))
+        file = None if study.file.name == NO_FILE else study.file
+        settings = StudySettings(content=study.content, folder=str(study.file.parent.resolve()))
+        workspace.writer.describe(file, settings, study.emphases, module_depths(study.reference))
         self._budget = Budget(workspace, started)
         self._finalists = FinalistSelector(workspace, self._log, self._budget)
         self._leaderboard = self._finalists.leaderboard

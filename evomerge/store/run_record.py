@@ -9,6 +9,13 @@ from pydantic import BaseModel
 from evomerge.files import write_json
 
 
+class StudySettings(BaseModel, frozen=True):
+    """A study as its file had it, and the folder where its paths start."""
+
+    content: dict[str, Any]
+    folder: str
+
+
 class RunRecord(BaseModel, frozen=True):
     """What a run has settled so far, beside its trials and scores."""
 
@@ -28,6 +35,12 @@ class RunRecord(BaseModel, frozen=True):
     versions: dict[str, str]
     study: str | None = None
     """The study file, as the last command named it."""
+
+    settings: StudySettings | None = None
+    """As the last command had them."""
+
+    emphases: dict[str, int] = {}
+    """For each parent that is an earlier run, how many models it stands for."""
 
     depths: dict[str, int] = {}
     """The number of layers in each module."""
@@ -82,8 +95,10 @@ class RunWriter:
     def locate_sets(self, sets: Mapping[str, dict[str, str]]) -> None:
         self._save(sets=dict(sets))
 
-    def describe(self, study: Path | None, depths: Mapping[str, int]) -> None:
-        self._save(study=study and str(study), depths=dict(depths))
+    def describe(
+        self, study: Path | None, settings: StudySettings, emphases: Mapping[str, int], depths: Mapping[str, int]
+    ) -> None:
+        self._save(study=study and str(study), settings=settings, emphases=dict(emphases), depths=dict(depths))
 
     def book_time(self, seconds: float, seconds_per_utterance: float | None, lanes: int) -> None:
         self._save(seconds=seconds, seconds_per_utterance=seconds_per_utterance, lanes=lanes)

@@ -1,15 +1,29 @@
 """From a bare recipe to a candidate, with what every recipe of a study has in common."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
+from evomerge.calibration.settings import Calibration
 from evomerge.calibration.statistics import Statistics
 from evomerge.checkpoints.layout import WHOLE_MODEL
 from evomerge.merging.engine import MergeEngine
 from evomerge.recipes.candidate import Candidate
+from evomerge.recipes.entries import ModelEntry
 from evomerge.recipes.recipe import Recipe
 from evomerge.study.models import StudyModels
 from evomerge.study.modules import borrows_head
 from evomerge.study.space import BASE
+
+
+def regmean_entries(names: Sequence[str], calibrated: Collection[str], emphases: Mapping[str, int]) -> list[ModelEntry]:
+    """These models at regmean's defaults, with the study's statistics."""
+    return [
+        ModelEntry(
+            model=name,
+            parameters={"weight": 1} | ({"emphasis": emphases[name]} if name in emphases else {}),
+            calibration=Calibration(statistics=name) if name in calibrated else None,
+        )
+        for name in names
+    ]
 
 
 class CandidateFactory:

@@ -31,7 +31,7 @@ def corrected_like(recipe: Recipe, refitted: Recipe, point: Point) -> Recipe:
         scale = _scale(recipe, module) / (_scale(refitted, module) or 1)
         shares[module] = round(min(LARGEST_SHARE, abs(scale) * _SHARES.at(float(point[f"{module}/{_SHARE}"]), 1)), 4)
     refit = refitted.refit.model_copy(update={"share": shares})
-    return recipe.model_copy(update={"refit": refit, "refitted_at": refitted.with_refit(None)})
+    return recipe.model_copy(update={"refit": refit, "refitted_at": refitted.plain()})
 
 
 def _scale(recipe: Recipe, module: str) -> float:

@@ -13,7 +13,7 @@ from evomerge.config.schemas import Described, choice
 from evomerge.errors import suggest
 from evomerge.evaluation.evaluator import EvaluatorOptions
 from evomerge.files import find_path
-from evomerge.recipes.entries import DtypeName
+from evomerge.recipes.entries import Adapter, DtypeName, with_rank
 from evomerge.study.domains import Domain, Group, Names, split_names, terms_part
 from evomerge.study.objective import Objective
 from evomerge.study.space import BASE, REFERENCE, SpaceOptions
@@ -168,6 +168,9 @@ class Study(Section):
     out_dtype: DtypeName | None = None
     """What candidates are rounded to before they are scored."""
 
+    adapter: Annotated[Adapter | None, BeforeValidator(with_rank, json_schema_input_type=int | Adapter | None)] = None
+    """Makes every trial, and so the winner, one LoRA adapter of at most this `rank`."""
+
     device: DeviceName = "auto"
     """Where merging and decoding run."""
 
@@ -213,6 +216,10 @@ class Study(Section):
                     raise FieldError(
                         f"'{domain}' has only a test set, which steers nothing. Remove it.", "models", name
                     )
+        if self.adapter and not self.adapter.rank:
+            raise FieldError("say how large it may be, as in `adapter: {rank: 32}`.", "adapter")
+        if self.adapter and self.out_dtype:
+            raise FieldError("an adapter's weights are not rounded. Remove this, or `adapter`.", "out_dtype")
         for name in self.keep or ():
             if name not in self.models:
                 raise FieldError(f"unknown model '{name}'. {suggest(name, self.models)}", "keep")

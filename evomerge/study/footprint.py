@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from statistics import mode
 
 from evomerge.calibration.audio import CalibrationSet
+from evomerge.calibration.condensed import condensed_bytes
 from evomerge.calibration.protocols import SupportsDistillation, SupportsStreaming, trace_cost
 from evomerge.calibration.statistics import gram_bytes, linear_shapes
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -52,6 +53,7 @@ def stored_bytes(study: LoadedStudy) -> float:
     corrections = 2 * sum(outputs * inputs for outputs, inputs in _searched_shapes(study).values())
     if study.regression and plan.audio:
         statistics = sum(_direction_bytes(study.checkpoints[name], study) for name in study.settings.models)
+        statistics += len(plan.audio) * sum(condensed_bytes(inputs) for _, inputs in _searched_shapes(study).values())
     else:
         statistics = len(plan.audio) * gram_bytes(base)
     return statistics + corrections * (len(plan.teachers) > 1)

@@ -19,6 +19,7 @@ from evomerge.study.space import ALL_METHODS, SearchSpace
 def of_settings(study: Study, options: SearchOptions, device: str, starts: Iterable[Recipe]) -> dict[str, Any]:
     return {
         "out_dtype": study.out_dtype,
+        "adapter": study.adapter and study.adapter.rank,
         "device": device,
         "order of models and domains": [*study.models, *study.domains],
         **{f"search.{key}": getattr(options, key) for key in ("seed", "sample", "screening", "sampler")},

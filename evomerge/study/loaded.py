@@ -20,11 +20,12 @@ from evomerge.files import hash_values
 from evomerge.merging.ancestry import check_descent
 from evomerge.merging.directions import Regression
 from evomerge.recipes.candidate import Candidate
+from evomerge.recipes.entries import WeightedAdapter
 from evomerge.store.run_folder import RunFolder
 from evomerge.study import inputs
 from evomerge.study.baselines import built_in_baselines, outside_baseline
 from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration, sparing_dev
-from evomerge.study.candidates import CandidateFactory
+from evomerge.study.candidates import CandidateFactory, regmean_entries
 from evomerge.study.correcting import corrected_like
 from evomerge.study.domains import all_sets, open_data, open_normalizers, sets_with_terms, with_survey
 from evomerge.study.file import SearchOptions, Study, load_plugins
@@ -95,6 +96,7 @@ class LoadedStudy:
         self._choose_starts()
         self._choose_baselines()
         self._plan_calibration()
+        self._plan_adapter()
         self._hold_out(thorough, compares)
 
     @cached_property
@@ -133,6 +135,7 @@ class LoadedStudy:
             recipe = recipe.model_copy(
                 update={"seed": start.recipe.seed, "format": min(recipe.format, start.recipe.format)}
             )
+        recipe = recipe.model_copy(update={"adapter": self._adapter})
         try:
             return self._factory.candidate(start.label, recipe)
         except InputError:
@@ -171,9 +174,9 @@ class LoadedStudy:
     def _read_settings(
         self, content: object, revise: Callable[[Study], Study], overrides: Mapping[str, object], device: str | None
     ) -> None:
-        content = lower_keys(content)
-        load_plugins(content, self.file)
-        self.settings = study = revise(Study.parse(content, self.file))
+        self.content = lower_keys(content)
+        load_plugins(self.content, self.file)
+        self.settings = study = revise(Study.parse(self.content, self.file))
         given = {key: value for key, value in overrides.items() if value is not None}
         self.options = SearchOptions.parse({**study.search.model_dump(), **given})
         is_strict = self.options.strict_guards or self.format == 1
@@ -187,6 +190,7 @@ class LoadedStudy:
         self.references = self._models.locations
         self.checkpoints = self._models.checkpoints
         self.reference = self._models.reference
+        self.emphases: dict[str, int] = {}
         self._factory = CandidateFactory(self._models, self.options.seed, self.device, self.format)
         self.engine = self._factory.engine
         with blame(self.file, "evaluator"):
@@ -320,6 +324,7 @@ class LoadedStudy:
     def _plan_calibration(self) -> None:
         blocks = [block for start in self.starts if start.recipe for block in start.recipe.blocks().values()]
         self._calibrates = self.space.calibrates or any(block.strategy.calibrated for block in blocks)
+        self._calibrates |= bool(self.settings.adapter and self._calibrations)
         is_needed = self._calibrates or "regmean" in self.baseline_recipes
         uncalibrated = [name for name in self.settings.models if name not in self._calibrations]
         if is_needed and not isinstance(self.evaluator, SupportsStatistics):
@@ -338,6 +343,20 @@ class LoadedStudy:
             self.notes.append(f"There is no refit, since it would undo {', '.join(unprotected)}, for want of audio.")
         self.calibration = self._plan(self._calibrations if is_needed else {}, self._factory.statistics, refits)
         self.notes += statistics_notes(self.reference, list(self._models.parents.values()), refits)
+
+    def _plan_adapter(self) -> None:
+        """The base may win, so it is one too."""
+        self._adapter = None
+        if not (asked := self.settings.adapter):
+            return
+        plain = WeightedAdapter(rank=asked.rank)
+        with blame(self.file, "adapter"):
+            self._factory.check(self._factory.finished(self.space.recipe(self.starts[0].point)).with_adapter(plain))
+            self.baseline_recipes[BASE] = self.baseline_recipes[BASE].with_adapter(plain)
+            self._factory.check(self.baseline_recipes[BASE])
+        given = self.calibration.given
+        models = regmean_entries([*self.settings.models, *[BASE] * (BASE in given)], given, self.emphases)
+        self._adapter = WeightedAdapter(rank=asked.rank, models=models if given else None)
 
     def _plan(self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool) -> CalibrationPlan:
         return CalibrationPlan(

@@ -39,8 +39,7 @@ def read_recipe(written: str, folder: Path, models: StudyModels, calibrated: Col
                 raise InputError(f"{reference} is none of the study's models. Add it to `models`.")
         return names[fingerprint]
 
-    unpinned = Recipe.parse(read_yaml(path), path).model_copy(update={"pins": None})
-    content = unpinned.with_refit(None).renamed(rename).content()
+    content = Recipe.parse(read_yaml(path), path).plain().renamed(rename).content()
     recipe = Recipe.parse(content)
     if reshaping := [key for key in recipe.reshaping if key != "tokenizer_source"]:
         raise InputError(f"{path} has `{reshaping[0]}`, and a search keeps the models' shape. Remove one of the two.")

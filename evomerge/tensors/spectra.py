@@ -60,6 +60,17 @@ def leading(matrix: Tensor, count: int, cutoff: float, scale: float | None = Non
     return Triplets(product(matrix, v / s), s, v.to(matrix.dtype).contiguous(), spectrum)
 
 
+def leading_span(times: Callable[[Tensor], Tensor], size: int, count: int, device: torch.device, passes: int) -> Tensor:
+    """Orthonormal rows that nearly span the leading eigenvectors of a symmetric matrix, by which `times` multiplies.
+
+    It is subspace iteration from a fixed random start (Halko et al., arXiv 0909.4061).
+    """
+    rows = torch.randn(min(count, size), size, generator=torch.Generator().manual_seed(0)).to(device)
+    for _ in range(passes):
+        rows = torch.linalg.qr(times(rows).T).Q.T
+    return rows
+
+
 def with_spectrum(matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """U diag(change(s)) Vᵀ. Zero must stay zero."""
     if not matrix.numel():
@@ -104,15 +115,15 @@ def singular_values(matrix: Tensor) -> Tensor:
         return torch.linalg.eigvalsh(gram).flip(0).clamp(min=0).sqrt()
 
 
-def rounding_noise(weights: Tensor) -> float:
+def rounding_noise(weights: Tensor, precision: torch.dtype | None = None) -> float:
     """A bound on the singular values of the error that storing this matrix has made.
 
-    The precision is read from the values, since weights that were once saved in 16 bits are often widened again. An
+    By default the precision is read from the values, since weights that were saved in 16 bits are often widened. An
     entry's error has a deviation of a fifth of eps times its size, and a third allows for two roundings. Independent
     errors have a spectral norm near that of their longest row plus that of their longest column.
     """
     exact_in = (half for half in (torch.bfloat16, torch.float16) if torch.equal(weights.to(half).to(weights), weights))
-    eps = torch.finfo(next(exact_in, weights.dtype)).eps
+    eps = torch.finfo(precision or next(exact_in, weights.dtype)).eps
     with fixed_order():
         longest = [torch.linalg.vector_norm(weights, dim=axis).max() for axis in (0, 1)]
     return eps / 3 * float(sum(longest))

@@ -112,4 +112,4 @@ class Worker:
 
 def _essence(recipe: Recipe) -> dict[str, Any]:
     """Without the keys that a study adds to every recipe."""
-    return recipe.model_dump(exclude={"reference", "out_dtype", "seed", "tokenizer_source", "format"})
+    return recipe.model_dump(exclude={"reference", "out_dtype", "seed", "tokenizer_source", "format", "adapter"})

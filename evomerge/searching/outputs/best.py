@@ -13,6 +13,7 @@ from evomerge.checkpoints.earlier_records import predates_ledgers
 from evomerge.checkpoints.writer import ledger_of
 from evomerge.config.documents import format_yaml
 from evomerge.files import hash_file, hash_values, staged
+from evomerge.merging.merged import MergedCheckpoint
 from evomerge.recipes.candidate import Candidate
 from evomerge.recipes.recipe import Recipe
 from evomerge.searching.leaderboard import Finalist
@@ -41,6 +42,8 @@ class BestExport:
         self._study = study
         self._folder = folder
         self._writer = writer
+        self._merge: MergedCheckpoint | None = None
+        """The last that was written. An adapter's card would have to compute all its layers again."""
 
     def export(self, leader: Candidate, refitted_trial: int | None = None) -> None:
         folder = self._folder
@@ -71,14 +74,16 @@ class BestExport:
         ledger, card = ledger_of(best), best / CARD_NAME
         if not ledger.is_kept or ledger.would_lose(card):
             return False
-        ledger.write_text(card, model_card(recipe, self._study.engine.build(exported.recipe), scores))
+        if not (self._merge and self._merge.fingerprint == exported.fingerprint):
+            self._merge = self._study.engine.build(exported.recipe)
+        ledger.write_text(card, model_card(recipe, self._merge, scores, as_adapter=bool(recipe.adapter)))
         return True
 
     def _replace_model(self, leader: Candidate, recipe: Recipe) -> dict[str, str]:
         """Returns the hashes of the weight files."""
         study, folder, record = self._study, self._folder, self._writer.record
         best = folder.best_model
-        merge = study.engine.build(leader.recipe)
+        merge = self._merge = study.engine.build(leader.recipe)
         parents: dict[str, Checkpoint] = {
             record.models[name]: study.checkpoints[name] for name in named_models(leader.recipe)
         }

@@ -8,7 +8,7 @@ from huggingface_hub import EvalResult
 from evomerge.building.model_card import TASK, Scores, literal, table, yaml_block
 from evomerge.checkpoints.private import is_known_hub_id, last_name, without_user
 from evomerge.store.run_record import RunRecord
-from evomerge.store.summary import Decision, Split, SplitResult, Summary
+from evomerge.store.summary import Decision, ModelResult, Split, SplitResult, Summary
 
 _MEASURES = {"wer": "WER", "cer": "CER", "terms": "missed or false"}
 _CONDITIONS = ("language", "weight", "normalizer", "max_new_tokens", "beam_size", "decoding")
@@ -18,11 +18,19 @@ _SETTING = re.compile(r"[a-z_]*_(type|mode|method|sym)")
 """Keys of `decoding` whose text is a choice. Other text may be a path, a prompt or a list of names."""
 
 
+def trial_words(trial: int | None, refitted: bool) -> str:
+    return "the base model" if trial is None else f"trial {trial}{', refitted,' * refitted}"
+
+
+def result_of(summary: Summary | None, trial: int | None, refitted: bool) -> ModelResult | None:
+    known = (summary.best, *summary.finalists) if summary else ()
+    return next((result for result in known if (result.trial, result.refitted) == (trial, refitted)), None)
+
+
 def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, refitted: bool) -> Scores:
     """Of one model of the run. The trial None is the base."""
-    name = "the base model" if trial is None else f"trial {trial}{', refitted,' * refitted}"
-    known = (summary.best, *summary.finalists) if summary else ()
-    own = next((result for result in known if (result.trial, result.refitted) == (trial, refitted)), None)
+    name = trial_words(trial, refitted)
+    own = result_of(summary, trial, refitted)
     if not (summary and own and own.dev):
         return Scores([f"This is {name} of a search. It has no scores on the whole dev sets."])
 

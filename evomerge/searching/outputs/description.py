@@ -21,6 +21,8 @@ def describe(winner: Finalist, parents: Sequence[str]) -> str:
         sentence = f"The winner is made from {used[0] if used else 'the base'} alone"
     if recipe.refit:
         sentence += ", and is refitted on their audio" if len(used) > 1 else ", and is refitted"
+    if recipe.adapter:
+        sentence += f", as one adapter of at most rank {recipe.adapter.rank}"
     left_out = [name for name in parents if name not in used]
     return f"{sentence}. It leaves out {_listed(left_out)}." if left_out and len(used) > 1 else f"{sentence}."
 

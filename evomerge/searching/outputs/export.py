@@ -1,29 +1,39 @@
 """A run's candidates become recipe files and model folders."""
 
+import logging
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from evomerge.building.adapter import AdapterReport, as_adapter
 from evomerge.building.from_files import FileMerge
+from evomerge.building.model_card import Scores
 from evomerge.building.provenance import named_models, statistics_name
 from evomerge.building.publishing import publish
 from evomerge.calibration.settings import Calibration, Refit
+from evomerge.checkpoints.destination import LORA, Destination
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.writer import check_destination
 from evomerge.config.documents import format_yaml
 from evomerge.errors import InputError
 from evomerge.ledger import Ledger, write_output
+from evomerge.merging.adapted import AdaptedMerge
+from evomerge.merging.merged import MergedCheckpoint
+from evomerge.recipes.entries import ModelEntry
 from evomerge.recipes.recipe import Pins, Recipe
-from evomerge.searching.outputs.card_scores import card_scores
-from evomerge.searching.trials import TrialLog
+from evomerge.searching.outputs.adapter_scores import AdapterScorer
+from evomerge.searching.outputs.card_scores import card_scores, result_of, trial_words
+from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
+from evomerge.study.candidates import regmean_entries
 from evomerge.study.models import model_keys
-from evomerge.study.space import BASE
+from evomerge.study.space import BASE, REFERENCE
 from evomerge.tensors.device import choose_device
 
 _Pinned = TypeVar("_Pinned", Calibration, Refit)
@@ -52,53 +62,115 @@ def as_scored(recipe: Recipe, fingerprint: str) -> Recipe:
     return recipe.model_copy(update={"pins": recipe.pins.model_copy(update={"scored": fingerprint})})
 
 
-def export_trials(
-    folder: RunFolder,
-    out: Path,
-    trial: int | None,
-    top: int | None,
-    pareto: bool,
-    overwrite: bool,
-    statistics: bool,
-    device: str,
-) -> list[Path]:
-    record = folder.search_record()
-    device = _device(folder, record, device)
-    trials = TrialLog(folder.database).trials
-    summary = folder.read_summary()
-    chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top, pareto)
-    load = ModelLoader(record.models[BASE], min((one.candidate.recipe.format for one in trials), default=2))
+@dataclass(frozen=True)
+class ExportOptions:
+    """How trials are written. They are the options of `evomerge export`."""
 
-    planned = []
-    for number, refitted in chosen:
+    format: str | None
+    rank: int | None
+    overwrite: bool
+    statistics: bool
+    device: str
+
+
+def export_trials(
+    folder: RunFolder, out: Path, trial: int | None, top: int | None, pareto: bool, options: ExportOptions
+) -> list[Path]:
+    summary = folder.read_summary()
+    exporter = _Exporter(folder, summary, out, options)
+    chosen = [(trial, False)] if trial is not None else _leaders(folder, summary, top, pareto)
+    planned = [exporter.plan(*one) for one in chosen]
+    for one in planned:
+        exporter.write(one)
+    return [one.destination.path for one in planned]
+
+
+class _Planned(NamedTuple):
+    """A trial whose export has been checked."""
+
+    trial: Trial
+    refitted: bool
+    recipe: Recipe
+    merge: FileMerge
+    destination: Destination
+
+
+class _Exporter:
+    """Writes the trials of one run to one folder."""
+
+    def __init__(self, folder: RunFolder, summary: Summary | None, out: Path, options: ExportOptions) -> None:
+        self._folder = folder
+        self._record = folder.search_record()
+        self._summary = summary
+        self._out = out
+        self._options = options
+        self._device = _device(folder, self._record, options.device)
+        self._trials = TrialLog(folder.database).trials
+        format = min((one.candidate.recipe.format for one in self._trials), default=2)
+        self._load = ModelLoader(self._record.models[BASE], format)
+        self._scorer = AdapterScorer(folder, self._device)
+
+    def plan(self, number: int, refitted: bool) -> _Planned:
+        folder, options, trials = self._folder, self._options, self._trials
         if not 0 <= number < len(trials):
             raise InputError(f"{folder.path} has no trial {number}. Its {len(trials)} trials are numbered from 0.")
-        recipe = standalone(trials[number].candidate.recipe, record, number if refitted else None, device)
-        recipe = recipe.located([folder.path])
-        merge = FileMerge(recipe, load, device, trusts_files=True)
-        model = out / f"trial-{number}{'-refitted' * refitted}"
-        check_destination(model, merge.inputs, overwrite)
-        if model.with_suffix(".yaml").exists() and not overwrite:
-            raise InputError(
-                f"{model.with_suffix('.yaml')} exists. Choose a new folder, or replace it with --overwrite."
-            )
-        planned.append((number, recipe, card_scores(summary, record, number, refitted), merge, model))
-    for number, recipe, scores, merge, model in planned:
+        destination = Destination(self._out / f"trial-{number}{'-refitted' * refitted}", options.format)
+        recipe = trials[number].candidate.recipe
+        if options.format == LORA:
+            recipe = as_adapter(recipe, options.rank, self._calibrated_models())
+        recipe = standalone(recipe, self._record, number if refitted else None, self._device).located([folder.path])
+        merge = FileMerge(recipe, self._load, self._device, trusts_files=True)
+        check_destination(destination, merge.inputs, options.overwrite)
+        if (file := destination.path.with_suffix(".yaml")).exists() and not options.overwrite:
+            raise InputError(f"{file} exists. Choose a new folder, or replace it with --overwrite.")
+        return _Planned(trials[number], refitted, recipe, merge, destination)
+
+    def write(self, planned: _Planned) -> None:
+        trial, _, recipe, merge, destination = planned
         with merge.built() as (merged, pinned):
-            as_raced = merged if trials[number].candidate.recipe.refit else merge.unrefitted(pinned)
-            if as_raced.fingerprint != trials[number].candidate.fingerprint:
-                raise InputError(
-                    f"{folder.path}: a model has changed since trial {number} was scored, so this export would not be "
-                    f"that trial. Restore the files of: {', '.join(record.models.values())}."
-                )
+            self._check_unchanged(planned, pinned)
             recipe, pinned = (as_scored(one, merged.fingerprint) for one in (recipe, pinned))
-            parents = {name: load(name) for name in named_models(recipe)}
-            publish(merged, recipe, parents, model, strict=trials[number].outcome is None, scores=scores)
-            if statistics:
+            parents = {name: self._load(name) for name in named_models(recipe)}
+            scores = self._scores(planned, merged)
+            publish(merged, recipe, parents, destination, strict=trial.outcome is None, scores=scores)
+            if self._options.statistics:
+                out = self._out
                 recipe = pinned.recalibrated(lambda _, calibration, __: _copied(calibration, "statistics", out))
                 recipe = recipe.with_refit(recipe.refit and _copied(recipe.refit, "corrections", out))
-        write_output(model.with_suffix(".yaml"), format_yaml(recipe.content()))
-    return [model for *_, model in planned]
+        write_output(destination.path.with_suffix(".yaml"), format_yaml(recipe.content()))
+
+    def _calibrated_models(self) -> list[ModelEntry] | None:
+        """As trial 0 would list them for regmean."""
+        record = self._record
+        names = [name for name in record.models if name not in (BASE, REFERENCE)] + [BASE] * (
+            BASE in record.calibrations
+        )
+        return regmean_entries(names, record.calibrations, record.emphases) if record.calibrations else None
+
+    def _check_unchanged(self, planned: _Planned, pinned: Recipe) -> None:
+        raced = planned.trial.candidate
+        adapter = (
+            pinned.adapter
+            and raced.recipe.adapter
+            and pinned.adapter.model_copy(update={"rank": raced.recipe.adapter.rank})
+        )
+        as_raced = pinned.with_refit(raced.recipe.refit and pinned.refit).with_adapter(adapter)
+        if planned.merge.rebuilt(as_raced).fingerprint != raced.fingerprint:
+            raise InputError(
+                f"{self._folder.path}: a model has changed since trial {planned.trial.number} was scored, so this "
+                f"export would not be that trial. Restore the files of: {', '.join(self._record.models.values())}."
+            )
+
+    def _scores(self, planned: _Planned, merged: MergedCheckpoint) -> Scores:
+        """The run's, unless this export has truncated the model that the run scored."""
+        number, scored = planned.trial.number, planned.trial.candidate.recipe.adapter
+        if isinstance(merged, AdaptedMerge):
+            logging.getLogger("evomerge").warning(AdapterReport.of(merged))
+            is_as_scored = scored.rank == merged.rank if scored else merged.is_exact
+            if not is_as_scored:
+                whole = result_of(self._summary, number, planned.refitted)
+                return self._scorer.scores(merged, trial_words(number, planned.refitted), whole)
+        return card_scores(self._summary, self._record, number, planned.refitted)
 
 
 def _device(folder: RunFolder, record: RunRecord, asked: str) -> str:
