@@ -21,6 +21,7 @@ from .api.scoring import evaluate as evaluate
 from .api.scoring import transcribe as transcribe
 from .api.searches import demo as demo
 from .api.searches import export as export
+from .api.searches import extend as extend
 from .api.searches import report as report
 from .api.searches import search as search
 from .api.starting import init as init

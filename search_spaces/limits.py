@@ -19,6 +19,7 @@ class Limits:
     def __init__(self, options: SpaceOptions, models: int) -> None:
         self._models = models
         self.kept = options.kept
+        self._emphases = options.emphases
         self._guarded = options.guarded
         self.solved_once = options.solved_once
         self._given: dict[str, tuple[str, Sequence[float | str]]] = {}
@@ -45,8 +46,11 @@ class Limits:
         usual = parameter.search
         assert usual
         place, values = self._find(module, parameter.name, owner)
-        if self.is_solved(parameter):
-            return SearchRange(usual.centre, usual.centre, usual.centre)
+        held = self._emphases.get(str(owner), usual.centre) if parameter.name == "emphasis" else usual.centre
+        # No dev set would show what these do to an earlier run's domains.
+        acts_on_earlier = owner in self._emphases or (self._emphases and parameter.name in ("lambda", "ridge"))
+        if self.is_solved(parameter) or (acts_on_earlier and parameter.name in (*SOLVED, "lambda") and not values):
+            return SearchRange(held, held, held)
         if self.solved_once and parameter.name == "weight" and usual.low > 0:
             usual = replace(usual, low=0)  # There is no other way to leave a model out.
         if not values:

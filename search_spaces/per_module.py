@@ -62,7 +62,7 @@ class PerModuleSpace(SearchSpace):
             strategies = [
                 s for s in strategies if self._fits(s) and (calibrated or options.estimates or not s.calibrated)
             ]
-        if options.methods is None and set(options.kept) & set(calibrated):
+        if options.methods is None and (options.emphases or set(options.kept) & set(calibrated)):
             # Dev cannot tell what a method does to a kept parent, and only these heed its audio.
             strategies = [s for s in strategies if s.calibrated] or strategies
         self._strategies = {strategy.name: strategy for strategy in strategies}

@@ -10,7 +10,7 @@ from typing import Any
 from evomerge.api.given import study_content, wrong_type
 from evomerge.building.adapter import format_with
 from evomerge.config.documents import NO_FILE
-from evomerge.config.places import DEMO_FOLDER, default_run_folder
+from evomerge.config.places import DEMO_FOLDER, default_extension_folder, default_run_folder
 from evomerge.errors import InputError
 from evomerge.files import read_text, staged, write_text
 from evomerge.reporting.page import write_report
@@ -22,7 +22,12 @@ from evomerge.searching.progress import Progress
 from evomerge.searching.run import run_search
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
+from evomerge.study.drafting.draft import draft_domains, draft_models, draft_reading, open_draft
+from evomerge.study.drafting.extension import extending, place_of
+from evomerge.study.drafting.naming import Entries
+from evomerge.study.earlier_runs import EarlierRun
 from evomerge.study.loaded import LoadedStudy
+from evomerge.study.space import BASE
 from evomerge.workers.choice import PoolChoice
 
 _DEMO_DATA = Path(__file__).parents[1] / "demo_data"
@@ -56,12 +61,61 @@ def search(
         raise wrong_type("the study", study, "the path of a study file, or a mapping shaped like one")
     file = Path.cwd() / NO_FILE if isinstance(study, Mapping) else Path(study)
     folder = Path(out or default_run_folder("study" if isinstance(study, Mapping) else file))
-    on_progress = on_progress or notebook_progress()
     content = study_content(study, RunFolder(folder).given_data) if isinstance(study, Mapping) else None
     limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
     loaded = LoadedStudy(file, limits, device, out=folder, content=content)
+    return _run(loaded, folder, choice, started, on_progress)
+
+
+def extend(
+    run: str | Path,
+    models: Entries,
+    data: Entries,
+    out: str | Path | None = None,
+    *,
+    base: str | Path | None = None,
+    language: Entries = (),
+    test_share: float | None = None,
+    format: str | None = None,
+    columns: Entries = (),
+    audio_folder: str | Path | None = None,
+    allow_commands: bool = False,
+    trials: int | None = None,
+    minutes: float | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    pool: str | None = None,
+    ray_address: str | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Summary:
+    """Add new models to the winner of an earlier run, in a new run folder `out` (by default `RUN-extended`).
+
+    The run's audio and parents are not needed. `base` says where its base is, if that has moved. The models and the
+    data are given as to `init`, and the other arguments are those of `search`.
+    """
+    started = time.monotonic()
+    choice = PoolChoice.of(pool, ray_address)
+    earlier = EarlierRun(Path(run))
+    folder = Path(out or default_extension_folder(run))
+    reading = draft_reading(format, columns, audio_folder, allow_commands)
+    draft = {
+        "domains": draft_domains(data, language, test_share, reading),
+        **draft_models(models, base or earlier.record.models[BASE], None),
+    }
+    limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
+
+    def load(draft: Mapping[str, Any]) -> LoadedStudy:
+        return LoadedStudy(place_of(earlier), limits, device, out=folder, content=extending(earlier, draft))
+
+    return _run(open_draft(draft, load), folder, choice, started, on_progress)
+
+
+def _run(
+    study: LoadedStudy, folder: Path, pool: PoolChoice, started: float, listener: Callable[[Progress], None] | None
+) -> Summary:
     try:
-        summary = run_search(loaded, folder, choice, started, on_progress)
+        summary = run_search(study, folder, pool, started, listener or notebook_progress())
     except SearchInterrupted as interruption:
         if interruption.summary:
             report(folder)

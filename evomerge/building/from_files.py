@@ -168,7 +168,7 @@ class FileMerge:
         assert regression
         entries = zip(block.models, block.calibrations, strict=True)
         audio = {model: self._sets[given.model_dump_json()] for model, given in entries if given}
-        key = regression.file_key(self._load, audio, self._device)
+        key = regression.file_key(self._load, {model: own.digest for model, own in audio.items()}, self._device)
 
         def compute(path: Path) -> Path:
             prepared = {model: own.prepare() for model, own in audio.items()}

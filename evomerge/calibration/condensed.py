@@ -1,7 +1,7 @@
 """Gram matrices that are small enough to keep for a large model: their strongest directions, and a diagonal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -23,13 +23,24 @@ class Condensed(NamedTuple):
 
     @classmethod
     def of(cls, gram: Tensor) -> Self:
+        return cls._approximating(lambda some: linear(some, gram), gram.diagonal())
+
+    @classmethod
+    def of_inputs(cls, x: Tensor) -> Self:
+        """Of XᵀX, scaled to a mean diagonal of 1, without computing that."""
+        squares = x.square().sum(dim=0)
+        scale = 1 / (float(squares.mean()) or 1)
+        return cls._approximating(lambda some: cross_product(linear(x, some), x) * scale, squares * scale)
+
+    @classmethod
+    def _approximating(cls, times: Callable[[Tensor], Tensor], diagonal: Tensor) -> Self:
         """By Nyström's approximation, which leaves out no more than is there. So the rest is not negative."""
-        span = leading_span(lambda some: linear(some, gram), len(gram), _DIRECTIONS, gram.device, passes=1)
-        seen = linear(span, gram)
+        span = leading_span(times, len(diagonal), _DIRECTIONS, diagonal.device, passes=1)
+        seen = times(span)
         energies, axes = torch.linalg.eigh(seen.double() @ span.double().T)
         scales = torch.where(energies > 1e-6 * energies[-1], energies.rsqrt(), 0)
         rows = linear((axes * scales).T.float(), seen.T)
-        return cls(rows, (gram.diagonal() - rows.square().sum(dim=0)).clamp(min=0))
+        return cls(rows, (diagonal - rows.square().sum(dim=0)).clamp(min=0))
 
     @classmethod
     def from_stored(cls, stored: Tensor) -> Self:

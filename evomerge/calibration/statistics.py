@@ -193,6 +193,16 @@ def write_statistics(grams: Grams, path: Path, origin: Origin | None = None) -> 
     write_fitted({**tensors, "format": torch.tensor(_GRAMS)}, origin, path)
 
 
+def write_pooled(grams: Iterable[tuple[Sequence[str], Gram]], path: Path, origin: Origin) -> None:
+    """As they are, without scaling. They are condensed in the file only if all of them are."""
+    with fixed_order():
+        given = {"+".join(weights): gram for weights, gram in grams}
+        thin = {key: gram.stored for key, gram in given.items() if isinstance(gram, Condensed)}
+        is_thin = len(thin) == len(given)
+        tensors = thin if is_thin else {key: whole(gram) for key, gram in given.items()}
+    write_fitted({**tensors, "format": torch.tensor(_CONDENSED if is_thin else _GRAMS)}, origin, path)
+
+
 def write_directions(parts: Iterable[Directions | Measured], most: int, path: Path, origin: Origin) -> None:
     """`most` is the number of matrices in all the models together."""
 

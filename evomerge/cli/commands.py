@@ -14,8 +14,29 @@ from typer import Argument, Option
 import evomerge
 from evomerge.cli import caches, checks, comparing, espnet, merges, models, scoring, starting
 from evomerge.cli.display import print_table, status_line
-from evomerge.cli.options import Device, Overwrite, Plugins, PoolName, Rank, RayAddress, StudyDevice, Workers, given
-from evomerge.config.places import DEMO_FOLDER, default_run_folder
+from evomerge.cli.options import (
+    AllowCommands,
+    AudioFolder,
+    Columns,
+    Data,
+    DataFormat,
+    Device,
+    Languages,
+    Minutes,
+    Models,
+    Overwrite,
+    Plugins,
+    PoolName,
+    Rank,
+    RayAddress,
+    Seed,
+    StudyDevice,
+    TestShare,
+    Trials,
+    Workers,
+    given,
+)
+from evomerge.config.places import DEMO_FOLDER, default_extension_folder, default_run_folder
 from evomerge.errors import MEMORY_REMEDY, InputError, RunError, is_out_of_memory, suggest
 from evomerge.reporting.decision import decision_table, opening
 from evomerge.reporting.progress import describe
@@ -53,10 +74,10 @@ def search(
     context: typer.Context,
     study: Annotated[Path, Argument(help="The study file.")],
     out: Annotated[Path | None, Option(help="The run folder. [default: runs/STUDY_NAME]")] = None,
-    trials: Annotated[int | None, Option(min=1, help="Stop after this many trials in all.")] = None,
-    minutes: Annotated[float | None, Option(help="Fix the winner after this many minutes in all.")] = None,
+    trials: Trials = None,
+    minutes: Minutes = None,
     workers: Workers = None,
-    seed: Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")] = None,
+    seed: Seed = None,
     device: StudyDevice = None,
     pool: PoolName = None,
     ray_address: RayAddress = None,
@@ -65,6 +86,36 @@ def search(
 ) -> None:
     """Find the best merge. The same command resumes a run; a higher limit extends it."""
     summary = _search(partial(evomerge.search, **given(context, "gate")), out or default_run_folder(study))
+    if gate:
+        _exit_with(summary)
+
+
+@app.command()
+def extend(
+    context: typer.Context,
+    run: Annotated[Path, Argument(help="The folder of an earlier search.")],
+    models: Models,
+    data: Data,
+    out: Annotated[Path | None, Option(help="The new run folder. [default: RUN-extended]")] = None,
+    base: Annotated[str | None, Option(metavar="MODEL", help="Where the run's base is, if it has moved.")] = None,
+    language: Languages = None,
+    test_share: TestShare = None,
+    format: DataFormat = None,
+    columns: Columns = None,
+    audio_folder: AudioFolder = None,
+    allow_commands: AllowCommands = False,
+    trials: Trials = None,
+    minutes: Minutes = None,
+    workers: Workers = None,
+    seed: Seed = None,
+    device: StudyDevice = None,
+    pool: PoolName = None,
+    ray_address: RayAddress = None,
+    plugins: Plugins = None,
+    gate: _Gate = False,
+) -> None:
+    """Add new models to a run's winner, without that run's audio."""
+    summary = _search(partial(evomerge.extend, **given(context, "gate")), out or default_extension_folder(run))
     if gate:
         _exit_with(summary)
 

@@ -36,3 +36,29 @@ Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", callback=_load, help="Run this Python file, and add its plug-ins. May be repeated."),
 ]
+Models = Annotated[
+    list[str], Option("--model", metavar="[NAME=]MODEL", help="A fine-tune or adapter. Repeat it for each.")
+]
+Data = Annotated[
+    list[str],
+    Option(
+        metavar="[NAME=]DATA",
+        help="A domain: DEV,TEST, or a folder that holds both, or one set to be split. Repeat it for each.",
+    ),
+]
+Languages = Annotated[
+    list[str] | None, Option(metavar="[NAME=]CODE", help="Of one domain, or without a name of all the others.")
+]
+TestShare = Annotated[
+    float | None, Option(help="Split every lone set, even one named dev or test, with this share for test.")
+]
+DataFormat = Annotated[str | None, Option(help="Of all sets. [default: recognised from each path]")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="KEY=NAME", help="An unusual column in all sets, as in text=utterance."),
+]
+AudioFolder = Annotated[Path | None, Option(help="Where audio paths start, if not beside the lists.")]
+AllowCommands = Annotated[bool, Option("--allow-commands", help="Run the shell commands in Kaldi or Lhotse sets.")]
+Trials = Annotated[int | None, Option(min=1, help="Stop after this many trials in all.")]
+Minutes = Annotated[float | None, Option(help="Fix the winner after this many minutes in all.")]
+Seed = Annotated[int | None, Option(min=0, help="For the sampler, the samples of dev and random masks.")]

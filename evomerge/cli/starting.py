@@ -10,7 +10,18 @@ from typer import Argument, Option
 
 import evomerge
 from evomerge.cli.display import status_line
-from evomerge.cli.options import Plugins, given
+from evomerge.cli.options import (
+    AllowCommands,
+    AudioFolder,
+    Columns,
+    Data,
+    DataFormat,
+    Languages,
+    Models,
+    Plugins,
+    TestShare,
+    given,
+)
 
 app = typer.Typer()
 
@@ -18,16 +29,8 @@ app = typer.Typer()
 @app.command()
 def init(
     context: typer.Context,
-    models: Annotated[
-        list[str], Option("--model", metavar="[NAME=]MODEL", help="A fine-tune or adapter. Repeat it for each.")
-    ],
-    data: Annotated[
-        list[str],
-        Option(
-            metavar="[NAME=]DATA",
-            help="A domain: DEV,TEST, or a folder that holds both, or one set to be split. Repeat it for each.",
-        ),
-    ],
+    models: Models,
+    data: Data,
     command: Annotated[
         list[str] | None,
         Argument(metavar="[-- PROGRAM ARGUMENT...]", help="Your own decoder, with {model} {utterances} {output}."),
@@ -38,21 +41,12 @@ def init(
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="Has the tokenizer and head, if the base lacks them.")
     ] = None,
-    language: Annotated[
-        list[str] | None, Option(metavar="[NAME=]CODE", help="Of one domain, or without a name of all the others.")
-    ] = None,
-    test_share: Annotated[
-        float | None, Option(help="Split every lone set, even one named dev or test, with this share for test.")
-    ] = None,
-    format: Annotated[str | None, Option(help="Of all sets. [default: recognised from each path]")] = None,
-    columns: Annotated[
-        list[str] | None,
-        Option("--column", metavar="KEY=NAME", help="An unusual column in all sets, as in text=utterance."),
-    ] = None,
-    audio_folder: Annotated[Path | None, Option(help="Where audio paths start, if not beside the lists.")] = None,
-    allow_commands: Annotated[
-        bool, Option("--allow-commands", help="Run the shell commands in Kaldi or Lhotse sets.")
-    ] = False,
+    language: Languages = None,
+    test_share: TestShare = None,
+    format: DataFormat = None,
+    columns: Columns = None,
+    audio_folder: AudioFolder = None,
+    allow_commands: AllowCommands = False,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the Python files in the model's repository.")
     ] = False,

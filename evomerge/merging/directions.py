@@ -17,16 +17,25 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from evomerge.calibration.audio import CalibrationSet, PreparedAudio
+from evomerge.calibration.audio import PreparedAudio
 from evomerge.calibration.condensed import Condensed
 from evomerge.calibration.fitted import Origin
 from evomerge.calibration.protocols import LayerInputs, SupportsStreaming
-from evomerge.calibration.statistics import Directions, Measured, Statistics, calibrate, trace_scale, write_directions
+from evomerge.calibration.statistics import (
+    Directions,
+    Measured,
+    Statistics,
+    calibrate,
+    linear_shapes,
+    trace_scale,
+    write_directions,
+)
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.checkpoints.frozen import is_frozen
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.files import hash_values
+from evomerge.merging.ancestry import module_of
 from evomerge.recipes.blocks import Block
 from evomerge.strategies.regmean import RegMean, has_full_rank, is_thin, with_estimate
 from evomerge.tensors.engine import TensorEngine
@@ -36,8 +45,16 @@ from evomerge.tensors.threads import fixed_order, side_by_side
 
 Resolver = Callable[[str], Checkpoint]
 
-_Stream = Iterator[tuple[Sequence[str], Callable[[], Tensor]]]
-"""Layer by layer, the weights that share an input, and what gives its Gram matrix."""
+
+class _Stop(NamedTuple):
+    """The weights that share an input, and what it is: as rows, or as a stored Gram matrix."""
+
+    weights: Sequence[str]
+    gram: Callable[[], Tensor]
+    condensed: Callable[[], Condensed]
+
+
+_Stream = Iterator[_Stop]
 
 
 @dataclass(frozen=True)
@@ -69,9 +86,10 @@ class Regression:
         models = [resolve(name).fingerprint for name in (self.base, *self.models)]
         return hash_values(models, self.calibrated, self.emphases, self.ridge, self.prior)
 
-    def file_key(self, resolve: Resolver, audio: Mapping[str, CalibrationSet], device: str) -> str:
-        digests = [audio[name].digest for name in self.models if name in audio]
-        return hash_values("directions and inputs", self.key(resolve), digests, device)
+    def file_key(self, resolve: Resolver, digests: Mapping[str, str], device: str) -> str:
+        """`digests` are those of each model's audio, or of the statistics that stand in for it."""
+        own = [digests[name] for name in self.models if name in digests]
+        return hash_values("directions and inputs", self.key(resolve), own, device)
 
 
 def check_directions(block: Block, files: Sequence[Statistics], resolve: Resolver) -> None:
@@ -96,10 +114,17 @@ def solve_directions(
     device: str,
     threads: int,
     path: Path,
+    stored: Mapping[str, Statistics] | None = None,
 ) -> Path:
-    """Write the directions. Each model's work is done on one thread, so the bits do not depend on their number."""
+    """Write the directions. Each model's work is done on one thread, so the bits do not depend on their number.
+
+    `stored` has the Gram matrices of models without audio.
+    """
+    stored = stored or {}
     heard = [name for name in regression.models if name in audio]
-    origin = Origin(model=regression.key(resolve), clips=[clip for name in heard for clip in audio[name].records])
+    clips = [clip for name in heard for clip in audio[name].records]
+    clips += [clip for file in stored.values() if file.origin for clip in file.origin.clips]
+    origin = Origin(model=regression.key(resolve), clips=clips)
     matrices = sum(len(info.shape) > 1 for info in resolve(regression.base).tensors.values())
     path.parent.mkdir(parents=True, exist_ok=True)
     for abandoned in path.parent.glob(".grams*"):  # By a process that was killed.
@@ -111,7 +136,7 @@ def solve_directions(
         }
         release(evaluator)
         with side_by_side(threads, device) as pool:
-            layers = _Solver(regression, resolve, TensorEngine(device), pool).directions(streams)
+            layers = _Solver(regression, resolve, stored, TensorEngine(device), pool).directions(streams)
             write_directions(layers, matrices * len(regression.models), path, origin)
     return path
 
@@ -120,15 +145,25 @@ def _stream(model: Checkpoint, audio: PreparedAudio, evaluator: Evaluator, scrat
     """An evaluator that cannot stream has its Gram matrices stored until the directions are."""
     if not isinstance(evaluator, SupportsStreaming):
         stored = Statistics(calibrate(model, audio, evaluator, scratch))
-        return (([weight], partial(stored.read, weight)) for weight in sorted(stored.weights))
+        return (_stored_stop(stored, weight) for weight in sorted(stored.weights))
     evaluator.load(model)
     with fixed_order():
         stops = evaluator.layer_stream(model, audio.clips)
     return map(_deferred, stops)  # A generator would hold the last rows while it waits.
 
 
-def _deferred(stop: LayerInputs) -> tuple[Sequence[str], Callable[[], Tensor]]:
-    return stop.weights, partial(_gram, stop.rows)
+def _deferred(stop: LayerInputs) -> _Stop:
+    return _Stop(stop.weights, partial(_gram, stop.rows), lambda: Condensed.of_inputs(_finite(stop.rows, stop.weights)))
+
+
+def _stored_stop(file: Statistics, weight: str) -> _Stop:
+    return _Stop([weight], partial(file.read, weight), lambda: Condensed.of(file.read(weight)))
+
+
+def _finite(rows: Tensor, weights: Sequence[str]) -> Tensor:
+    if not TensorEngine().is_finite(rows):
+        raise _broken(weights[0])
+    return rows
 
 
 def _gram(rows: Tensor) -> Tensor:
@@ -146,6 +181,7 @@ class _Term(NamedTuple):
 class _Part(NamedTuple):
     """What one model brings to a stop."""
 
+    weights: Sequence[str]
     terms: Mapping[str, _Term]
     measured: Sequence[Measured]
 
@@ -153,8 +189,16 @@ class _Part(NamedTuple):
 class _Solver:
     """Takes the models through their layers, and solves each linear one."""
 
-    def __init__(self, regression: Regression, resolve: Resolver, engine: TensorEngine, pool: Executor) -> None:
+    def __init__(
+        self,
+        regression: Regression,
+        resolve: Resolver,
+        stored: Mapping[str, Statistics],
+        engine: TensorEngine,
+        pool: Executor,
+    ) -> None:
         self._regression = regression
+        self._stored = stored
         self._base = resolve(regression.base)
         self._models = {name: resolve(name) for name in regression.models}
         self._emphases = dict(zip(regression.models, regression.emphases, strict=True))
@@ -162,6 +206,10 @@ class _Solver:
         self._engine = engine
         self._pool = pool
         self._is_merged = cache(self._is_changed)
+        modules = {name: module_of(name, self._base.family) for name in linear_shapes(self._base)}
+        changed = {module for name, module in modules.items() if self._is_merged(name)}
+        self._kept = {name for name, module in modules.items() if module in changed}
+        """Those whose inputs are kept. A later model may change any layer of a module that these have changed."""
 
     def directions(self, streams: Mapping[str, _Stream]) -> Iterator[Directions | Measured]:
         silent = [name for name in self._models if name not in streams]
@@ -172,9 +220,11 @@ class _Solver:
                 if part is None:
                     return
                 _add(name, part.terms, systems, responses)
+                weights = part.weights
                 yield from part.measured
-            for name, terms in zip(silent, self._pool.map(partial(self._terms, list(systems)), silent), strict=True):
-                _add(name, terms, systems, responses)
+            for name, part in zip(silent, self._pool.map(partial(self._recall, weights), silent), strict=True):
+                _add(name, part.terms, systems, responses)
+                yield from part.measured
             for weight, system in systems.items():
                 if any(one is not None for one in responses[weight].values()):
                     own = [responses[weight][name] for name in self._models]
@@ -182,17 +232,23 @@ class _Solver:
 
     @torch.inference_mode()
     def _advance(self, name: str, stream: _Stream) -> _Part | None:
-        if (stop := next(stream, None)) is None:
-            return None
-        weights = [weight for weight in stop[0] if self._is_merged(weight)]
-        return self._part(weights, name, stop[1]()) if weights else _Part({}, [])
+        stop = next(stream, None)
+        return stop and self._part(name, stop)
 
-    def _part(self, weights: Sequence[str], name: str, gram: Tensor) -> _Part:
-        gram = self._engine.widen(gram)
-        if not self._engine.is_finite(gram):
-            raise _broken(weights[0])
-        measured = Measured(weights, self._regression.models.index(name), Condensed.of(gram))
-        return _Part(self._terms(weights, name, gram), [measured])
+    @torch.inference_mode()
+    def _recall(self, weights: Sequence[str], name: str) -> _Part:
+        """For a model without audio."""
+        file = self._stored.get(name)
+        if file and weights[0] in file:
+            return self._part(name, _stored_stop(file, weights[0])._replace(weights=weights))
+        return _Part(weights, self._terms(list(filter(self._is_merged, weights)), name), [])
+
+    def _part(self, name: str, stop: _Stop) -> _Part:
+        merged = list(filter(self._is_merged, stop.weights))
+        terms = self._terms(merged, name, self._engine.widen(stop.gram())) if merged else {}
+        is_kept = merged or self._kept.intersection(stop.weights)
+        place = self._regression.models.index(name)
+        return _Part(stop.weights, terms, [Measured(stop.weights, place, stop.condensed())] if is_kept else [])
 
     def _is_changed(self, weight: str) -> bool:
         """Whether all the models have it in one shape, and some have changed it."""

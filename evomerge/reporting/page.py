@@ -99,7 +99,8 @@ def _commands(folder: RunFolder, record: RunRecord, trials: int, is_exported: bo
 
     seed, device = (shlex.quote(str(record.inputs[key])) for key in ("search.seed", "device"))
     search = f"evomerge search {path(record.study or 'study.yaml')} --out again --trials {trials} --seed {seed}"
-    commands = {"Run the same trials again": f"{search} --device {device}"}
+    has_no_file = record.settings and not record.study
+    commands = {} if has_no_file else {"Run the same trials again": f"{search} --device {device}"}
     if is_exported:
         commands["Rebuild the winner"] = f"evomerge merge {path(folder.best_recipe)} rebuilt --device {device}"
     return commands

@@ -10,6 +10,7 @@ from evomerge.calibration.refit import corrections_key
 from evomerge.calibration.settings import Refit
 from evomerge.calibration.statistics import Statistics, statistics_key
 from evomerge.errors import InputError
+from evomerge.files import hash_values
 from evomerge.recipes.candidate import Candidate
 from evomerge.scoring.monitor import Monitor
 from evomerge.store.run_folder import RunFolder
@@ -20,18 +21,35 @@ from evomerge.workers.tasks import Calibrate, Correct, Solve, Task
 
 
 def place_statistics(study: LoadedStudy, folder: RunFolder) -> dict[Path, str]:
-    """Tell the study where the statistics of its audio will lie. Returns each file's key."""
-    keys = {}
+    """Tell the study where the statistics of its audio and of its earlier runs will lie.
+
+    Returns the key of each file that is computed from audio.
+    """
+    plan = study.calibration
     files: dict[Path, Statistics] = {}
-    for name, audio in study.calibration.audio.items():
-        if study.regression:
-            key = study.regression.file_key(study.checkpoints.__getitem__, study.calibration.audio, study.device)
-        else:
-            key = statistics_key(study.checkpoints[name], audio, study.device, study.format)
+
+    def placed(key: str) -> Statistics:
         path = folder.path.resolve() / folder.statistics_name(key)
-        study.calibration.statistics[name] = files.setdefault(path, Statistics(path))
-        keys[path] = key
-    return keys
+        return files.setdefault(path, Statistics(path))
+
+    for name, run in plan.earlier.items():
+        key = hash_values("pooled", run.digest, study.checkpoints[name].fingerprint)
+        plan.statistics[name] = plan.statistics[_pooled(name)] = placed(key)
+    if study.regression and plan.audio:
+        key = study.regression.file_key(study.checkpoints.__getitem__, plan.inputs(), study.device)
+        keys = dict.fromkeys([*plan.audio, *plan.earlier], key)
+    else:
+        keys = {
+            name: statistics_key(study.checkpoints[name], audio, study.device, study.format)
+            for name, audio in plan.audio.items()
+        }
+    plan.statistics |= {name: placed(key) for name, key in keys.items()}
+    return {plan.statistics[name].path: key for name, key in keys.items()}
+
+
+def _pooled(name: str) -> str:
+    """What an earlier run's own statistics are called, since directions take their place. No model's name has a NUL."""
+    return f"{name}\0pooled"
 
 
 class Fitter:
@@ -47,12 +65,16 @@ class Fitter:
     def calibrate(self) -> None:
         study, plan = self._study, self._study.calibration
         keys = place_statistics(study, self._folder)
+        for name, run in plan.earlier.items():
+            if not (path := plan.statistics[_pooled(name)].path).exists():
+                run.write_statistics(study.checkpoints[name], path)
         models = {plan.statistics[name].path: name for name in plan.audio}
 
         def task(path: Path) -> Task:
             if study.regression:
                 audio = {name: own.prepare() for name, own in plan.audio.items()}
-                return Solve(model="the models", regression=study.regression, audio=audio, writes=path)
+                stored = {name: _pooled(name) for name in plan.earlier}
+                return Solve(model="the models", regression=study.regression, audio=audio, stored=stored, writes=path)
             name = models[path]
             return Calibrate(model=name, audio=plan.audio[name].prepare(), format=study.format, writes=path)
 
@@ -61,7 +83,8 @@ class Fitter:
         for name, calibration in plan.given.items():
             statistics = plan.statistics[name]
             statistics.check(name, study.checkpoints[name], calibration.sha256, plan.audio.get(name))
-            file = self._folder.statistics_name(keys[statistics.path]) if name in plan.audio else calibration.statistics
+            is_own = name in plan.audio or name in plan.earlier
+            file = self._folder.statistics_name(statistics.path.stem) if is_own else calibration.statistics
             pin = _pin("statistics", file, statistics, self._writer.record.calibrations.get(name, {}))
             pinned[name] = calibration.model_dump(exclude_none=True, exclude={"directions"}) | pin
             if study.regression:

@@ -51,6 +51,10 @@ class RunFolder:
         self._record = path / "run.json"
         self._results = (self.database, self.best_recipe, self.best_model, self.summary, self.report, self.comparison)
 
+    @property
+    def holds_run(self) -> bool:
+        return self._record.is_file() and self.database.is_file()
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """No search may enter meanwhile."""

@@ -213,6 +213,12 @@ class Summary(Frozen):
     out_of_domain: list[str] = []
     """The domains that have only a test set."""
 
+    unscored: list[str] = []
+    """The domains of earlier runs that are merged in, and for which this study has no data."""
+
+    earlier_runs: list[str] = []
+    """The parents that are such runs."""
+
     model_labelled: dict[str, list[str]] = {}
     """The domains whose dev set has only audio, with the models that labelled it.
 

@@ -1,7 +1,7 @@
 """The calibration of a study's models: which audio each gets, for its statistics and for the refit."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +21,7 @@ from evomerge.speech.clips import Clips
 from evomerge.speech.overlap import shared
 from evomerge.speech.source import DataSource
 from evomerge.study.domains import Data
+from evomerge.study.earlier_runs import EarlierRun
 from evomerge.study.file import Study
 from evomerge.study.holding_out import FittedAudio
 from evomerge.study.pairing import Pairing
@@ -40,8 +41,11 @@ _PER_TEACHER = 9.0
 """What a refit costs beside its traces, in utterances decoded at full fidelity."""
 
 
-def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]:
-    """By model, as the study spells it. The base gets the audio of the guarded domains that are no parent's."""
+def assign_calibration(study: Study, pairing: Pairing, earlier: Collection[str]) -> dict[str, Calibration]:
+    """By model, as the study spells it. The base gets the audio of the guarded domains that are no parent's.
+
+    The `earlier` runs get none, since it would cover only a part of what they have heard.
+    """
 
     def audio_of(names: list[str]) -> Calibration:
         domains = [study.domains[name] for name in names]
@@ -55,7 +59,7 @@ def assign_calibration(study: Study, pairing: Pairing) -> dict[str, Calibration]
             languages = {study.domains[domain].language for domain in own or study.domains.keys() & {name}}
             language = given.language or (languages.pop() if len(languages) == 1 else None)
             assigned[name] = given.model_copy(update={"language": language})
-        elif own:
+        elif own and name not in earlier:
             assigned[name] = audio_of(own)
     taken = {domain for own in pairing.domains.values() for domain in own}
     guarded = [name for name in study.objective.guarded if name not in taken]
@@ -107,13 +111,17 @@ class CalibrationPlan:
         data: Data,
         statistics: dict[str, Statistics],
         refits: bool,
+        earlier: Mapping[str, EarlierRun],
     ) -> None:
         """`statistics` is filled in by model: here with stored ones, and by a run with those that it computes."""
         self.statistics = statistics
         self._longest_clip = evaluator.longest_clip
         self._trace = trace_cost(evaluator)
         self._distils = isinstance(evaluator, SupportsDistillation)
-        self.given: dict[str, Calibration] = {}
+        self.earlier = earlier
+        """The parents that are earlier runs with statistics."""
+
+        self.given = {name: Calibration(statistics=name) for name in earlier}
         self.audio: dict[str, CalibrationSet] = {}
         """Of the models whose statistics are to be computed."""
 
@@ -155,11 +163,15 @@ class CalibrationPlan:
                     teacher = Teacher(model=name, audio=calibration.audio, language=calibration.language, clips=count)
                     self.teachers[name] = teacher, opened(teacher.calibration)
         origins = [stored.origin for stored in self.statistics.values() if stored.origin]
-        self.fitted_audio = FittedAudio(used, {digest for origin in origins for digest, _ in origin.clips})
+        heard = [*(origin.clips for origin in origins), *(run.clips for run in earlier.values())]
+        self.fitted_audio = FittedAudio(used, {digest for clips in heard for digest, _ in clips})
 
     def inputs(self) -> dict[str, str]:
         """A hash for each model."""
-        return {name: (self.audio.get(name) or self.statistics[name]).digest for name in self.given}
+        return {
+            name: (self.audio.get(name) or self.earlier.get(name) or self.statistics[name]).digest
+            for name in self.given
+        }
 
     def teachers_of(self, recipe: Recipe) -> list[Teacher]:
         """Its parents that have audio, and the base if it has. None unless that makes two, since one is the answer."""

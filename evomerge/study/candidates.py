@@ -65,11 +65,8 @@ class CandidateFactory:
         **parameters: float,
     ) -> Recipe:
         """Each model has its own weight of 1, since one weight for all would bring the base into the soup."""
-        entries = [
-            {"model": m, "parameters": {"weight": 1}, "calibration": {"statistics": m} if m in calibrated else None}
-            for m in names
-        ]
         models = self._models
+        entries = regmean_entries(names, calibrated, models.emphases if method == "regmean" else {})
         headless = all(borrows_head(models.checkpoints[name], models.reference) for name in names)
         listed = {"modules": {"encoder": {"models": entries}}} if models.heads.kept or headless else {"models": entries}
         recipe = Recipe.parse({"merge_method": method, "base_model": BASE, "parameters": parameters, **listed})

@@ -28,6 +28,7 @@ from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration,
 from evomerge.study.candidates import CandidateFactory, regmean_entries
 from evomerge.study.correcting import corrected_like
 from evomerge.study.domains import all_sets, open_data, open_normalizers, sets_with_terms, with_survey
+from evomerge.study.earlier_runs import earlier_note
 from evomerge.study.file import SearchOptions, Study, load_plugins
 from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import hold_out, score_on_all
@@ -54,9 +55,10 @@ _NO_AUDIO = (
 class LoadedStudy:
     """A study that is ready to run. The rest of the code takes these things from it:
 
-    - what was asked: `file`, `settings`, `options` (the `search` section), `objective`, `device`;
+    - what was asked: `file`, `content`, `settings`, `options` (the `search` section), `objective`, `device`;
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
+    - of parents that are earlier runs: their `emphases`, and their domains that go `unscored`;
     - if regmean is solved once: its `regression`;
     - for final scoring: what it is `against`, whether it `names_baselines`, and else the parents' `own_domains`;
     - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
@@ -121,8 +123,10 @@ class LoadedStudy:
             kind = load_plugin(SEARCH_SPACES, options.kind)
             if (options.fix or options.bounds or self.settings.keep) and not kind.takes_limits:
                 raise InputError(f"the space {options.kind} has no use for `fix` and `bounds`, or `keep`. Remove them.")
-            options = options.keeping(self._pairing.kept, self.format > 1, guarded, solved_once)
-            space = kind(options, list(self.settings.models), list(self._calibrations))
+            if self.emphases and not kind.takes_limits:
+                raise InputError(f"the space {options.kind} cannot protect an earlier run. Use another.")
+            options = options.keeping(self._pairing.kept, self.format > 1, guarded, solved_once, self.emphases)
+            space = kind(options, list(self.settings.models), self._calibrated)
             check_attributes(space, SearchSpace)
             return space
 
@@ -157,6 +161,7 @@ class LoadedStudy:
             **{f"calibration of {name}": digest for name, digest in calibrations.items()},
             "audio of the refit": {name: audio.digest for name, (_, audio) in self.calibration.teachers.items()},
             **{f"domains.{name}.labellers": models for name, models in self.labellers.items()},
+            "models that earlier runs stand for": self.emphases or None,
             "against": self._rival_of_guards(),
             "search.directions": (self._solves_once and self._calibrates) or None,
             "parents that keep their share": self._pairing.kept or None,
@@ -164,6 +169,11 @@ class LoadedStudy:
             **inputs.of_domains(self.settings, self.data, self._normalizers),
             **inputs.of_terms(self.settings, self.data, self.objective.steered_by_terms),
         }
+
+    @property
+    def _calibrated(self) -> list[str]:
+        """The models that can have statistics."""
+        return [*self._earlier, *self._calibrations]
 
     def _rival_of_guards(self) -> str | None:
         """Without guards it steers nothing, and may be changed after a search."""
@@ -190,7 +200,9 @@ class LoadedStudy:
         self.references = self._models.locations
         self.checkpoints = self._models.checkpoints
         self.reference = self._models.reference
-        self.emphases: dict[str, int] = {}
+        self.emphases = self._models.emphases
+        earlier = (name for run in self._models.earlier.values() for name in run.domains)
+        self.unscored = [name for name in dict.fromkeys(earlier) if name not in self.settings.domains]
         self._factory = CandidateFactory(self._models, self.options.seed, self.device, self.format)
         self.engine = self._factory.engine
         with blame(self.file, "evaluator"):
@@ -201,10 +213,12 @@ class LoadedStudy:
         study = self.settings
         with blame(self.file, "space"):
             can_keep = load_plugin(SEARCH_SPACES, study.space.kind).takes_limits
-        self._pairing = pair(study, can_keep) if self._holds_out else pair_by_exact_name(study)
+        self._pairing = pair(study, can_keep, self.emphases) if self._holds_out else pair_by_exact_name(study)
         can_calibrate = isinstance(self.evaluator, SupportsStatistics)
-        self._calibrations = assign_calibration(study, self._pairing) if can_calibrate else {}
+        self._calibrations = assign_calibration(study, self._pairing, self.emphases) if can_calibrate else {}
+        self._earlier = {name: run for name, run in self._models.earlier.items() if run.has_statistics}
         self.notes = [*self._models.heads.notes, *self._pairing.notes]
+        self.notes += [earlier_note(name, run) for name, run in self._models.earlier.items()]
         # The space's options are checked before any download. Only the default modules need the weights' names.
         self.open_space(study.space if study.space.modules else study.space.model_copy(update=_NO_LIMITS))
 
@@ -281,7 +295,7 @@ class LoadedStudy:
         recipes = {}
         for index, written in enumerate(self.options.start_from):
             with blame(self.file, "search", "start_from", index):
-                recipes[written] = read_recipe(written, self.file.parent, self._models, self._calibrations)
+                recipes[written] = read_recipe(written, self.file.parent, self._models, self._calibrated)
                 self._factory.check(self._factory.finished(recipes[written]))
             self.notes += missing_method_notes(written, recipes[written], self.space)
         self._start_recipes = list(recipes.values())
@@ -291,7 +305,7 @@ class LoadedStudy:
             self.starts += starts_from(label, recipe, self.space, limits)
 
     def _choose_baselines(self) -> None:
-        built_in = built_in_baselines(self.settings, self._models, self._factory, self._calibrations)
+        built_in = built_in_baselines(self.settings, self._models, self._factory, self._calibrated)
         self.unmerged = {name: built_in[name] for name in (BASE, *self.settings.models)}
         [regmean] = built_in["regmean"].blocks().values()
         self.regression = Regression.of(regmean) if self._solves_once else None
@@ -324,9 +338,9 @@ class LoadedStudy:
     def _plan_calibration(self) -> None:
         blocks = [block for start in self.starts if start.recipe for block in start.recipe.blocks().values()]
         self._calibrates = self.space.calibrates or any(block.strategy.calibrated for block in blocks)
-        self._calibrates |= bool(self.settings.adapter and self._calibrations)
+        self._calibrates |= bool(self.settings.adapter and self._calibrated)
         is_needed = self._calibrates or "regmean" in self.baseline_recipes
-        uncalibrated = [name for name in self.settings.models if name not in self._calibrations]
+        uncalibrated = [name for name in self.settings.models if name not in (*self._calibrations, *self.emphases)]
         if is_needed and not isinstance(self.evaluator, SupportsStatistics):
             self.notes.append(_NO_STATISTICS)
         elif is_needed and uncalibrated:
@@ -360,7 +374,7 @@ class LoadedStudy:
 
     def _plan(self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool) -> CalibrationPlan:
         return CalibrationPlan(
-            used, self.settings, self.file, self.checkpoints, self.evaluator, self.listed, into, refits
+            used, self.settings, self.file, self.checkpoints, self.evaluator, self.listed, into, refits, self._earlier
         )
 
     def _hold_out(self, thorough: bool, compares: bool) -> None:

@@ -1,5 +1,6 @@
 """Opening the models that a study names."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from evomerge.checkpoints.checkpoint import Checkpoint
@@ -7,6 +8,7 @@ from evomerge.checkpoints.loader import ModelLoader
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import blame
 from evomerge.errors import InputError
+from evomerge.study.earlier_runs import EarlierRun
 from evomerge.study.file import Study
 from evomerge.study.modules import plan_heads
 from evomerge.study.own_decoding import study_language
@@ -17,12 +19,19 @@ class StudyModels:
     """The base, the reference model and the parents of a study, by the names that its recipes use."""
 
     def __init__(self, study: Study, file: Path) -> None:
-        self.locations = _locate_all(study, file)
+        self.earlier = _earlier_runs(study, file)
+        """The parents that are run folders. Each stands for its winner."""
+
+        self.locations = _locate_all(study, file, self.earlier)
         self.load = ModelLoader(self.locations[BASE])
         self.checkpoints: dict[str, Checkpoint] = {}
         for name, location in self.locations.items():
             with blame(file, *model_keys(name)):
                 self.checkpoints[name] = self.load(location)
+        for name, run in self.earlier.items():
+            with blame(file, "models", name):
+                run.check(self.checkpoints[BASE])
+        self.emphases = {name: run.emphasis for name, run in self.earlier.items()}
         self.parents = {name: self.checkpoints[name] for name in study.models}
         self.heads = plan_heads(study, self.checkpoints, file)
         self.reference = self.checkpoints[self.heads.reference]
@@ -34,9 +43,21 @@ def model_keys(name: str) -> tuple[str, ...]:
     return {BASE: ("base_model",), REFERENCE: ("reference",)}.get(name, ("models", name))
 
 
-def _locate_all(study: Study, file: Path) -> dict[str, str]:
+def _earlier_runs(study: Study, file: Path) -> dict[str, EarlierRun]:
+    runs = {}
+    for name, parent in study.models.items():
+        with blame(file, "models", name):
+            if run := EarlierRun.at(parent.path, file.parent):
+                if parent.calibration:
+                    raise InputError("an earlier run has its own statistics. Remove `calibration`, or name its best/.")
+                runs[name] = run
+    return runs
+
+
+def _locate_all(study: Study, file: Path, earlier: Mapping[str, EarlierRun]) -> dict[str, str]:
     written = {BASE: study.base_model} | ({REFERENCE: study.reference} if study.reference else {})
     written |= {name: parent.path for name, parent in study.models.items()}
+    written |= {name: str(run.folder.best_model.resolve()) for name, run in earlier.items()}
     locations: dict[str, str] = {}
     for name, model in written.items():
         with blame(file, *model_keys(name)):

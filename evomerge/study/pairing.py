@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from evomerge.errors import InputError
@@ -22,8 +22,8 @@ class Pairing:
     notes: list[str]
 
 
-def pair(study: Study, can_keep: bool = True) -> Pairing:
-    """A plug-in's space may be one that cannot keep a parent's share."""
+def pair(study: Study, can_keep: bool = True, earlier: Collection[str] = ()) -> Pairing:
+    """A plug-in's space may be one that cannot keep a parent's share. That of an `earlier` run is always kept."""
     domains = {parent: _domains_of(parent, study) for parent in study.models}
     notes = []
     guessed = [name for name, own in domains.items() if own and name not in own and not study.models[name].domains]
@@ -31,8 +31,8 @@ def pair(study: Study, can_keep: bool = True) -> Pairing:
         pairs = ", ".join(f"{name} with {' and '.join(domains[name])}" for name in guessed)
         notes.append(f"Models are paired with domains: {pairs}. A model's `domains` overrides that.")
     if study.keep is not None:
-        return Pairing(domains, study.keep, notes)
-    if uncovered := _uncovered(study, domains):
+        return Pairing(domains, list(dict.fromkeys([*study.keep, *earlier])), notes)
+    if uncovered := [name for name in _uncovered(study, domains) if name not in earlier]:
         their = "its" if len(uncovered) == 1 else "their"
         outcome = (
             f"so the search does not lower {their} share. Name each model's `domains`, or lift this with `keep: []`."
@@ -45,7 +45,7 @@ def pair(study: Study, can_keep: bool = True) -> Pairing:
             "No model is paired with a domain, so the search drops any that does not help on dev. "
             "To prevent that, name each model's `domains`, or list it under `keep`."
         )
-    return Pairing(domains, uncovered if can_keep else [], notes)
+    return Pairing(domains, [*uncovered, *earlier] if can_keep else [], notes)
 
 
 def pair_by_exact_name(study: Study) -> Pairing:

@@ -69,6 +69,7 @@ class SpaceOptions(Section):
     """With the same keys: [LOW, HIGH], or for `method` those to choose from."""
 
     _kept: tuple[str, ...] = PrivateAttr(())
+    _emphases: Mapping[str, int] = PrivateAttr({})
     _estimates: bool = PrivateAttr(True)
     _guarded: bool = PrivateAttr(False)
     _solved_once: bool = PrivateAttr(False)
@@ -77,6 +78,11 @@ class SpaceOptions(Section):
     def kept(self) -> tuple[str, ...]:
         """The parents whose share the space must not lower: the study's `keep`, or its default."""
         return self._kept
+
+    @property
+    def emphases(self) -> Mapping[str, int]:
+        """For each parent that is an earlier run, the `emphasis` that regmean must give it. Nothing may scale it."""
+        return self._emphases
 
     @property
     def estimates(self) -> bool:
@@ -100,10 +106,16 @@ class SpaceOptions(Section):
         return any(part.strip() in SOLVED for key in keys for part in key.lower().split("/"))
 
     def keeping(
-        self, parents: Sequence[str], estimates: bool = True, guarded: bool = False, solved_once: bool = False
+        self,
+        parents: Sequence[str],
+        estimates: bool = True,
+        guarded: bool = False,
+        solved_once: bool = False,
+        emphases: Mapping[str, int] | None = None,
     ) -> Self:
         options = self.model_copy()
         options._kept = tuple(parents)
+        options._emphases = emphases or {}
         options._estimates = estimates
         options._guarded = guarded
         options._solved_once = solved_once
@@ -175,7 +187,7 @@ class SearchSpace(Plugin):
     """Whether any of its recipes uses calibration statistics."""
 
     takes_limits: ClassVar[bool] = False
-    """Whether it honours the options `fix`, `bounds` and `kept`. If not, a study that sets them is refused."""
+    """Whether it honours the options `fix`, `bounds`, `kept` and `emphases`. If not, a study with them is refused."""
 
     takes_directions: ClassVar[bool] = False
     """Whether it honours the option `solved_once`. If not, a search keeps each model's Gram matrices."""

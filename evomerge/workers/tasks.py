@@ -4,7 +4,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -134,13 +134,17 @@ class Solve(Task):
     takes_the_machine = True
     regression: Regression
     audio: Mapping[str, PreparedAudio]
+    stored: Mapping[str, str] = field(default_factory=dict)
+    """For each earlier run, what the workers call its statistics."""
+
     writes: Path
 
     def run(self, worker: Worker) -> None:
         resolve, threads = worker.checkpoints.__getitem__, self.at_once or worker.lanes
         with worker.fitting():
+            stored = {name: worker.engine.statistics(key) for name, key in self.stored.items()}
             solve_directions(
-                self.regression, resolve, self.audio, worker.evaluator, worker.device, threads, self.writes
+                self.regression, resolve, self.audio, worker.evaluator, worker.device, threads, self.writes, stored
             )
 
 

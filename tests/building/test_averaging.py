@@ -8,7 +8,8 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, WhisperForConditionalGeneration
+from trainers import train
+from transformers import WhisperForConditionalGeneration
 
 import evomerge
 from evomerge import InputError
@@ -16,26 +17,9 @@ from evomerge.building.averaging import tried_on_dev
 from evomerge.checkpoints.runs.run import Saved, TrainingRun
 from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import read_yaml
-from tiny import edit_json, save_clips, stock_processor, stock_transcripts, weights
+from tiny import edit_json, save_clips, stock_transcripts, weights
 
-WERS = [0.5, 0.2, 0.3, 0.4]
 NAME = "model.decoder.layers.0.fc1.weight"
-
-
-def train(base, out, lora=False, **options):
-    """Four steps, each saved and given its WER. As in the usual scripts, the processor is saved once, above them."""
-    model, wers = WhisperForConditionalGeneration.from_pretrained(base), iter(WERS)
-    vars(model.generation_config).update(language="french", task="transcribe", max_length=8)
-    if lora:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["fc1"]))
-    rows = [{"input_features": torch.randn(80, 3000), "labels": torch.tensor([5, 6, 7])}]
-    steps = {"max_steps": 4, "save_steps": 1, "eval_steps": 1, "eval_strategy": "steps", "learning_rate": 0.03}
-    quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "label_names": ["labels"]}
-    arguments = Seq2SeqTrainingArguments(out, save_only_model=True, **steps, **quiet, **options)
-    data = {"train_dataset": rows, "eval_dataset": rows, "compute_metrics": lambda _: {"wer": next(wers)}}
-    Seq2SeqTrainer(model, arguments, **data).train()
-    stock_processor(base).save_pretrained(out)
-    return out
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,10 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         paragraphs.append(
             f"It exceeds the guard of {doubts} on dev, where the set is too small to tell that from chance."
         )
+    if unscored := ", ".join(map(literal, summary.unscored)):
+        paragraphs.append(
+            f"It adds to the winner of an earlier search, and was not scored on these domains of that: {unscored}."
+        )
     if not summary.complete:
         paragraphs.append("The search had not ended when this was written, so scores may be missing.")
     if own is summary.best and summary.decision:

@@ -19,6 +19,9 @@ def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]
     rival = summary.against_name
     if summary.best.dev and summary.best.dev.utterances == getattr(_rival(summary, "dev"), "utterances", None):
         return Decision(answer="do not ship", reason=f"the winner is the same model as {rival}.", checks=[])
+    if summary.earlier_runs and summary.best.trial is None:
+        reason = f"the winner is the base, which lacks all that is in {' and '.join(summary.earlier_runs)}."
+        return Decision(answer="do not ship", reason=reason, checks=[])
     untested = [name for name in counted if name not in summary.sizes["test"]]
     checks = [_gain(summary, untested), *(_guard(summary, part, limit) for part, limit in guards.items())]
     if failed := [check for check in checks if check.verdict == "fails"]:
@@ -27,7 +30,8 @@ def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]
         reason = f"{_joined(_doubts(unknown, rival))} {_remedy(summary, unknown, untested)}"
         return Decision(answer="too little data", reason=reason, checks=checks)
     held = ", and holds every guard" * bool(guards)
-    return Decision(answer="ship", reason=f"the winner is better than {rival} on test{held}.", checks=checks)
+    unscored = f" It was not scored on the earlier domains ({', '.join(summary.unscored)})." * bool(summary.unscored)
+    return Decision(answer="ship", reason=f"the winner is better than {rival} on test{held}.{unscored}", checks=checks)
 
 
 def _rival(summary: Summary, split: Split) -> SplitResult | None:

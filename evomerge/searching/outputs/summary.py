@@ -86,6 +86,8 @@ class Summariser:
                 for subset in (results.dev, results.test)
             },
             out_of_domain=[name for name, domain in settings.domains.items() if not domain.dev],
+            unscored=self._study.unscored,
+            earlier_runs=list(self._study.emphases),
             model_labelled=self._study.labellers,
             groups=self._study.objective.groups,
             objectives=self._study.objective.aims,

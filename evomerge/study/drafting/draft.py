@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,25 +99,29 @@ def draft_command(arguments: Sequence[str]) -> list[object] | str | None:
 
 
 def check_draft(draft: Mapping[str, Any]) -> list[str]:
-    """As a search would before it starts. Returns that search's notes.
+    """As a search would before it starts. Returns that search's notes."""
+    return open_draft(draft, _as_file).notes
 
-    Nobody asked for the train sets, so they are taken out of the draft if they are what fails.
-    """
+
+def open_draft(draft: Mapping[str, Any], load: Callable[[Mapping[str, Any]], LoadedStudy]) -> LoadedStudy:
+    """Nobody asked for the train sets, so they are taken out of the draft if they are what fails."""
     try:
-        return _notes_of(draft)
+        return load(draft)
     except InputError as error:
         removed = [domain.pop("train") for domain in draft["domains"].values() if "train" in domain]
         if not removed:
             raise
-        return [*_notes_of(draft), f"The train sets are left out of the study, since they cannot be used: {error}"]
+        study = load(draft)
+        study.notes.append(f"The train sets are left out of the study, since they cannot be used: {error}")
+        return study
 
 
-def _notes_of(draft: Mapping[str, Any]) -> list[str]:
+def _as_file(draft: Mapping[str, Any]) -> LoadedStudy:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "study.yaml")
         write_text(file, study_text(as_text(draft, None)))
         try:
-            return LoadedStudy(file, {}).notes
+            return LoadedStudy(file, {})
         except InputError as error:
             raise InputError(re.sub(rf"^{re.escape(str(file))}, line \d+[,:] ", "", str(error))) from None
 
