@@ -15,6 +15,7 @@ from evomerge import InputError, Summary
 from evomerge.calibration.statistics import Statistics
 from evomerge.searching.trials import TrialLog
 from evomerge.study.drafting.extension import EARLIER
+from evomerge.study.earlier_runs import EarlierRun
 from tiny import edit_json, record, same_files, save_clips, weights
 
 DECODING = {"language": "fr", "max_new_tokens": 4}
@@ -135,6 +136,8 @@ def test_a_study_searches_among_adapters_and_scores_what_peft_loads(directions, 
     assert summary.best.trial == 0 and bool(json.loads((run / "run.json").read_text())["refits"]) == directions
     assert same_files(evomerge.merge(run / "best.yaml", tmp_path / "again"), run / "best")
 
+    [larger] = evomerge.export(run, tmp_path / "larger", rank=4)
+    assert "| As searched, at rank 3 |" in (larger / "README.md").read_text()
     [last] = evomerge.export(run, tmp_path / "last")
     shutil.rmtree(run)
     assert same_files(evomerge.merge(last.with_suffix(".yaml"), tmp_path / "from audio"), last)
@@ -152,6 +155,7 @@ def test_an_expert_is_added_without_the_old_audio_and_models(directions, family,
 
     new = ["--model", work / "exp" / "radio", "--data", work / "data" / "radio", "--language", "fr", "--trials", 4]
     status, out, errors = cli("extend", tmp_path / "march", *new)
+    assert "are not scored, for want of data: calls, clinic." in out, errors
     assert status == 0, errors
     summary = Summary.load(run := tmp_path / "march-extended")
     assert (summary.against, summary.unscored) == (EARLIER, ["calls", "clinic"])
@@ -194,6 +198,19 @@ def test_an_extension_resumes_is_extended_and_guards_an_old_domain(first, family
     assert len(Statistics(tmp_path / "may-extended" / kept["calibrations"][EARLIER]["statistics"]).origin.clips) == 9
 
 
+def test_an_old_domain_is_scored_as_it_was_and_its_test_set_has_a_say_in_the_decision(first, work, tmp_path):
+    data = {"radio": work / "data" / "radio", "calls": work / "data" / "calls" / "test.jsonl"}
+    summary = evomerge.extend(work / "first", [work / "exp" / "radio"], data, tmp_path / "a", language="it", trials=1)
+    assert summary.baselines[EARLIER].test.domains["calls"] == first.best.test.domains["calls"]
+    later = EarlierRun(tmp_path / "a")
+    assert {name: own["language"] for name, own in later.domains.items()} == {
+        "calls": "fr",
+        "clinic": "fr",
+        "radio": "it",
+    }
+    assert [(check.part, check.limit) for check in summary.decision.checks] == [(None, None), ("calls", 0.01)]
+
+
 def test_a_run_that_cannot_be_added_to_is_refused_before_any_work(first, family, work, tmp_path):
     run = shutil.copytree(work / "first", tmp_path / "run")
     new = [work / "exp" / "radio"], [work / "data" / "radio"]
@@ -205,7 +222,13 @@ def test_a_run_that_cannot_be_added_to_is_refused_before_any_work(first, family,
     ]:
         with pytest.raises(InputError, match=message):
             evomerge.extend(*arguments, language="fr", **options)
+    soup = study(family, work, models={"march": run, "radio": work / "exp" / "radio"}, space={"methods": ["linear"]})
+    with pytest.raises(InputError, match="only regmean protects"):
+        evomerge.search(soup, tmp_path / "soup")
     shutil.rmtree(run / "statistics")
     with pytest.raises(InputError, match="has the statistics of calls, is missing"):
+        evomerge.extend(run, *new, language="fr")
+    shutil.copyfile(family / "a" / "model.safetensors", run / "best" / "model.safetensors")
+    with pytest.raises(InputError, match="other weights than the run's winner"):
         evomerge.extend(run, *new, language="fr")
     assert [folder.name for folder in tmp_path.iterdir()] == ["run"]

@@ -23,11 +23,10 @@ from evomerge.searching.run import run_search
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import Summary
 from evomerge.study.drafting.draft import draft_domains, draft_models, draft_reading, open_draft
-from evomerge.study.drafting.extension import extending, place_of
+from evomerge.study.drafting.extension import base_of, extending, place_of
 from evomerge.study.drafting.naming import Entries
 from evomerge.study.earlier_runs import EarlierRun
 from evomerge.study.loaded import LoadedStudy
-from evomerge.study.space import BASE
 from evomerge.workers.choice import PoolChoice
 
 _DEMO_DATA = Path(__file__).parents[1] / "demo_data"
@@ -101,12 +100,13 @@ def extend(
     reading = draft_reading(format, columns, audio_folder, allow_commands)
     draft = {
         "domains": draft_domains(data, language, test_share, reading),
-        **draft_models(models, base or earlier.record.models[BASE], None),
+        **draft_models(models, base or base_of(earlier), None),
     }
     limits = {"trials": trials, "minutes": minutes, "workers": workers, "seed": seed}
 
     def load(draft: Mapping[str, Any]) -> LoadedStudy:
-        return LoadedStudy(place_of(earlier), limits, device, out=folder, content=extending(earlier, draft))
+        content = extending(earlier, draft, language)
+        return LoadedStudy(place_of(earlier), limits, device, out=folder, content=content)
 
     return _run(open_draft(draft, load), folder, choice, started, on_progress)
 

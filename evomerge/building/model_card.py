@@ -57,7 +57,7 @@ def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = 
         "# Merged model",
         "Made with evomerge from the weights of these models, whose licences apply:",
         "\n".join(f"- {literal(model)}" for model in models),
-        *(_about_adapter(merge, origins[0]) if as_adapter and isinstance(merge, AdaptedMerge) else []),
+        *(_about_adapter(merge, names[str(recipe.base_model)], as_adapter) if isinstance(merge, AdaptedMerge) else []),
         *(["## Scores", *scores.paragraphs] if scores else []),
         "## Recipe",
         f"It was built on the device {literal(merge.device)}.",
@@ -68,7 +68,9 @@ def model_card(recipe: Recipe, merge: MergedCheckpoint, scores: Scores | None = 
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _about_adapter(merge: AdaptedMerge, base: str) -> list[str]:
+def _about_adapter(merge: AdaptedMerge, base: str, as_adapter: bool) -> list[str]:
+    if not as_adapter:
+        return [f"This is {literal(base)} with one LoRA adapter merged in. {AdapterReport.of(merge)}"]
     return [
         "## Adapter",
         f"This is a LoRA adapter of {literal(base)}. {AdapterReport.of(merge)}",

@@ -51,7 +51,7 @@ class Destination:
         if self.format is not None and self.format not in _NAME_IN_FOLDER:
             raise InputError(f"there is no format '{self.format}'. {suggest(self.format, _NAME_IN_FOLDER)}")
         if self.format in ("espnet", LORA) and self.is_file:
-            raise InputError(f"{self.path}: the format {self.format} is a folder. Name one, or leave out --format.")
+            raise InputError(f"{self.path}: the format {self.format} is a folder. Name one.")
         if self.format and self.format not in self._formats:
             suffix = next(suffix for suffix, formats in _SUFFIX_FORMATS.items() if self.format in formats)
             raise InputError(f"{self.path} is no name for the format {self.format}. End it in {suffix}.")

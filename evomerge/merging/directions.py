@@ -26,7 +26,6 @@ from evomerge.calibration.statistics import (
     Measured,
     Statistics,
     calibrate,
-    linear_shapes,
     trace_scale,
     write_directions,
 )
@@ -35,7 +34,6 @@ from evomerge.checkpoints.frozen import is_frozen
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.files import hash_values
-from evomerge.merging.ancestry import module_of
 from evomerge.recipes.blocks import Block
 from evomerge.strategies.regmean import RegMean, has_full_rank, is_thin, with_estimate
 from evomerge.tensors.engine import TensorEngine
@@ -206,10 +204,6 @@ class _Solver:
         self._engine = engine
         self._pool = pool
         self._is_merged = cache(self._is_changed)
-        modules = {name: module_of(name, self._base.family) for name in linear_shapes(self._base)}
-        changed = {module for name, module in modules.items() if self._is_merged(name)}
-        self._kept = {name for name, module in modules.items() if module in changed}
-        """Those whose inputs are kept. A later model may change any layer of a module that these have changed."""
 
     def directions(self, streams: Mapping[str, _Stream]) -> Iterator[Directions | Measured]:
         silent = [name for name in self._models if name not in streams]
@@ -244,11 +238,11 @@ class _Solver:
         return _Part(weights, self._terms(list(filter(self._is_merged, weights)), name), [])
 
     def _part(self, name: str, stop: _Stop) -> _Part:
+        """Even a frozen layer's inputs are kept, since a later model may change it."""
         merged = list(filter(self._is_merged, stop.weights))
         terms = self._terms(merged, name, self._engine.widen(stop.gram())) if merged else {}
-        is_kept = merged or self._kept.intersection(stop.weights)
         place = self._regression.models.index(name)
-        return _Part(stop.weights, terms, [Measured(stop.weights, place, stop.condensed())] if is_kept else [])
+        return _Part(stop.weights, terms, [Measured(stop.weights, place, stop.condensed())])
 
     def _is_changed(self, weight: str) -> bool:
         """Whether all the models have it in one shape, and some have changed it."""

@@ -50,7 +50,7 @@ def _losses(summary: Summary) -> Iterator[str]:
 def _out_of_domain(summary: Summary, base: Contrast | None) -> Iterator[str]:
     if not base:
         return
-    for domain in summary.out_of_domain:
+    for domain in (name for name in summary.out_of_domain if name not in summary.earlier_domains):
         change = base.domains[domain]
         reading = {1: "it has forgotten some", 0: "within noise", -1: "a gain"}[change.sign]
         reading = reading if change.interval else "too little speech to tell"

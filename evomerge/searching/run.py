@@ -66,7 +66,8 @@ class _Search:
         workspace.writer.count_earlier_trials(len(self._log.trials))
         file = None if study.file.name == NO_FILE else study.file
         settings = StudySettings(content=study.content, folder=str(study.file.parent.resolve()))
-        workspace.writer.describe(file, settings, study.emphases, module_depths(study.reference))
+        workspace.writer.describe(file, settings, module_depths(study.reference))
+        workspace.writer.inherit(study.emphases, study.earlier_domains)
         self._budget = Budget(workspace, started)
         self._finalists = FinalistSelector(workspace, self._log, self._budget)
         self._leaderboard = self._finalists.leaderboard

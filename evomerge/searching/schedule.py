@@ -229,7 +229,8 @@ class Schedule:
         return {**{dimension.name: 0.5 for dimension in self._dimensions}, **trial.point}
 
     def _distinct_retreats(self, point: Point) -> list[Start]:
-        recipe, steps = self._study.space.recipe, list(retreats(point, self._dimensions))
+        recipe = self._study.space.recipe
+        steps = list(retreats(point, self._dimensions, to_earlier=bool(self._study.emphases)))
         before = [point, *(step.point for step in steps)]
         return [step for step, last in zip(steps, before, strict=False) if recipe(step.point) != recipe(last)]
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from evomerge.errors import InputError
-from evomerge.files import make_folder, read_json, read_text, sweep, write_text
+from evomerge.files import hash_file, make_folder, read_json, read_text, sweep, write_text
 from evomerge.ledger import Ledger
 from evomerge.store.comparison import Comparison
 from evomerge.store.run_record import RunRecord, RunWriter
@@ -112,6 +112,11 @@ class RunFolder:
                 if path.exists():  # A running search may have taken it away just now.
                     raise
         return None
+
+    def has_weights(self, hashes: Mapping[str, str]) -> bool:
+        """Whether `best/` has these files."""
+        files = {self.best_model / name: digest for name, digest in hashes.items()}
+        return all(file.is_file() and hash_file(file) == digest for file, digest in files.items())
 
     def statistics_name(self, key: str) -> str:
         return f"statistics/{key[:16]}.safetensors"

@@ -42,6 +42,9 @@ class RunRecord(BaseModel, frozen=True):
     emphases: dict[str, int] = {}
     """For each parent that is an earlier run, how many models it stands for."""
 
+    earlier_domains: dict[str, dict[str, Any]] = {}
+    """Those of such runs, each with the settings by which it was scored."""
+
     depths: dict[str, int] = {}
     """The number of layers in each module."""
 
@@ -95,10 +98,11 @@ class RunWriter:
     def locate_sets(self, sets: Mapping[str, dict[str, str]]) -> None:
         self._save(sets=dict(sets))
 
-    def describe(
-        self, study: Path | None, settings: StudySettings, emphases: Mapping[str, int], depths: Mapping[str, int]
-    ) -> None:
-        self._save(study=study and str(study), settings=settings, emphases=dict(emphases), depths=dict(depths))
+    def describe(self, study: Path | None, settings: StudySettings, depths: Mapping[str, int]) -> None:
+        self._save(study=study and str(study), settings=settings, depths=dict(depths))
+
+    def inherit(self, emphases: Mapping[str, int], domains: Mapping[str, dict[str, Any]]) -> None:
+        self._save(emphases=dict(emphases), earlier_domains=dict(domains))
 
     def book_time(self, seconds: float, seconds_per_utterance: float | None, lanes: int) -> None:
         self._save(seconds=seconds, seconds_per_utterance=seconds_per_utterance, lanes=lanes)

@@ -213,11 +213,11 @@ class Summary(Frozen):
     out_of_domain: list[str] = []
     """The domains that have only a test set."""
 
-    unscored: list[str] = []
-    """The domains of earlier runs that are merged in, and for which this study has no data."""
-
     earlier_runs: list[str] = []
-    """The parents that are such runs."""
+    """The parents that are run folders."""
+
+    earlier_domains: list[str] = []
+    """Those that their winners were chosen on."""
 
     model_labelled: dict[str, list[str]] = {}
     """The domains whose dev set has only audio, with the models that labelled it.
@@ -289,6 +289,11 @@ class Summary(Frozen):
     def shown_split(self) -> Split:
         """Test, if the winner has a mean there."""
         return "test" if self.best.test and self.best.test.mean is not None else "dev"
+
+    @property
+    def unscored(self) -> list[str]:
+        """The earlier domains for which this study has no data."""
+        return [name for name in self.earlier_domains if name not in self.metrics]
 
     @property
     def against_name(self) -> str:

@@ -1,6 +1,6 @@
 """An earlier run as a parent. It stands for its winner, which the statistics that it kept protect in place of audio."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,11 @@ from evomerge.errors import InputError
 from evomerge.files import find_path, hash_values
 from evomerge.store.run_folder import RunFolder
 from evomerge.study.space import BASE, REFERENCE
+
+EARLIER_LIMIT = 0.01
+"""What an earlier run's domain may lose, unless a study says otherwise."""
+
+_SCORING = ("language", "metric", "normalizer")
 
 
 class _Kept(NamedTuple):
@@ -34,13 +39,20 @@ class EarlierRun:
         if not (summary and self.folder.best_model.is_dir()):
             raise InputError(f"{path} has no winner yet. Let its search end.")
         if summary.best.trial is None:
-            raise InputError(f"the winner of {path} is the base, so there is nothing to add to. Merge the models anew.")
+            before = [str(Path(self.record.models[name]).parent) for name in summary.earlier_runs]
+            remedy = f"Add to {before[0]} instead." if before else "Merge the models in a new search."
+            raise InputError(f"the winner of {path} is the base, so there is nothing to add to. {remedy}")
         self._parents = [name for name in self.record.models if name not in (BASE, REFERENCE)]
         self.emphasis = sum(self.record.emphases.get(name, 1) for name in self._parents)
         """How many models its winner stands for."""
 
-        steering = (name for name, metric in summary.metrics.items() if metric != "terms")
-        self.domains = [*summary.unscored, *(name for name in steering if name not in summary.out_of_domain)]
+        own = (name for name, metric in summary.metrics.items() if metric != "terms")
+        self.domains = self.record.earlier_domains | {
+            name: {key: self.record.inputs.get(f"domains.{name}.{key}") for key in _SCORING}
+            for name in own
+            if name not in summary.out_of_domain
+        }
+        """Those that its winner was chosen on, in this run or one before, with the settings that scored them."""
 
     @classmethod
     def at(cls, written: str, folder: Path) -> "EarlierRun | None":
@@ -69,6 +81,11 @@ class EarlierRun:
         if self.record.inputs["base_model"] != base.fingerprint:
             raise InputError(
                 f"{self.folder.path} has another base than {base.label}. Use its own, {self.record.models[BASE]}."
+            )
+        if not self.folder.has_weights(self.record.exported_weights):
+            raise InputError(
+                f"{self.folder.best_model} has other weights than the run's winner. Restore them, or name that folder "
+                "to merge it as any other model."
             )
         for name, (file, *_) in self._kept.items():
             if not file.path.is_file() or not file.fits_pin(self.record.calibrations[name]["sha256"]):
@@ -101,6 +118,9 @@ class EarlierRun:
         return kept
 
 
-def earlier_note(name: str, run: EarlierRun) -> str:
-    way = "the statistics that it kept" if run.has_statistics else "its weights alone, since it has no statistics"
-    return f"{run.folder.path.name} is an earlier run. Its winner, here {name}, is protected by {way}."
+def earlier_notes(runs: Mapping[str, EarlierRun], scored: Collection[str]) -> Iterator[str]:
+    for run in runs.values():
+        way = "the statistics that it kept" if run.has_statistics else "its weights alone, since it has no statistics"
+        unscored = ", ".join(name for name in run.domains if name not in scored)
+        lack = f" These of its domains are not scored, for want of data: {unscored}." * bool(unscored)
+        yield f"The winner of the earlier run {run.folder.path.name} is protected by {way}.{lack}"

@@ -53,7 +53,7 @@ def stored_bytes(study: LoadedStudy) -> float:
     corrections = 2 * sum(outputs * inputs for outputs, inputs in _searched_shapes(study).values())
     if study.regression and plan.audio:
         statistics = sum(_direction_bytes(study.checkpoints[name], study) for name in study.settings.models)
-        statistics += len(plan.audio) * sum(condensed_bytes(inputs) for _, inputs in _searched_shapes(study).values())
+        statistics += len(plan.audio) * sum(condensed_bytes(inputs) for _, inputs in linear_shapes(base).values())
     else:
         statistics = len(plan.audio) * gram_bytes(base)
     return statistics + corrections * (len(plan.teachers) > 1)

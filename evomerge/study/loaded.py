@@ -28,7 +28,7 @@ from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration,
 from evomerge.study.candidates import CandidateFactory, regmean_entries
 from evomerge.study.correcting import corrected_like
 from evomerge.study.domains import all_sets, open_data, open_normalizers, sets_with_terms, with_survey
-from evomerge.study.earlier_runs import earlier_note
+from evomerge.study.earlier_runs import earlier_notes
 from evomerge.study.file import SearchOptions, Study, load_plugins
 from evomerge.study.file_guard import FileGuard
 from evomerge.study.holding_out import hold_out, score_on_all
@@ -58,7 +58,7 @@ class LoadedStudy:
     - what was asked: `file`, `content`, `settings`, `options` (the `search` section), `objective`, `device`;
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
-    - of parents that are earlier runs: their `emphases`, and their domains that go `unscored`;
+    - of parents that are earlier runs: their `emphases`, and the `earlier_domains`;
     - if regmean is solved once: its `regression`;
     - for final scoring: what it is `against`, whether it `names_baselines`, and else the parents' `own_domains`;
     - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
@@ -95,6 +95,8 @@ class LoadedStudy:
         self._check_parents()
         self._solves_once = not compares and self._chooses_directions()
         self._open_own_space()
+        if not compares:
+            self._check_protection()
         self._choose_starts()
         self._choose_baselines()
         self._plan_calibration()
@@ -201,8 +203,9 @@ class LoadedStudy:
         self.checkpoints = self._models.checkpoints
         self.reference = self._models.reference
         self.emphases = self._models.emphases
-        earlier = (name for run in self._models.earlier.values() for name in run.domains)
-        self.unscored = [name for name in dict.fromkeys(earlier) if name not in self.settings.domains]
+        self.earlier_domains = {name: own for run in self._models.earlier.values() for name, own in run.domains.items()}
+        if len(self.emphases) == 1 and "against" not in self.settings.model_fields_set:
+            self.settings = self.settings.model_copy(update={"against": dict.fromkeys(self.emphases)})
         self._factory = CandidateFactory(self._models, self.options.seed, self.device, self.format)
         self.engine = self._factory.engine
         with blame(self.file, "evaluator"):
@@ -218,7 +221,7 @@ class LoadedStudy:
         self._calibrations = assign_calibration(study, self._pairing, self.emphases) if can_calibrate else {}
         self._earlier = {name: run for name, run in self._models.earlier.items() if run.has_statistics}
         self.notes = [*self._models.heads.notes, *self._pairing.notes]
-        self.notes += [earlier_note(name, run) for name, run in self._models.earlier.items()]
+        self.notes += earlier_notes(self._models.earlier, study.domains)
         # The space's options are checked before any download. Only the default modules need the weights' names.
         self.open_space(study.space if study.space.modules else study.space.model_copy(update=_NO_LIMITS))
 
@@ -290,6 +293,11 @@ class LoadedStudy:
                 )
             self._factory.check(self._factory.finished(self.space.recipe(self.space.starts[0].point)))
 
+    def _check_protection(self) -> None:
+        if self.emphases and self.settings.space.methods not in (None, ["regmean"]):
+            with blame(self.file, "space", "methods"):
+                raise InputError("only regmean protects an earlier run. Remove this key, or name the run's best/.")
+
     def _choose_starts(self) -> None:
         """The space's own, and then those of `start_from`."""
         recipes = {}
@@ -300,7 +308,7 @@ class LoadedStudy:
             self.notes += missing_method_notes(written, recipes[written], self.space)
         self._start_recipes = list(recipes.values())
         self.starts = list(self.space.starts)
-        limits = self.settings.space.keeping(self._pairing.kept, solved_once=self._solves_once)
+        limits = self.settings.space.keeping(self._pairing.kept, solved_once=self._solves_once, emphases=self.emphases)
         for label, recipe in recipes.items():
             self.starts += starts_from(label, recipe, self.space, limits)
 

@@ -62,7 +62,7 @@ def starts_from(label: str, recipe: Recipe, space: SearchSpace, limits: SpaceOpt
     """The first is the recipe itself, or the space's nearest point if the recipe may break the study's limits."""
     drops_kept = any(set(limits.kept) - set(block.sources) for block in recipe.blocks().values())
     needs_grams = limits.solved_once and any(block.strategy.calibrated for block in recipe.blocks().values())
-    as_it_is = not (limits.fix or limits.bounds or drops_kept or needs_grams)
+    as_it_is = not (limits.fix or limits.bounds or limits.emphases or drops_kept or needs_grams)
     nearest, *others = space.near(label, recipe) if isinstance(space, Follows) else [space.starts[0]]
     yield replace(nearest, label=label if as_it_is else f"the nearest to {label}", recipe=recipe if as_it_is else None)
     yield from others

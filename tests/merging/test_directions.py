@@ -1,10 +1,12 @@
 """regmean solved once, against regmean solved from each model's Gram matrices."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import evomerge
 from evomerge import InputError
@@ -182,3 +184,16 @@ def test_adapters_that_stay_factored_give_the_weights_of_format_1(method, family
     ours, theirs = (changes(Recipe.parse({**content, "format": format})) for format in (3, 1))
     assert ours[LAYER].any()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+
+
+def test_the_inputs_of_layers_that_no_model_has_changed_are_kept_too(family, folder, tmp_path):
+    tuned = shutil.copytree(family / "base", tmp_path / "tuned")
+    tensors = weights(tuned)
+    tensors["model.decoder.layers.0.fc1.weight"] += 0.1
+    save_file(tensors, tuned / "model.safetensors", {"format": "pt"})
+    heard = {"audio": str(folder / "first.jsonl"), "language": "fr", "directions": True}
+    models = [{"model": str(tuned), "calibration": heard}]
+    recipe = Recipe.parse({"merge_method": "regmean", "base_model": str(family / "base"), "models": models})
+    with FileMerge(recipe, ModelLoader(recipe.base_model), "cpu").built() as (_, pinned):
+        stored = Statistics(Path(pinned.models[0].calibration.statistics))
+        assert LAYER not in stored and stored.read(LAYER).trace() == pytest.approx(32, rel=0.01)

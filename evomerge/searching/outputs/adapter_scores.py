@@ -1,4 +1,4 @@
-"""The scores of an adapter that an export has truncated. The run's own are those of another model."""
+"""The scores of an exported adapter that is another model than the run has scored."""
 
 import logging
 from collections.abc import Mapping
@@ -28,18 +28,23 @@ class AdapterScorer:
         self._folder = folder
         self._device = device
 
-    def scores(self, adapter: Checkpoint, name: str, whole: ModelResult | None) -> Scores:
-        """On test if the `whole` trial was scored there, and else on dev. They are logged too."""
+    def scores(self, adapter: Checkpoint, name: str, whole: ModelResult | None, rank: int | None) -> Scores:
+        """On test if the `whole` trial was scored there, and else on dev. They are logged too.
+
+        `rank` is that at which the run scored it, if the run was of adapters.
+        """
         study = self._study
         split: Split = "test" if whole and whole.test else "dev"
         sets = {domain: one for domain, one in study.data[split].items() if not one.unlabelled} if study else {}
         if not (study and sets):
-            return Scores([f"This adapter is truncated from {name} of a search, and has not been scored."])
+            return Scores([f"This adapter is made from {name} of a search, and has not been scored."])
         _log.warning(f"Scoring the adapter on the {sum(map(len, sets.values())):,} {split} clips.")
         scored = Transcribed(adapter, study.evaluator, sets, None).evaluation(None, worst=0).domains
         rates = {"This adapter": {domain: getattr(one, study.metrics[domain]) for domain, one in scored.items()}}
         if whole and (result := getattr(whole, split)):
-            rates["Before truncation"] = {domain: result.domains[domain] for domain in sets}
+            rates[f"As searched, at rank {rank}" if rank else "Before truncation"] = {
+                domain: result.domains[domain] for domain in sets
+            }
 
         rows = []
         for model, own in rates.items():
@@ -49,7 +54,7 @@ class AdapterScorer:
             listed = ", ".join(f"{part} {figure}" for part, figure in zip([*own, "mean"], rows[-1][1:], strict=True))
             _log.warning(printable(f"{model}, errors on {split} in %: {listed}."))
         header = ["Errors, %", *(f"{literal(domain)} {study.metrics[domain].upper()}" for domain in sets), "Mean"]
-        about = f"This adapter is truncated from {name} of a search. The search's decision and guards did not judge it."
+        about = f"This adapter is made from {name} of a search. The search's decision and guards did not judge it."
         return Scores([about, f"### {split.capitalize()}", table(header, rows)])
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from pathlib import Path
 
 from evomerge.building.model_card import Scores, model_card
 from evomerge.building.provenance import named_models
@@ -12,7 +11,7 @@ from evomerge.checkpoints.destination import CARD_NAME, Destination
 from evomerge.checkpoints.earlier_records import predates_ledgers
 from evomerge.checkpoints.writer import ledger_of
 from evomerge.config.documents import format_yaml
-from evomerge.files import hash_file, hash_values, staged
+from evomerge.files import hash_values, staged
 from evomerge.merging.merged import MergedCheckpoint
 from evomerge.recipes.candidate import Candidate
 from evomerge.recipes.recipe import Recipe
@@ -111,12 +110,7 @@ class BestExport:
         return weights
 
     def _has_exported_weights(self) -> bool:
-        def fits(file: Path, digest: str) -> bool:
-            return file.is_file() and hash_file(file) == digest
-
-        return all(
-            fits(self._folder.best_model / name, one) for name, one in self._writer.record.exported_weights.items()
-        )
+        return self._folder.has_weights(self._writer.record.exported_weights)
 
     def _standalone(self, leader: Candidate, refitted_trial: int | None) -> Recipe:
         return as_scored(standalone(leader.recipe, self._writer.record, refitted_trial), leader.fingerprint)

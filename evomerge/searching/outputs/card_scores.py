@@ -44,10 +44,7 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         paragraphs.append(
             f"It exceeds the guard of {doubts} on dev, where the set is too small to tell that from chance."
         )
-    if unscored := ", ".join(map(literal, summary.unscored)):
-        paragraphs.append(
-            f"It adds to the winner of an earlier search, and was not scored on these domains of that: {unscored}."
-        )
+    paragraphs += earlier_run_paragraphs(summary) if trial is not None else []
     if not summary.complete:
         paragraphs.append("The search had not ended when this was written, so scores may be missing.")
     if own is summary.best and summary.decision:
@@ -80,6 +77,16 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
         if summary.metrics[domain] != "terms"
     ]
     return Scores(paragraphs, on_test, list(dict.fromkeys(codes)))
+
+
+def earlier_run_paragraphs(summary: Summary | None) -> list[str]:
+    if not (summary and summary.earlier_runs):
+        return []
+    unscored = ", ".join(map(literal, summary.unscored))
+    return [
+        "The model `best` is the winner of an earlier search, whose own card names the models that it is made from."
+        + f" This one was not scored on these domains of that search: {unscored}." * bool(unscored)
+    ]
 
 
 def _decision(summary: Summary, decision: Decision) -> Iterator[str]:

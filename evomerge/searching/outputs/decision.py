@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from evomerge.store.summary import Change, Check, Decision, Split, SplitResult, Summary
+from evomerge.study.earlier_runs import EARLIER_LIMIT
 
 _WORTHWHILE = 0.02
 """As a share of the other model's errors. A gain that is in doubt, and surely less, is not worth more data."""
@@ -15,7 +16,10 @@ _MOST_TIMES = 100
 
 
 def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]) -> Decision:
-    """`counted` are the domains in the mean, and `guards` the limits. The winner and its rival have been scored."""
+    """`counted` are the domains in the mean, and `guards` the limits. The winner and its rival have been scored.
+
+    An earlier run's domain that has a test set is judged as a guard, though it has steered nothing.
+    """
     rival = summary.against_name
     if summary.best.dev and summary.best.dev.utterances == getattr(_rival(summary, "dev"), "utterances", None):
         return Decision(answer="do not ship", reason=f"the winner is the same model as {rival}.", checks=[])
@@ -23,6 +27,8 @@ def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]
         reason = f"the winner is the base, which lacks all that is in {' and '.join(summary.earlier_runs)}."
         return Decision(answer="do not ship", reason=reason, checks=[])
     untested = [name for name in counted if name not in summary.sizes["test"]]
+    tested = (name for name in summary.earlier_domains if name in summary.sizes["test"] and name not in counted)
+    guards = {**dict.fromkeys(tested, EARLIER_LIMIT), **guards}
     checks = [_gain(summary, untested), *(_guard(summary, part, limit) for part, limit in guards.items())]
     if failed := [check for check in checks if check.verdict == "fails"]:
         return Decision(answer="do not ship", reason=_joined(_failures(failed, rival)), checks=checks)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -26,7 +26,7 @@ from evomerge.merging.merged import MergedCheckpoint
 from evomerge.recipes.entries import ModelEntry
 from evomerge.recipes.recipe import Pins, Recipe
 from evomerge.searching.outputs.adapter_scores import AdapterScorer
-from evomerge.searching.outputs.card_scores import card_scores, result_of, trial_words
+from evomerge.searching.outputs.card_scores import card_scores, earlier_run_paragraphs, result_of, trial_words
 from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
@@ -37,6 +37,8 @@ from evomerge.study.space import BASE, REFERENCE
 from evomerge.tensors.device import choose_device
 
 _Pinned = TypeVar("_Pinned", Calibration, Refit)
+
+_ROUNDED = "These are the scores of the merge with its weights rounded to 16 bits. The adapter is not rounded."
 
 
 def standalone(recipe: Recipe, record: RunRecord, refit_of: int | None, device: str | None = None) -> Recipe:
@@ -162,15 +164,21 @@ class _Exporter:
             )
 
     def _scores(self, planned: _Planned, merged: MergedCheckpoint) -> Scores:
-        """The run's, unless this export has truncated the model that the run scored."""
-        number, scored = planned.trial.number, planned.trial.candidate.recipe.adapter
-        if isinstance(merged, AdaptedMerge):
-            logging.getLogger("evomerge").warning(AdapterReport.of(merged))
-            is_as_scored = scored.rank == merged.rank if scored else merged.is_exact
-            if not is_as_scored:
-                whole = result_of(self._summary, number, planned.refitted)
-                return self._scorer.scores(merged, trial_words(number, planned.refitted), whole)
-        return card_scores(self._summary, self._record, number, planned.refitted)
+        """The run's, unless this export's rank has made it another model."""
+        number, refitted, raced = planned.trial.number, planned.refitted, planned.trial.candidate.recipe
+        scores = card_scores(self._summary, self._record, number, refitted)
+        if not isinstance(merged, AdaptedMerge):
+            return scores
+        logging.getLogger("evomerge").warning(AdapterReport.of(merged))
+        rank = raced.adapter.rank if raced.adapter else None
+        if rank != merged.rank and (rank or not merged.is_exact):
+            whole = result_of(self._summary, number, refitted)
+            scores = self._scorer.scores(merged, trial_words(number, refitted), whole, rank)
+            return replace(scores, paragraphs=[*scores.paragraphs, *earlier_run_paragraphs(self._summary)])
+        dtypes = {info.dtype for info in planned.merge.rebuilt(planned.recipe.plain().uncalibrated()).tensors.values()}
+        if not rank and dtypes & {torch.float16, torch.bfloat16}:
+            return replace(scores, paragraphs=[_ROUNDED, *scores.paragraphs])
+        return scores
 
 
 def _device(folder: RunFolder, record: RunRecord, asked: str) -> str:

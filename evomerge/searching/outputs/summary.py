@@ -86,7 +86,7 @@ class Summariser:
                 for subset in (results.dev, results.test)
             },
             out_of_domain=[name for name, domain in settings.domains.items() if not domain.dev],
-            unscored=self._study.unscored,
+            earlier_domains=list(self._study.earlier_domains),
             earlier_runs=list(self._study.emphases),
             model_labelled=self._study.labellers,
             groups=self._study.objective.groups,

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from evomerge.checkpoints.sources import locate
 from evomerge.config.documents import NO_FILE, lower_keys
 from evomerge.errors import InputError
 from evomerge.store.run_record import RunRecord
 from evomerge.study.drafting.draft import as_text
-from evomerge.study.earlier_runs import EarlierRun
-from evomerge.study.space import REFERENCE
+from evomerge.study.drafting.naming import Entries, parse_entries
+from evomerge.study.earlier_runs import EARLIER_LIMIT, EarlierRun
+from evomerge.study.space import BASE, REFERENCE
 
 EARLIER = "the earlier winner"
 
-_GUARD = {"weight": 0, "max_regression": 0.01}
-_SCORING = ("language", "metric", "normalizer")
+_GUARD = {"weight": 0, "max_regression": EARLIER_LIMIT}
 
 
 def place_of(run: EarlierRun) -> Path:
@@ -23,9 +24,22 @@ def place_of(run: EarlierRun) -> Path:
     return Path(record.settings.folder if record.settings else Path(record.study or ".").parent, NO_FILE)
 
 
-def extending(run: EarlierRun, draft: Mapping[str, Any]) -> dict[str, Any]:
-    """`draft` has the new models and data. A domain that the run had too is a guard, unless a model has its name."""
-    content, inputs = as_text(draft, None), run.record.inputs
+def base_of(run: EarlierRun) -> str:
+    base = run.record.models[BASE]
+    try:
+        return locate(base, [Path.cwd()])
+    except InputError:
+        raise InputError(
+            f"the base of {run.folder.path} is no longer at {base}. Say where it is, with --base."
+        ) from None
+
+
+def extending(run: EarlierRun, draft: Mapping[str, Any], languages: Entries) -> dict[str, Any]:
+    """`draft` has the new models and data. A domain that the run had too is a guard, unless a model has its name.
+
+    Such a domain is scored as it was, but for a language that `languages` gives it by name.
+    """
+    content = as_text(draft, None)
     models, domains = content["models"], content["domains"]
     if EARLIER in models:
         raise InputError(f"--model: the name '{EARLIER}' is taken. Choose another.")
@@ -33,13 +47,16 @@ def extending(run: EarlierRun, draft: Mapping[str, Any]) -> dict[str, Any]:
     new = [name for name, sets in domains.items() if name not in old and _has_dev(sets)]
     if not new:
         raise InputError("--data has no dev set of a new domain. Add one, or give it the new model's name.")
-    for name in old:
-        earlier = {key: inputs.get(f"domains.{name}.{key}") for key in _SCORING}
-        domains[name] = earlier | domains[name] | (_GUARD if _has_dev(domains[name]) else {})
-    parents = {name: {"path": path, "domains": new if len(models) == 1 else None} for name, path in models.items()}
+    named = dict(parse_entries(languages, "--language"))
+    for name in domains.keys() & run.domains.keys():
+        earlier = {key: value for key, value in run.domains[name].items() if value}
+        domains[name] |= earlier | ({"language": named[name]} if name in named else {})
     guards = [name for name in old if _has_dev(domains[name])]
+    for name in guards:
+        domains[name] |= _GUARD
+    parents = {name: {"path": path, "domains": new if len(models) == 1 else None} for name, path in models.items()}
     winner = {EARLIER: {"path": str(run.folder.path.resolve()), "domains": guards}}
-    return {**content, **_settings_of(run), "models": winner | parents, "against": EARLIER}
+    return {**content, **_settings_of(run), "models": winner | parents}
 
 
 def _has_dev(sets: Mapping[str, Any]) -> bool:
@@ -47,13 +64,11 @@ def _has_dev(sets: Mapping[str, Any]) -> bool:
 
 
 def _settings_of(run: EarlierRun) -> dict[str, Any]:
-    """The winner has all that the run took from its reference, unless it is an adapter."""
-    inputs, reference = run.record.inputs, run.record.models.get(REFERENCE)
-    if reference and not inputs.get("adapter"):
-        reference = str(run.folder.best_model.resolve())
+    """The winner has all that the run took from its reference."""
+    inputs = run.record.inputs
     written = run.record.settings.content if run.record.settings else {}
     return {
-        "reference": reference,
+        "reference": str(run.folder.best_model.resolve()) if REFERENCE in run.record.models else None,
         "out_dtype": inputs.get("out_dtype"),
         "adapter": inputs.get("adapter"),
         "plugins": written.get("plugins"),

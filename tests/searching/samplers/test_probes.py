@@ -3,7 +3,7 @@ from evomerge.searching.race import Outcome
 from evomerge.searching.samplers.cmaes import CmaEsSampler
 from evomerge.searching.samplers.probes import combinations, retreats
 from evomerge.searching.trials import Trial, best_trial
-from evomerge.study.space import SpaceOptions
+from evomerge.study.space import Continuous, SpaceOptions
 from evomerge_search_spaces.per_module import PerModuleSpace
 
 
@@ -34,3 +34,10 @@ def test_a_retreat_shrinks_the_decoder_and_the_encoder_in_turn_until_little_is_l
     recipes = [space.recipe(step.point) for step in retreats(space.starts[0].point, space.dimensions)]
     scales = [tuple(one.modules[name].parameters["lambda"] for name in ("decoder", "encoder")) for one in recipes]
     assert scales == [(0.75, 1), (0.5, 1), (0.5, 0.75), (0.5, 0.5), (0.25, 0.5), (0.25, 0.25)]
+
+
+def test_a_retreat_to_an_earlier_winner_shrinks_the_shares_of_the_new_models():
+    owners = {"weight": "new", "slope": "new", "emphasis": "base"}
+    dimensions = [Continuous(name, parameter=name, model=model) for name, model in owners.items()]
+    steps = retreats(dict.fromkeys(owners, 0.5), dimensions, to_earlier=True)
+    assert [list(step.point.values()) for step in steps] == [[share, 0.5, 0.5] for share in (0.375, 0.25, 0.125)]
