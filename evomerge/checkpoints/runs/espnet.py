@@ -7,7 +7,7 @@ from evomerge.checkpoints.formats.espnet_config import config_beside
 from evomerge.checkpoints.runs.run import Saved, TrainingRun
 
 _EPOCH = re.compile(r"(\d+)epoch\.pth")
-_RESULTS = re.compile(r"(\d+)epoch results:.*\[valid\] ([^\[]*)")
+_RESULTS = re.compile(r"(\d+)epoch\s+results:.*\[valid\]\s([^\[]*)")
 _VALUE = re.compile(r"(\w+)=(-?\d+\.\d+(?:e[-+]\d+)?)(?:,|\s*$)")
 
 
