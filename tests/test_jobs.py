@@ -127,8 +127,9 @@ def test_a_truncated_export_has_its_own_scores_or_none(first, family, work, tmp_
 
 
 @pytest.mark.parametrize("directions", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_study_searches_among_adapters_and_scores_what_peft_loads(directions, family, work, tmp_path):
-    content = study(family, work, adapter={"rank": 3}, baselines=["base"])
+def test_a_study_searches_among_adapters_and_scores_what_peft_loads(directions, family, work, tmp_path, monkeypatch):
+    monkeypatch.setattr("evomerge.searching.run._SHORT_WAIT", -1)  # So that it takes a first look.
+    content = study(family, work, adapter={"rank": 3}, baselines=["base"], space={})
     content["search"] |= {"refit": directions, "directions": directions, "trials": 1}
     summary = evomerge.search(content, run := tmp_path / "run")
     assert json.loads((run / "best" / "adapter_config.json").read_text())["r"] == 3

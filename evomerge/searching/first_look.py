@@ -18,7 +18,7 @@ def first_look(workspace: Workspace) -> float | None:
     if not (start and (proxy := ProxySelector(workspace).proxy)):
         return None
     workspace.monitor.activity = f"taking a first look at {start.label}"
-    candidate, sample = study.candidate(start), workspace.samples.for_round(0)[0]
+    candidate, sample = study.candidate(start, whole=True), workspace.samples.for_round(0)[0]
     [(_, failure)] = workspace.scorer.run([(candidate, Whole(results, sample, proxy))], candidate)
     return None if failure else study.objective.value(results.rates(candidate, sample, proxy))
 

@@ -132,8 +132,11 @@ class LoadedStudy:
             check_attributes(space, SearchSpace)
             return space
 
-    def candidate(self, start: Start, refitted: Candidate | None = None) -> Candidate:
-        """With the corrections of `refitted`. One that cannot be built fails in a worker, which records the reason."""
+    def candidate(self, start: Start, refitted: Candidate | None = None, whole: bool = False) -> Candidate:
+        """With the corrections of `refitted`. One that cannot be built fails in a worker, which records the reason.
+
+        If it is `whole`, it is not made an adapter, for which there may be no statistics yet.
+        """
         recipe = self._factory.finished(start.recipe or self.space.recipe(start.point), self.settings.out_dtype)
         if refitted:
             recipe = corrected_like(recipe, refitted.recipe, start.point)
@@ -141,7 +144,7 @@ class LoadedStudy:
             recipe = recipe.model_copy(
                 update={"seed": start.recipe.seed, "format": min(recipe.format, start.recipe.format)}
             )
-        recipe = recipe.model_copy(update={"adapter": self._adapter})
+        recipe = recipe.model_copy(update={"adapter": None if whole else self._adapter})
         try:
             return self._factory.candidate(start.label, recipe)
         except InputError:

@@ -1,4 +1,4 @@
-"""Score a model on the test clips of a finished run, and pair it with that run's winner.
+"""Score a model on the test clips of a run, and pair it with that run's winner.
 
 With --peft the model is an adapter, which stock PEFT loads and Transformers' `generate` decodes.
 """
@@ -55,21 +55,24 @@ def main() -> None:
     parser.add_argument("result", type=Path)
     parser.add_argument("--peft", action="store_true")
     args = parser.parse_args()
-    study, winner = LoadedStudy(args.study, {}), Summary.load(args.run).best.test
-    rows = [json.loads(line) for line in (args.run / winner.utterances).read_text().splitlines()]
+    study, winner = LoadedStudy(args.study, {}), Summary.load(args.run).best.dev
+    rows = [
+        json.loads(line) for line in (args.run / winner.utterances.replace(".dev.", ".test.")).read_text().splitlines()
+    ]
     decode = (by_peft if args.peft else by_evomerge)(study, args.model)
 
-    rates, gaps = {}, {}
+    rates, own_rates, gaps = {}, {}, {}
     for domain, data in study.data["test"].items():
         transcripts = [one for batch in in_batches(range(len(data)), 8) for one in decode(data, batch)]
         scored = [data.score(index, transcript) for index, transcript in enumerate(transcripts)]
         theirs = [Edits(**row["words"]) for row in rows if row["domain"] == domain]
         rates[domain] = pool(scored, "wer").rate
+        own_rates[domain] = sum(one.errors for one in theirs) / sum(one.length for one in theirs)
         gaps[domain] = difference([one.words for one in scored], theirs)
     gaps["mean"] = weighted(gaps, dict.fromkeys(study.objective.members(None), 1.0))
     result = {
         "model": rates | {"mean": study.objective.mean(rates)},
-        "winner": winner.domains | {"mean": winner.mean},
+        "winner": own_rates | {"mean": study.objective.mean(own_rates)},
         "difference": {name: vars(gap) for name, gap in gaps.items()},
     }
     write_json(args.result, result)
