@@ -212,6 +212,22 @@ def test_an_old_domain_is_scored_as_it_was_and_its_test_set_has_a_say_in_the_dec
     assert [(check.part, check.limit) for check in summary.decision.checks] == [(None, None), ("calls", 0.01)]
 
 
+def test_the_earlier_winner_stays_if_nothing_beats_it_even_where_the_base_is_better(first, family, work, tmp_path):
+    clips = [row["audio_filepath"] for row in rows(work / "data" / "radio" / "dev.jsonl")]
+    evomerge.transcribe(family / "base", clips, tmp_path / "plain" / "dev.jsonl", **DECODING)
+    content = study(family, work, models={"march": work / "first", "calls": work / "exp" / "calls"})
+    guard = {"dev": tmp_path / "own.jsonl", "language": "fr", "weight": 0, "max_regression": 0}
+    clips = [row["audio_filepath"] for row in rows(work / "data" / "radio" / "test.jsonl")]
+    evomerge.transcribe(first.model_path, clips, guard["dev"], **DECODING)
+    content["domains"] = {"calls": {"dev": tmp_path / "plain" / "dev.jsonl", "language": "fr"}, "march": guard}
+    summary = evomerge.search(content, tmp_path / "run", trials=1)
+    assert summary.baselines["base"].dev.mean == 0 < summary.best.dev.mean
+    assert (summary.best.trial, summary.decision.reason) == (None, "the winner is the same model as march.")
+    assert same_files(summary.model_path, first.model_path)
+    with pytest.raises(InputError, match=f"Add to {work / 'first'} instead"):
+        EarlierRun(tmp_path / "run")
+
+
 def test_a_run_that_cannot_be_added_to_is_refused_before_any_work(first, family, work, tmp_path):
     run = shutil.copytree(work / "first", tmp_path / "run")
     new = [work / "exp" / "radio"], [work / "data" / "radio"]

@@ -206,7 +206,8 @@ class FileMerge:
 
             def compute(path: Path) -> Path:
                 audio = [clips.prepare() for clips in self._refit_audio]
-                return refit(merge, given, audio, self._evaluator, torch.get_num_threads(), path)
+                base = self._load(recipe.base_model) if recipe.base_model else None
+                return refit(merge, given, audio, self._evaluator, torch.get_num_threads(), path, base)
 
             key = corrections_key(merge, self._refit_audio, self._device)
             provide({path: key}, partial(map, compute), paths_of(self._refit_audio))

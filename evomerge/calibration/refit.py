@@ -24,6 +24,8 @@ from evomerge.calibration.protocols import LayerResidual, NormResidual, Supports
 from evomerge.calibration.running_statistics import Moments, moments_of, remeasured
 from evomerge.calibration.settings import Refit
 from evomerge.calibration.statistics import trace_scale
+from evomerge.calibration.truncation import RankLimit
+from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
 from evomerge.evaluation.evaluator import Evaluator, release
 from evomerge.files import hash_values
@@ -55,14 +57,16 @@ def refit(
     evaluator: Evaluator,
     threads: int,
     path: Path,
+    base: Checkpoint | None = None,
 ) -> Path:
-    """Write the corrections of `merge`, which has none yet. There is audio for each teacher.
+    """Write the corrections of `merge`, which has none yet. There is audio for each teacher. A `rank` needs the base.
 
     Each teacher's sums are made on one thread, so the bits do not depend on the number of threads.
     """
     assert isinstance(evaluator, SupportsRefit)
     emphases = [teacher.emphasis for teacher in settings.teachers]
     corrections: dict[str, Tensor] = {}
+    limit = RankLimit(merge, base, settings.rank) if base and settings.rank else None
     release(evaluator)
     evaluator.load(merge)
     with side_by_side(threads, merge.device) as pool:
@@ -72,7 +76,7 @@ def refit(
         ]
         advance = partial(_next_part, merge)
         stops = 0
-        while (found := _at_next_stop(merge, pool.map(advance, traces), emphases, settings.ridge)) is not None:
+        while (found := _at_next_stop(merge, pool.map(advance, traces), emphases, settings.ridge, limit)) is not None:
             corrections |= found
             stops += 1
         if not stops:
@@ -88,7 +92,7 @@ def refit(
 
 
 def _at_next_stop(
-    merge: Correctable, parts: Iterable[_Part | None], emphases: Sequence[float], ridge: float
+    merge: Correctable, parts: Iterable[_Part | None], emphases: Sequence[float], ridge: float, limit: RankLimit | None
 ) -> dict[str, Tensor] | None:
     """The corrections there, or None if the traces have ended. A teacher's sums are dropped once they are added."""
     total: _Sums | None = None
@@ -110,7 +114,7 @@ def _at_next_stop(
         return {}
     for residual, emphasis in exact:
         total = _added(total, _sums(residual.inputs, {}), emphasis)
-    return _solved(merge, total, ridge)
+    return _solved(merge, total, ridge, limit)
 
 
 def _added(total: _Sums | None, sums: _Sums, emphasis: float) -> _Sums:
@@ -125,13 +129,15 @@ def _added(total: _Sums | None, sums: _Sums, emphasis: float) -> _Sums:
     return total
 
 
-def _solved(merge: Correctable, total: _Sums, ridge: float) -> dict[str, Tensor]:
+def _solved(merge: Correctable, total: _Sums, ridge: float, limit: RankLimit | None) -> dict[str, Tensor]:
     engine, system = TensorEngine(), total.gram
     names, targets = list(total.targets), list(total.targets.values())
     system.diagonal().add_(ridge)
     if not all(map(engine.is_finite, [system, *targets])):
         raise InputError(f"the refit meets NaN or infinity at {names[0]}. Use checkpoints that are not broken.")
     solved = engine.solve(torch.cat(targets), system).split([len(target) for target in targets])
+    if limit:
+        solved = tuple(limit.held(name, delta, system) for name, delta in zip(names, solved, strict=True))
     # Rounded now, so that later layers make up for it. A correction is small beside its weight.
     rounded = (delta.bfloat16().contiguous() for delta in solved)
     return {name: set_apart(one.view(merge.info(name).shape)) for name, one in zip(names, rounded, strict=True)}

@@ -13,6 +13,7 @@ from evomerge.checkpoints.references import Reference
 from evomerge.config.documents import FieldError, Section, blame
 from evomerge.errors import InputError
 from evomerge.files import find_path, hash_values
+from evomerge.limits import ADAPTER_RANK
 from evomerge.speech.source import SourceEntry
 
 
@@ -137,6 +138,9 @@ class Refit(Section):
     steps: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Of distillation, with which it ends."""
 
+    rank: Annotated[int, Field(ge=1, le=ADAPTER_RANK)] | None = None
+    """That each corrected layer's change from `base_model` may have. Later layers make up for what this loses."""
+
     share: Annotated[_Share | dict[str, _Share], AfterValidator(_check_modules)] = 1.0
     """How much of the corrections is added: one number, or one for each module that is not to have all."""
 
@@ -149,7 +153,8 @@ class Refit(Section):
     def key(self, merge: str, teachers: Sequence[str]) -> str:
         """Given the fingerprints of the models, a hash of all that stored corrections must have been made for."""
         audio = [(t.clips, t.emphasis, [one.language or t.language for one in t.audio]) for t in self.teachers]
-        return hash_values(merge, teachers, audio, self.catch_up, self.ridge, *filter(None, [self.steps]))
+        limit = self.rank and f"rank {self.rank}"
+        return hash_values(merge, teachers, audio, self.catch_up, self.ridge, *filter(None, [self.steps, limit]))
 
     def share_in(self, modules: Sequence[str]) -> float:
         """For a tensor of these modules, the most specific first."""

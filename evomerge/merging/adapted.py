@@ -1,12 +1,9 @@
 """A merge that is its base with one LoRA adapter.
 
-A linear layer's change Δ is kept if it has the adapter's rank. Otherwise it becomes the matrix of that rank whose
-outputs are nearest to its own on the calibration audio: UUᵀΔ, where U has the leading eigenvectors of ΔGΔᵀ, and G is
-the Gram matrix of the layer's inputs. Any other tensor that has changed is held whole.
+A linear layer's change is truncated, unless it has the adapter's rank. Any other tensor that has changed is held whole.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,27 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evomerge.calibration.condensed import Gram, pooled, times
+from evomerge.calibration.condensed import Gram, pooled
 from evomerge.calibration.statistics import Statistics, is_linear
+from evomerge.calibration.truncation import Layer, truncated
 from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
 from evomerge.files import hash_values
 from evomerge.merging.merged import MergedCheckpoint, Samples
 from evomerge.recipes.blocks import Block
-from evomerge.tensors.low_rank import Factors
-from evomerge.tensors.products import linear
-from evomerge.tensors.spectra import leading_span, rounding_noise
+from evomerge.tensors.spectra import rounding_noise
 from evomerge.tensors.threads import fixed_order
 
 USUAL_RANK = 32
 
-_NEGLIGIBLE = 1e-4
-"""As a share of the largest singular value. The rounding of a solved regmean stays below it."""
-
-_RIDGE = 0.03
-"""So much count the inputs that calibration has not met, where the mean input counts 1."""
-
-_PASSES = 3
 _ROUNDINGS = 8
 """Of float32. A tensor that differs from the base's by no more is the base's."""
 
@@ -72,39 +61,6 @@ class Weighting:
 
     def _measuring(self, weight: str) -> Mapping[_Source, float]:
         return {one: share for one, share in self._emphases.items() if one.place in one.file.measured(weight)}
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A linear layer's change, as the adapter has it."""
-
-    factors: Factors
-    is_exact: bool
-    is_weighted: bool = False
-
-
-def truncated(change: Tensor, rank: int, noise: float, weighting: Callable[[], Gram | None]) -> Layer:
-    """To at most `rank`. Singular values below `noise` do not count."""
-
-    def leading(metric: Callable[[Tensor], Tensor], passes: int) -> tuple[Tensor, Tensor]:
-        """The eigenvalues of Δ · metric · Δᵀ, the largest first, and its eigenvectors as rows."""
-        size = len(change)
-        span = leading_span(lambda rows: linear(metric(rows @ change), change), size, 2 * rank + 8, device, passes)
-        seen = span @ change
-        energies, axes = torch.linalg.eigh(metric(seen).double() @ seen.double().T)
-        return energies.flip(0), axes.flip(1).T.float() @ span
-
-    def projected(axes: Tensor) -> Factors:
-        return Factors(axes.T.contiguous(), axes @ change)
-
-    device = change.device
-    energies, axes = leading(lambda rows: rows, 2)
-    own_rank = int((energies > max(noise**2, _NEGLIGIBLE**2 * float(energies[0]))).sum())
-    if own_rank <= rank:
-        return Layer(projected(axes[:own_rank]), is_exact=True)
-    if (gram := weighting()) is not None:
-        _, axes = leading(lambda rows: times(rows, gram) + _RIDGE * rows, _PASSES)
-    return Layer(projected(axes[:rank]), is_exact=False, is_weighted=gram is not None)
 
 
 class AdaptedMerge(MergedCheckpoint):

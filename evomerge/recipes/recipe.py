@@ -138,6 +138,8 @@ class Recipe(Section):
             )
         if self.adapter and not self.base_model:
             raise FieldError("an adapter applies to a base. Name that as `base_model`.", "adapter")
+        if self.refit and self.refit.rank and not self.base_model:
+            raise FieldError("it limits the change from a base. Name that as `base_model`.", "refit", "rank")
         self.weighting()
         if self.is_fitted:
             # The engine allows `tokenizer_source` for CTC heads, whose inputs do not depend on their rows.

@@ -11,7 +11,7 @@ from evomerge.store.summary import SPLITS, Split, Summary
 def verdict(summary: Summary, is_interim: bool = False) -> list[str]:
     """All that the report says below the decision."""
     if is_interim:
-        leader = "the base" if summary.best.trial is None else f"trial {trial_name(summary.best)}"
+        leader = summary.fallback_name if summary.best.trial is None else f"trial {trial_name(summary.best)}"
         sentences = [f"The winner so far is {leader}, with {summary.trials} trials scored."]
     else:
         sentences = list(_no_merge(summary))
@@ -37,10 +37,11 @@ def brief_verdict(summary: Summary) -> list[str]:
 
 
 def _no_merge(summary: Summary) -> Iterator[str]:
+    fallback = summary.fallback_name
     if not summary.finalists:
-        yield "No merge has been scored on all of dev yet: best/ is the base."
+        yield f"No merge has been scored on all of dev yet: best/ is {fallback}."
     elif summary.best.trial is None:
-        yield "No merge was clearly better than the base model on dev while holding the guards: best/ is the base."
+        yield f"No merge was clearly better than {fallback} on dev while holding the guards: best/ is {fallback}."
 
 
 def _guards_on_test(summary: Summary) -> Iterator[str]:

@@ -95,7 +95,8 @@ class Fitter:
         """With the settings that the run has had for this trial, if it has refitted it before."""
         study, earlier = self._study, self._writer.record.refits.get(trial, {})
         steps = earlier.get("steps", 0) if earlier else study.calibration.steps_for(candidate.recipe)
-        refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe), steps=steps)
+        rank = study.settings.adapter.rank if study.settings.adapter else None
+        refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe), steps=steps, rank=rank)
         recipe = candidate.recipe.with_refit(refit)
         audio = [study.calibration.teachers[teacher.model][1] for teacher in refit.teachers]
         key = corrections_key(study.engine.build(recipe.to_correct()), audio, study.device)

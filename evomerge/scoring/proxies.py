@@ -58,7 +58,7 @@ class ProxySelector:
         workspace, results, sample = self._workspace, self._workspace.results, self._workspace.samples.check
         trusted = next((way for way in self._proxies if way.is_trusted), None)
         while (proxy := self.proxy) and proxy is not trusted:
-            for way in filter(None, (trusted, proxy)):
+            for way in (trusted, proxy):
                 if due := [one for one in (merge, results.base) if results.missing(one, sample, way)]:
                     workspace.monitor.activity = f"checking the proxy {proxy.name}"
                     workspace.scorer.complete(due, Whole(results, sample, way))

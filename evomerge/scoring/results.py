@@ -51,6 +51,11 @@ class Results:
         return self._study.baselines[BASE]
 
     @property
+    def fallback(self) -> Candidate:
+        """What wins if no trial does: the base, or the earlier winner that the study adds to."""
+        return self._study.baselines[self._study.fallback]
+
+    @property
     def rival(self) -> Candidate:
         """The model that guards and the decision compare with. By default it is the base."""
         return self._study.baselines[self._study.against]

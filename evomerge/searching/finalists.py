@@ -55,7 +55,7 @@ class FinalistSelector:
 
     def open(self, start: Start) -> None:
         """Whatever the time limit, the first trial is scored in full, and the base until it is clearly behind."""
-        results, objective, base = self._results, self._study.objective, self._results.base
+        results, objective, base = self._results, self._study.objective, self._results.fallback
         self._admit_earlier()
         self.latest = candidate = self._study.candidate(start)
         self._announce(f"scoring trial 0 ({start.label}) on all of dev")
@@ -68,7 +68,7 @@ class FinalistSelector:
             outcome = Outcome(len(results.dev.keys), objective.value(rates) + excess, 0.0, True, values)
             self._log.append(Trial(0, start.point, candidate, outcome, seconds=self._budget.elapsed))
         self._admit(0, candidate)
-        self._announce("scoring the base")
+        self._announce(f"scoring {self._study.fallback_name}")
         may_lose = self.leader.holds_guards and not objective.is_multiple
         race = self.race(self._workspace.samples.for_base, None, _BASE_SLACK if may_lose else math.inf)
         self._scorer.complete([base], race, candidate)
@@ -122,8 +122,8 @@ class FinalistSelector:
     def settle_base(self) -> None:
         """The results need the base on all of dev anyway. If it lost its race by a fluke, it wins now."""
         results = self._results
-        self._scorer.complete([results.base], Whole(results, results.dev), self.leaderboard.ranking[0].candidate)
-        self.leaderboard.admit(None, results.base)
+        self._scorer.complete([results.fallback], Whole(results, results.dev), self.leaderboard.ranking[0].candidate)
+        self.leaderboard.admit(None, results.fallback)
 
     def _affords(self, candidate: Candidate) -> bool:
         due = len(self._results.missing(candidate, self._results.dev))
@@ -158,8 +158,8 @@ class FinalistSelector:
             return
         self._scorer.complete([candidate for _, candidate, _ in earlier], Whole(results, results.dev))
         self._scorer.complete([results.rival], Whole(results, results.guarded))
-        if not results.missing(results.base, results.dev):
-            earlier.insert(0, (None, results.base, False))
+        if not results.missing(results.fallback, results.dev):
+            earlier.insert(0, (None, results.fallback, False))
         for entry in earlier:
             self.leaderboard.admit(*entry)
 

@@ -29,9 +29,9 @@ def looks_usable(workspace: Workspace, candidate: Candidate) -> bool:
     if not (proxy := ProxySelector(workspace).proxy):
         return False
     workspace.monitor.activity = f"taking a first look at {candidate.label}"
-    workspace.scorer.complete([candidate, results.base], Whole(results, sample, proxy))
+    workspace.scorer.complete([candidate, results.fallback], Whole(results, sample, proxy))
     workspace.scorer.complete([results.rival], Whole(results, sample.only(results.objective.guarded), proxy))
-    gap = results.objective.difference(results.differences(candidate, results.base, sample, proxy))
+    gap = results.objective.difference(results.differences(candidate, results.fallback, sample, proxy))
     return gap.is_below(EVIDENCE) and results.guards(candidate, sample, proxy).may_hold
 
 

@@ -17,7 +17,7 @@ class Finalist:
     """A model that has been scored on all of dev at full fidelity."""
 
     trial: int | None
-    """None for the base."""
+    """None for the study's fallback, which is the base unless it adds to an earlier winner."""
 
     refitted: bool
     candidate: Candidate

@@ -129,7 +129,7 @@ class _Search:
         if self._workspace.writer.record.exported and self._leaderboard.has_only_breakers and not self._has_withdrawn:
             self._has_withdrawn = True
             self._has_model = False
-            self._best.export(self._workspace.results.base)
+            self._best.export(self._workspace.results.fallback)
 
     def _export_winner(self) -> None:
         self._workspace.monitor.activity = "exporting the winner"
@@ -143,7 +143,7 @@ class _Search:
 
     def _settle_base(self) -> None:
         leader = self._leaderboard.ranking[0].candidate
-        self._workspace.monitor.activity = "scoring the base on the rest of dev"
+        self._workspace.monitor.activity = f"scoring {self._workspace.study.fallback_name} on the rest of dev"
         self._finalists.settle_base()
         if self._leaderboard.ranking[0].candidate != leader:
             self._export_winner()
@@ -186,7 +186,7 @@ class _Search:
             activity=workspace.monitor.activity + " (waiting for workers)" * workspace.pool.is_waiting,
             trials=len(self._log.trials),
             trial_limit=budget.trials,
-            base=next((finalist.mean for finalist in ranking if finalist.trial is None), None),
+            base=None if workspace.study.emphases else next((f.mean for f in ranking if f.trial is None), None),
             best=ranking[0].mean if ranking else None,
             seconds=budget.elapsed,
             seconds_left=0.0 if self._is_winner_fixed else budget.seconds_to_end(len(self._log.trials)),

@@ -194,7 +194,7 @@ class Summary(Frozen):
     metrics: dict[str, str]
     parents: list[str]
     best: ModelResult
-    """Its `trial` is None if the base won."""
+    """Its `trial` is None if the base won, or the earlier winner."""
 
     baselines: dict[str, ModelResult]
     best_parents: dict[Split, SplitRates]
@@ -213,11 +213,11 @@ class Summary(Frozen):
     out_of_domain: list[str] = []
     """The domains that have only a test set."""
 
-    earlier_runs: list[str] = []
-    """The parents that are run folders."""
+    earlier_run: str | None = None
+    """The parent that is a run folder. Its winner takes the base's place as what wins if no trial does."""
 
     earlier_domains: list[str] = []
-    """Those that their winners were chosen on."""
+    """Those that this winner was chosen on."""
 
     model_labelled: dict[str, list[str]] = {}
     """The domains whose dev set has only audio, with the models that labelled it.
@@ -294,6 +294,11 @@ class Summary(Frozen):
     def unscored(self) -> list[str]:
         """The earlier domains for which this study has no data."""
         return [name for name in self.earlier_domains if name not in self.metrics]
+
+    @property
+    def fallback_name(self) -> str:
+        """What a sentence calls the model that wins if no trial does."""
+        return "the earlier winner" if self.earlier_run else "the base"
 
     @property
     def against_name(self) -> str:

@@ -28,6 +28,7 @@ def built_in_baselines(
     return {
         BASE: base,
         **{name: _unmerged(name, models) for name in parents},
+        **{name: factory.equal_merge("linear", [name], study.out_dtype) for name in models.earlier},  # It may win too.
         "soup": factory.equal_merge("linear", parents, study.out_dtype),
         "ties": factory.equal_merge("ties", parents, study.out_dtype, density=0.2),
         "regmean": factory.equal_merge("regmean", anchored, study.out_dtype, calibrated),

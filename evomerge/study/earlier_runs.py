@@ -39,9 +39,9 @@ class EarlierRun:
         if not (summary and self.folder.best_model.is_dir()):
             raise InputError(f"{path} has no winner yet. Let its search end.")
         if summary.best.trial is None:
-            before = [str(Path(self.record.models[name]).parent) for name in summary.earlier_runs]
-            remedy = f"Add to {before[0]} instead." if before else "Merge the models in a new search."
-            raise InputError(f"the winner of {path} is the base, so there is nothing to add to. {remedy}")
+            before = summary.earlier_run and Path(self.record.models[summary.earlier_run]).parent
+            remedy = f"Add to {before} instead." if before else "Merge the models in a new search."
+            raise InputError(f"no merge has won in {path}, so there is nothing to add to. {remedy}")
         self._parents = [name for name in self.record.models if name not in (BASE, REFERENCE)]
         self.emphasis = sum(self.record.emphases.get(name, 1) for name in self._parents)
         """How many models its winner stands for."""

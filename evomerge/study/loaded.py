@@ -58,7 +58,8 @@ class LoadedStudy:
     - what was asked: `file`, `content`, `settings`, `options` (the `search` section), `objective`, `device`;
     - the models: `references` (their locations), `checkpoints`, `reference`, and the `engine` that merges them;
     - the speech: `listed` (all clips), `data` (those that are scored), `metrics`, `evaluator`, `calibration`;
-    - of parents that are earlier runs: their `emphases`, and the `earlier_domains`;
+    - the `fallback`, which wins if no trial does: the base, or the parent that is an earlier run;
+    - of such a run: its `emphases`, and the `earlier_domains`;
     - if regmean is solved once: its `regression`;
     - for final scoring: what it is `against`, whether it `names_baselines`, and else the parents' `own_domains`;
     - for dev sets that have only audio: `labellers` (models, by domain), and the models' `unmerged` recipes;
@@ -176,6 +177,11 @@ class LoadedStudy:
         }
 
     @property
+    def fallback_name(self) -> str:
+        """In a sentence."""
+        return "the base" if self.fallback == BASE else "the earlier winner"
+
+    @property
     def _calibrated(self) -> list[str]:
         """The models that can have statistics."""
         return [*self._earlier, *self._calibrations]
@@ -207,8 +213,9 @@ class LoadedStudy:
         self.reference = self._models.reference
         self.emphases = self._models.emphases
         self.earlier_domains = {name: own for run in self._models.earlier.values() for name, own in run.domains.items()}
-        if len(self.emphases) == 1 and "against" not in self.settings.model_fields_set:
-            self.settings = self.settings.model_copy(update={"against": dict.fromkeys(self.emphases)})
+        self.fallback = next(iter(self.emphases), BASE)
+        if "against" not in self.settings.model_fields_set:
+            self.settings = self.settings.model_copy(update={"against": {self.fallback: None}})
         self._factory = CandidateFactory(self._models, self.options.seed, self.device, self.format)
         self.engine = self._factory.engine
         with blame(self.file, "evaluator"):
@@ -325,13 +332,13 @@ class LoadedStudy:
         [self.against] = self.settings.against
         self.own_domains: dict[str, list[str]] = {}
         for name, own in () if self.names_baselines else self._pairing.domains.items():
-            if own and name != self.against:
+            if own and name not in (self.against, self.fallback):
                 # One that has a mean is compared with the winner, so its guards must be known too.
                 has_mean = set(self.objective.members(None)) <= set(own)
                 self.own_domains[name] = list(self.settings.domains) if has_mean else own
         if chosen is None:
             chosen = {name: None for name in built_in if name != "regmean" or self.space.calibrates}
-        self.baseline_recipes = {BASE: built_in[BASE]}
+        self.baseline_recipes = {name: built_in[name] for name in (BASE, self.fallback)}
         for key, named in (("baselines", chosen), ("against", self.settings.against)):
             with blame(self.file, key):
                 for name, written in named.items():
@@ -370,15 +377,15 @@ class LoadedStudy:
         self.notes += statistics_notes(self.reference, list(self._models.parents.values()), refits)
 
     def _plan_adapter(self) -> None:
-        """The base may win, so it is one too."""
+        """The fallback may win, so it is one too."""
         self._adapter = None
         if not (asked := self.settings.adapter):
             return
         plain = WeightedAdapter(rank=asked.rank)
         with blame(self.file, "adapter"):
             self._factory.check(self._factory.finished(self.space.recipe(self.starts[0].point)).with_adapter(plain))
-            self.baseline_recipes[BASE] = self.baseline_recipes[BASE].with_adapter(plain)
-            self._factory.check(self.baseline_recipes[BASE])
+            self.baseline_recipes[self.fallback] = self.baseline_recipes[self.fallback].with_adapter(plain)
+            self._factory.check(self.baseline_recipes[self.fallback])
         given = self.calibration.given
         models = regmean_entries([*self.settings.models, *[BASE] * (BASE in given)], given, self.emphases)
         self._adapter = WeightedAdapter(rank=asked.rank, models=models if given else None)

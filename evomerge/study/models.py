@@ -20,7 +20,7 @@ class StudyModels:
 
     def __init__(self, study: Study, file: Path) -> None:
         self.earlier = _earlier_runs(study, file)
-        """The parents that are run folders. Each stands for its winner."""
+        """The parent that is a run folder, if one is. It stands for its winner."""
 
         self.locations = _locate_all(study, file, self.earlier)
         self.load = ModelLoader(self.locations[BASE])
@@ -44,20 +44,24 @@ def model_keys(name: str) -> tuple[str, ...]:
 
 
 def _earlier_runs(study: Study, file: Path) -> dict[str, EarlierRun]:
-    runs = {}
+    runs: dict[str, EarlierRun] = {}
     for name, parent in study.models.items():
         with blame(file, "models", name):
             if run := EarlierRun.at(parent.path, file.parent):
                 if parent.calibration:
                     raise InputError("an earlier run has its own statistics. Remove `calibration`, or name its best/.")
+                if runs:
+                    raise InputError("a study can add to only one earlier run. Name this one's best/, or remove it.")
                 runs[name] = run
     return runs
 
 
 def _locate_all(study: Study, file: Path, earlier: Mapping[str, EarlierRun]) -> dict[str, str]:
-    written = {BASE: study.base_model} | ({REFERENCE: study.reference} if study.reference else {})
-    written |= {name: parent.path for name, parent in study.models.items()}
-    written |= {name: str(run.folder.best_model.resolve()) for name, run in earlier.items()}
+    """An earlier winner is the default reference, so that what is not merged stays as it has it."""
+    winners = {name: str(run.folder.best_model.resolve()) for name, run in earlier.items()}
+    reference = study.reference or next(iter(winners.values()), None)
+    written = {BASE: study.base_model} | ({REFERENCE: reference} if reference else {})
+    written |= {name: parent.path for name, parent in study.models.items()} | winners
     locations: dict[str, str] = {}
     for name, model in written.items():
         with blame(file, *model_keys(name)):

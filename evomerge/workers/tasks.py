@@ -162,4 +162,5 @@ class Correct(Task):
         assert settings
         with worker.fitting():
             merge = worker.engine.build(self.recipe)
-            refit(merge, settings, self.audio, worker.evaluator, self.at_once or worker.lanes, self.writes)
+            base = worker.checkpoints.get(str(self.recipe.base_model))
+            refit(merge, settings, self.audio, worker.evaluator, self.at_once or worker.lanes, self.writes, base)

@@ -19,9 +19,9 @@ from evomerge.calibration.audio import CalibrationSet
 from evomerge.calibration.condensed import Condensed, pooled, times, whole
 from evomerge.calibration.settings import Calibration
 from evomerge.calibration.statistics import Statistics, calibrate
+from evomerge.calibration.truncation import truncated
 from evomerge.checkpoints.loader import ModelLoader
 from evomerge.evaluation.evaluator import EvaluatorOptions, open_evaluator
-from evomerge.merging.adapted import truncated
 from experiments.large.random_models import save_adapter
 from tiny import record, same_files, save_clips, save_whisper, weights
 
@@ -126,11 +126,11 @@ def test_statistics_weight_a_truncation(directions, family, folder, tmp_path, ca
 
 def test_a_recipe_that_is_an_adapter_gives_one_model_in_either_form(family, folder, tmp_path, caplog):
     recipe = regmean(family, folder, [family / "a", family / "b"], adapter=3)
-    data = {"data": folder / "z.jsonl", "language": "fr", "strict": False}
+    data = {"data": save_clips(tmp_path / "one.jsonl", ["a b"]), "language": "fr", "strict": False}
     adapter = evomerge.merge(recipe, tmp_path / "adapter", **data)
     dense = evomerge.merge(recipe, tmp_path / "dense", format="safetensors")
     torch.testing.assert_close(outputs(in_peft(family / "base", adapter)), outputs(dense), atol=2e-3, rtol=0)
-    rate = evomerge.evaluate(adapter, folder / "z.jsonl", language="fr", reference=family / "base").mean
+    rate = evomerge.evaluate(adapter, data["data"], language="fr", reference=family / "base").mean
     assert f"the adapter's WER is {100 * rate:.1f}%" in caplog.text
     assert same_files(evomerge.merge(recipe, tmp_path / "again"), adapter)
 
@@ -180,3 +180,14 @@ def test_what_cannot_be_an_adapter_is_refused_before_anything_is_written(family,
         with pytest.raises(InputError, match=message):
             evomerge.merge(recipe, tmp_path / out, **asked)
         assert not (tmp_path / out).exists()
+
+
+def test_a_refit_holds_its_layers_to_a_rank(family, folder, tmp_path):
+    teachers = [
+        {"model": str(family / m), "audio": str(folder / f"{n}.jsonl"), "language": "fr"} for m, n in ("ax", "by")
+    ]
+    soup = {"merge_method": "task_arithmetic", "base_model": str(family / "base"), "parameters": {"weight": 0.5}}
+    recipe = soup | {"models": [one["model"] for one in teachers], "refit": {"teachers": teachers, "rank": 3}}
+    change = weights(evomerge.merge(recipe, tmp_path / "out", strict=False))[LAYER] - weights(family / "base")[LAYER]
+    spectrum = torch.linalg.svdvals(change)
+    assert spectrum[3] < 0.02 * spectrum[2]

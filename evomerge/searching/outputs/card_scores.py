@@ -37,14 +37,15 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
     if own is not summary.best:
         paragraphs = [f"This is {name} of a search: a finalist, not the winner. Only the winner is scored on test."]
     elif trial is None:
-        paragraphs = ["This is the base model of a search: no merge proved better on dev while holding the guards."]
+        kept = "the earlier winner" if summary.earlier_run else name
+        paragraphs = [f"This is {kept} of a search: no merge proved better on dev while holding the guards."]
     else:
         paragraphs = [f"This is {name} of a search: the winner among {summary.trials} trials."]
     if doubts := ", ".join(map(literal, own.dev.guards_in_doubt)):
         paragraphs.append(
             f"It exceeds the guard of {doubts} on dev, where the set is too small to tell that from chance."
         )
-    paragraphs += earlier_run_paragraphs(summary) if trial is not None else []
+    paragraphs += earlier_run_paragraphs(summary)
     if not summary.complete:
         paragraphs.append("The search had not ended when this was written, so scores may be missing.")
     if own is summary.best and summary.decision:
@@ -80,7 +81,7 @@ def card_scores(summary: Summary | None, record: RunRecord, trial: int | None, r
 
 
 def earlier_run_paragraphs(summary: Summary | None) -> list[str]:
-    if not (summary and summary.earlier_runs):
+    if not (summary and summary.earlier_run):
         return []
     unscored = ", ".join(map(literal, summary.unscored))
     return [

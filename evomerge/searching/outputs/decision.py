@@ -23,9 +23,6 @@ def decide(summary: Summary, counted: Sequence[str], guards: Mapping[str, float]
     rival = summary.against_name
     if summary.best.dev and summary.best.dev.utterances == getattr(_rival(summary, "dev"), "utterances", None):
         return Decision(answer="do not ship", reason=f"the winner is the same model as {rival}.", checks=[])
-    if summary.earlier_runs and summary.best.trial is None:
-        reason = f"the winner is the base, which lacks all that is in {' and '.join(summary.earlier_runs)}."
-        return Decision(answer="do not ship", reason=reason, checks=[])
     untested = [name for name in counted if name not in summary.sizes["test"]]
     tested = (name for name in summary.earlier_domains if name in summary.sizes["test"] and name not in counted)
     guards = {**dict.fromkeys(tested, EARLIER_LIMIT), **guards}

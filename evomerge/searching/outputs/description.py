@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from evomerge.searching.leaderboard import Finalist
 
 
-def describe(winner: Finalist, parents: Sequence[str]) -> str:
+def describe(winner: Finalist, parents: Sequence[str], adds: bool) -> str:
+    """`adds` says whether the study adds to an earlier winner."""
     if winner.trial is None:
-        return "The winner is the base model."
+        return "The earlier winner stays." if adds else "The winner is the base model."
     recipe = winner.candidate.recipe
     blocks = list(recipe.blocks().values())
     used = [name for name in parents if any(name in block.contributors for block in blocks)]

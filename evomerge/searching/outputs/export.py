@@ -223,6 +223,7 @@ def _leaders(folder: RunFolder, summary: Summary | None, top: int | None, pareto
         return [(f.trial, f.refitted) for f in summary.front if f.trial is not None]
     if top is None and summary.best.trial is None:
         raise InputError(
-            f"{folder.path}: no trial was better than the base. To export some anyway, use --top or --trial."
+            f"{folder.path}: no trial was better than {summary.fallback_name}. "
+            "To export some anyway, use --top or --trial."
         )
     return held[: top or 1]

@@ -69,7 +69,7 @@ class Summariser:
         summary = Summary(
             complete=complete,
             against=self._study.against,
-            description=describe(self._winner, list(settings.models)),
+            description=describe(self._winner, list(settings.models), bool(self._study.emphases)),
             trials=sum(trial.outcome is not None for trial in trials),
             seconds=round(record.seconds, 1),
             metrics=dict(self._study.metrics)
@@ -87,7 +87,7 @@ class Summariser:
             },
             out_of_domain=[name for name, domain in settings.domains.items() if not domain.dev],
             earlier_domains=list(self._study.earlier_domains),
-            earlier_runs=list(self._study.emphases),
+            earlier_run=next(iter(self._study.emphases), None),
             model_labelled=self._study.labellers,
             groups=self._study.objective.groups,
             objectives=self._study.objective.aims,

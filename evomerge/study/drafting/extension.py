@@ -11,7 +11,7 @@ from evomerge.store.run_record import RunRecord
 from evomerge.study.drafting.draft import as_text
 from evomerge.study.drafting.naming import Entries, parse_entries
 from evomerge.study.earlier_runs import EARLIER_LIMIT, EarlierRun
-from evomerge.study.space import BASE, REFERENCE
+from evomerge.study.space import BASE
 
 EARLIER = "the earlier winner"
 
@@ -64,11 +64,9 @@ def _has_dev(sets: Mapping[str, Any]) -> bool:
 
 
 def _settings_of(run: EarlierRun) -> dict[str, Any]:
-    """The winner has all that the run took from its reference."""
     inputs = run.record.inputs
     written = run.record.settings.content if run.record.settings else {}
     return {
-        "reference": str(run.folder.best_model.resolve()) if REFERENCE in run.record.models else None,
         "out_dtype": inputs.get("out_dtype"),
         "adapter": inputs.get("adapter"),
         "plugins": written.get("plugins"),
