@@ -195,11 +195,15 @@ def write_statistics(grams: Grams, path: Path, origin: Origin | None = None) -> 
 
 def write_pooled(grams: Iterable[tuple[Sequence[str], Gram]], path: Path, origin: Origin) -> None:
     """As they are, without scaling. They are condensed in the file only if all of them are."""
+    tensors, thin = {}, []
     with fixed_order():
-        given = {"+".join(weights): gram for weights, gram in grams}
-        thin = {key: gram.stored for key, gram in given.items() if isinstance(gram, Condensed)}
-        is_thin = len(thin) == len(given)
-        tensors = thin if is_thin else {key: whole(gram) for key, gram in given.items()}
+        for weights, gram in grams:
+            key = "+".join(weights)
+            tensors[key] = gram.stored if isinstance(gram, Condensed) else gram
+            thin += [key] * isinstance(gram, Condensed)
+        is_thin = len(thin) == len(tensors)
+        for key in () if is_thin else thin:
+            tensors[key] = whole(Condensed.from_stored(tensors[key]))
     write_fitted({**tensors, "format": torch.tensor(_CONDENSED if is_thin else _GRAMS)}, origin, path)
 
 

@@ -12,12 +12,18 @@ from evomerge.checkpoints.checkpoint import Checkpoint
 from evomerge.errors import InputError
 from evomerge.files import find_path, hash_values
 from evomerge.store.run_folder import RunFolder
+from evomerge.store.run_record import RunRecord
 from evomerge.study.space import BASE, REFERENCE
 
 EARLIER_LIMIT = 0.01
 """What an earlier run's domain may lose, unless a study says otherwise."""
 
 _SCORING = ("language", "metric", "normalizer")
+
+
+def parents_of(record: RunRecord) -> list[str]:
+    """In the order of its study."""
+    return [name for name in record.models if name not in (BASE, REFERENCE)]
 
 
 class _Kept(NamedTuple):
@@ -42,7 +48,7 @@ class EarlierRun:
             before = summary.earlier_run and Path(self.record.models[summary.earlier_run]).parent
             remedy = f"Add to {before} instead." if before else "Merge the models in a new search."
             raise InputError(f"no merge has won in {path}, so there is nothing to add to. {remedy}")
-        self._parents = [name for name in self.record.models if name not in (BASE, REFERENCE)]
+        self._parents = parents_of(self.record)
         self.emphasis = sum(self.record.emphases.get(name, 1) for name in self._parents)
         """How many models its winner stands for."""
 

@@ -32,8 +32,9 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
 from evomerge.study.candidates import regmean_entries
+from evomerge.study.earlier_runs import parents_of
 from evomerge.study.models import model_keys
-from evomerge.study.space import BASE, REFERENCE
+from evomerge.study.space import BASE
 from evomerge.tensors.device import choose_device
 
 _Pinned = TypeVar("_Pinned", Calibration, Refit)
@@ -144,18 +145,14 @@ class _Exporter:
     def _calibrated_models(self) -> list[ModelEntry] | None:
         """As trial 0 would list them for regmean."""
         record = self._record
-        names = [name for name in record.models if name not in (BASE, REFERENCE)] + [BASE] * (
-            BASE in record.calibrations
-        )
+        names = [*parents_of(record), *[BASE] * (BASE in record.calibrations)]
         return regmean_entries(names, record.calibrations, record.emphases) if record.calibrations else None
 
     def _check_unchanged(self, planned: _Planned, pinned: Recipe) -> None:
         raced = planned.trial.candidate
-        adapter = (
-            pinned.adapter
-            and raced.recipe.adapter
-            and pinned.adapter.model_copy(update={"rank": raced.recipe.adapter.rank})
-        )
+        adapter = None
+        if pinned.adapter and raced.recipe.adapter:
+            adapter = pinned.adapter.model_copy(update={"rank": raced.recipe.adapter.rank})
         as_raced = pinned.with_refit(raced.recipe.refit and pinned.refit).with_adapter(adapter)
         if planned.merge.rebuilt(as_raced).fingerprint != raced.fingerprint:
             raise InputError(
