@@ -43,7 +43,7 @@ def _adapted(base, folder, seed, targets, **options):
     return model.merge_and_unload()
 
 
-def test_a_language_model_that_is_frozen_under_adapters_is_not_searched_calibrated_or_corrected(tmp_path):
+def test_a_language_model_that_is_frozen_under_adapters_is_not_searched_solved_or_corrected(tmp_path):
     base = save("granite_speech", tmp_path / "base")
     targets = r"model\.(encoder.*to_q|projector\.linear)"
     models = {name: _adapted(base, tmp_path / name, seed, targets) for seed, name in enumerate("ab")}
@@ -56,7 +56,7 @@ def test_a_language_model_that_is_frozen_under_adapters_is_not_searched_calibrat
     assert "No model has changed the decoder, so that is not searched." in summary.notes
     stored = [name for file in (tmp_path / "run" / "statistics").iterdir() for name in load_file(file)]
     assert any(name.startswith("projector.") for name in stored)
-    assert not any("language_model" in name for name in stored)
+    assert {name.partition("/")[0] for name in stored if "language_model" in name} == {"inputs"}
 
 
 def test_fine_tunes_in_half_precision_count_as_frozen_where_they_only_round_the_base(tmp_path):
