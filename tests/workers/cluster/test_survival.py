@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
@@ -77,16 +78,25 @@ def test_nodes_that_share_no_files_with_the_driver_come_and_go(unbroken, tmp_pat
                 cluster.kill(first)
                 second = cluster.add(cores=2)
             if trials >= 6 and not caches:  # The refit will need a new one.
-                caches = [process for process in cluster.processes() if process.cmdline()[:1] == ["ray::NodeFileCache"]]
+                caches = running(cluster, lambda process: process.cmdline()[:1] == ["ray::NodeFileCache"])
                 for cache in caches:
                     cache.kill()
-                workers = [process for process in cluster.processes() if "RayWorker" in process.name()]
+                workers = running(cluster, lambda process: "RayWorker" in process.name())
         assert search.process.wait() == 0, search.lines[-5:]
         assert "".join(search.lines).count("has joined.") == 2
         assert "".join(search.lines).count("A node gets no worker: on ") == 1
         assert (len(caches), len(workers)) == (1, 1)  # The study asks for one worker in all.
         assert not list(second.glob("cache/searches/tree-*"))
     assert Outcome.of(tmp_path / "run") == Outcome.of(run)
+
+
+def running(cluster, is_wanted):
+    """One that has just been killed may end while it is asked."""
+    found = []
+    for process in cluster.processes():
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * is_wanted(process)
+    return found
 
 
 def assert_a_full_disk_does_no_harm(study, result, sites, *options):
