@@ -84,7 +84,7 @@ def _report_loss(adapter: Checkpoint, whole: Checkpoint, smoke_test: SmokeTest |
     if not smoke_test:
         _log.warning("To learn what that costs in errors, add --data, or use `evomerge evaluate`.")
         return
-    ours, theirs = map(smoke_test.score_all, (adapter, whole))
+    ours, theirs = smoke_test.score_all([adapter, whole])
     _log.warning(
         f"On the {ours.utterances:,} clips of --data, the adapter's {ours.metric.upper()} is {100 * ours.rate:.1f}%. "
         f"Before truncation it is {100 * theirs.rate:.1f}%."

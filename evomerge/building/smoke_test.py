@@ -73,10 +73,11 @@ class SmokeTest:
         report["parents"] = [vars(one) for one in theirs]
         return report, failure and f"{failure} Check the recipe, and that --language is that of the clips."
 
-    def score_all(self, model: Checkpoint) -> SetScore:
-        """On every clip of the set. The model has the merge's shape and tokens."""
-        data = SpeechSet(self._source, self._language, self._evaluator, plain)
-        return Transcribed(model, self._evaluator, {"data": data}, None).evaluation(None, worst=0).domains["data"]
+    def score_all(self, models: Sequence[Checkpoint]) -> list[SetScore]:
+        """On every clip of the set. They have the merge's shape and tokens."""
+        sets = {"data": SpeechSet(self._source, self._language, self._evaluator, plain)}
+        decoded = (Transcribed(model, self._evaluator, sets, None) for model in models)
+        return [one.evaluation(None, worst=0).domains["data"] for one in decoded]
 
     def _evaluator_for(self, parent: Checkpoint, merge: Checkpoint) -> Evaluator:
         """The merge's own, unless it has other layers, widths or tokens than this parent."""

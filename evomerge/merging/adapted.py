@@ -3,7 +3,7 @@
 A linear layer's change is truncated, unless it has the adapter's rank. Any other tensor that has changed is held whole.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class _Source(NamedTuple):
 class Weighting:
     """What the layers receive on the calibration audio of some regmeans, each model's as much as its emphasis."""
 
-    def __init__(self, blocks: Sequence[Block], statistics: Callable[[str], Statistics]) -> None:
+    def __init__(self, blocks: Iterable[Block], statistics: Callable[[str], Statistics]) -> None:
         self._emphases: dict[_Source, float] = {}
         for block in blocks:
             for place, (given, rules) in enumerate(zip(block.calibrations, block.model_rules, strict=True)):
@@ -75,8 +75,9 @@ class AdaptedMerge(MergedCheckpoint):
         self._layers: dict[str, Layer] = {}
         self._is_changed: dict[str, bool] = {}
         self._check_base()
+        shapes = {name: info.shape for name, info in self.tensors.items()}
         for file in weighting.files:
-            file.check_shapes({name: info.shape for name, info in self.tensors.items()})
+            file.check_shapes(shapes)
 
     @cached_property
     def rank(self) -> int:

@@ -155,7 +155,8 @@ def _deferred(stop: LayerInputs) -> _Stop:
 
 
 def _stored_stop(file: Statistics, weight: str) -> _Stop:
-    return _Stop([weight], partial(file.read, weight), lambda: Condensed.of(file.read(weight)))
+    gram = cache(partial(file.read, weight))  # One that is stored condensed is multiplied out.
+    return _Stop([weight], gram, lambda: Condensed.of(gram()))
 
 
 def _finite(rows: Tensor, weights: Sequence[str]) -> Tensor:

@@ -75,7 +75,7 @@ class MergeEngine:
         fitted = (recipe.refitted_at or recipe.plain()) if recipe.refit else None
         exact = {"dtype": None, "out_dtype": "float32", "refitted_at": fitted, "adapter": None}
         listed = recipe.weighting()
-        own = [block for merge in (recipe, recipe.refitted_at) if merge for block in merge.blocks().values()]
+        own = (block for merge in (recipe, recipe.refitted_at) if merge for block in merge.blocks().values())
         weighting = Weighting([listed] if listed else own, self.statistics)
         adapted = partial(AdaptedMerge, self._resolve(str(recipe.base_model)), recipe.adapter.rank, weighting)
         return self._planned(recipe.model_copy(update=exact), adapted)

@@ -99,12 +99,13 @@ class Fitter:
         refit = Refit(teachers=study.calibration.teachers_of(candidate.recipe), steps=steps, rank=rank)
         recipe = candidate.recipe.with_refit(refit)
         audio = [study.calibration.teachers[teacher.model][1] for teacher in refit.teachers]
-        key = corrections_key(study.engine.build(recipe.to_correct()), audio, study.device)
+        uncorrected = recipe.to_correct()
+        key = corrections_key(study.engine.build(uncorrected), audio, study.device)
         file = self._folder.statistics_name(key)
         path = self._folder.path.resolve() / file
 
         def task(path: Path) -> Task:
-            return Correct(model=key, recipe=recipe.to_correct(), audio=[one.prepare() for one in audio], writes=path)
+            return Correct(model=key, recipe=uncorrected, audio=[one.prepare() for one in audio], writes=path)
 
         self._provide({path: key}, task, paths_of(audio), "")
         pin = _pin("corrections", file, Corrections(path), earlier)

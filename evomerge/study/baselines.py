@@ -8,7 +8,7 @@ from evomerge.checkpoints.sources import locate
 from evomerge.errors import InputError, suggest
 from evomerge.files import find_path
 from evomerge.recipes.recipe import Recipe
-from evomerge.study.candidates import CandidateFactory
+from evomerge.study.candidates import CandidateFactory, anchored
 from evomerge.study.file import Study
 from evomerge.study.models import StudyModels
 from evomerge.study.modules import has_own_head, own_reference
@@ -19,7 +19,6 @@ def built_in_baselines(
     study: Study, models: StudyModels, factory: CandidateFactory, calibrated: Collection[str]
 ) -> dict[str, Recipe]:
     parents = list(study.models)
-    anchored = [*parents, BASE] if BASE in calibrated else parents
     # The base may win and be exported, so it gets the reference's files unless it has a vocabulary of its own.
     if has_own_head(models.checkpoints[BASE], models.reference):
         base = _alone(BASE, BASE, study.out_dtype)
@@ -31,7 +30,7 @@ def built_in_baselines(
         **{name: factory.equal_merge("linear", [name], study.out_dtype) for name in models.earlier},  # It may win too.
         "soup": factory.equal_merge("linear", parents, study.out_dtype),
         "ties": factory.equal_merge("ties", parents, study.out_dtype, density=0.2),
-        "regmean": factory.equal_merge("regmean", anchored, study.out_dtype, calibrated),
+        "regmean": factory.equal_merge("regmean", anchored(parents, calibrated), study.out_dtype, calibrated),
     }
 
 

@@ -1,6 +1,6 @@
 """From a bare recipe to a candidate, with what every recipe of a study has in common."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from evomerge.calibration.settings import Calibration
 from evomerge.calibration.statistics import Statistics
@@ -12,6 +12,11 @@ from evomerge.recipes.recipe import Recipe
 from evomerge.study.models import StudyModels
 from evomerge.study.modules import borrows_head
 from evomerge.study.space import BASE
+
+
+def anchored(parents: Iterable[str], calibrated: Collection[str]) -> list[str]:
+    """The models of a study's regmean: its parents, and then the base if that has statistics."""
+    return [*parents, BASE] if BASE in calibrated else list(parents)
 
 
 def regmean_entries(names: Sequence[str], calibrated: Collection[str], emphases: Mapping[str, int]) -> list[ModelEntry]:

@@ -25,7 +25,7 @@ from evomerge.store.run_folder import RunFolder
 from evomerge.study import inputs
 from evomerge.study.baselines import built_in_baselines, outside_baseline
 from evomerge.study.calibration_plan import CalibrationPlan, assign_calibration, sparing_dev
-from evomerge.study.candidates import CandidateFactory, regmean_entries
+from evomerge.study.candidates import CandidateFactory, anchored, regmean_entries
 from evomerge.study.correcting import corrected_like
 from evomerge.study.domains import all_sets, open_data, open_normalizers, sets_with_terms, with_survey
 from evomerge.study.earlier_runs import earlier_notes
@@ -387,7 +387,7 @@ class LoadedStudy:
             self.baseline_recipes[self.fallback] = self.baseline_recipes[self.fallback].with_adapter(plain)
             self._factory.check(self.baseline_recipes[self.fallback])
         given = self.calibration.given
-        models = regmean_entries([*self.settings.models, *[BASE] * (BASE in given)], given, self.emphases)
+        models = regmean_entries(anchored(self.settings.models, given), given, self.emphases)
         self._adapter = WeightedAdapter(rank=asked.rank, models=models if given else None)
 
     def _plan(self, used: Mapping[str, Calibration], into: dict[str, Statistics], refits: bool) -> CalibrationPlan:

@@ -11,6 +11,7 @@ from evomerge.config.documents import NO_FILE
 from evomerge.errors import InputError
 from evomerge.evaluation.single_model import Transcribed
 from evomerge.printing import printable
+from evomerge.searching.outputs.card_scores import percent
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.summary import ModelResult, Split
 from evomerge.study.loaded import LoadedStudy
@@ -48,10 +49,9 @@ class AdapterScorer:
 
         rows = []
         for model, own in rates.items():
-            figures = [f"{100 * rate:.1f}" for rate in own.values()]
-            mean = study.objective.mean(own)
-            rows.append([model, *figures, "-" if mean is None else f"{100 * mean:.1f}"])
-            listed = ", ".join(f"{part} {figure}" for part, figure in zip([*own, "mean"], rows[-1][1:], strict=True))
+            figures = list(map(percent, [*own.values(), study.objective.mean(own)]))
+            rows.append([model, *figures])
+            listed = ", ".join(f"{part} {figure}" for part, figure in zip([*own, "mean"], figures, strict=True))
             _log.warning(printable(f"{model}, errors on {split} in %: {listed}."))
         header = ["Errors, %", *(f"{literal(domain)} {study.metrics[domain].upper()}" for domain in sets), "Mean"]
         about = f"This adapter is made from {name} of a search. The search's decision and guards did not judge it."

@@ -96,9 +96,9 @@ def _decision(summary: Summary, decision: Decision) -> Iterator[str]:
     rows = [
         [
             "A lower mean" if one.part is None else f"The guard of {literal(one.part)}",
-            _percent(one.change.mean if one.change else None),
-            " to ".join(map(_percent, one.change.interval)) if one.change and one.change.interval else "-",
-            _percent(one.limit),
+            percent(one.change.mean if one.change else None),
+            " to ".join(map(percent, one.change.interval)) if one.change and one.change.interval else "-",
+            percent(one.limit),
             f"{one.verdict} on {one.split}" if one.split else "needs a test set",
         ]
         for one in decision.checks
@@ -135,7 +135,7 @@ def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
     yield table(
         ["Errors, %", *(f"{literal(domain)} {measures[domain]}" for domain in own.domains), "Mean"],
         [
-            [name, *(_percent(r.domains.get(d)) + "†" * (d in r.broken_guards) for d in own.domains), _percent(r.mean)]
+            [name, *(percent(r.domains.get(d)) + "†" * (d in r.broken_guards) for d in own.domains), percent(r.mean)]
             for name, r in results
         ],
     )
@@ -144,5 +144,5 @@ def _table(summary: Summary, own: SplitResult, split: Split) -> Iterator[str]:
         yield f"† Further behind {rival} than the domain's guard allows."
 
 
-def _percent(rate: float | None) -> str:
+def percent(rate: float | None) -> str:
     return "-" if rate is None else f"{100 * rate:.1f}"

@@ -31,7 +31,7 @@ from evomerge.searching.trials import Trial, TrialLog
 from evomerge.store.run_folder import RunFolder
 from evomerge.store.run_record import RunRecord
 from evomerge.store.summary import Summary
-from evomerge.study.candidates import regmean_entries
+from evomerge.study.candidates import anchored, regmean_entries
 from evomerge.study.earlier_runs import parents_of
 from evomerge.study.models import model_keys
 from evomerge.study.space import BASE
@@ -145,7 +145,7 @@ class _Exporter:
     def _calibrated_models(self) -> list[ModelEntry] | None:
         """As trial 0 would list them for regmean."""
         record = self._record
-        names = [*parents_of(record), *[BASE] * (BASE in record.calibrations)]
+        names = anchored(parents_of(record), record.calibrations)
         return regmean_entries(names, record.calibrations, record.emphases) if record.calibrations else None
 
     def _check_unchanged(self, planned: _Planned, pinned: Recipe) -> None:
